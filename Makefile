@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -q -n 2
+
+.PHONY: demo test lint matrix torture bench install
+
+demo: install  ## replicate a busy shop between two throwaway servers
+	$(BIN)/pgsub demo
+
+test: lint  ## 18 to 18, and the cases and Pagila from 14 to 18
+	$(PYTEST)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+matrix: install  ## the cases, with every version on each side
+	$(PYTEST) tests/test_cases.py --pairs 13:18,14:17,15:16,16:15,17:14,18:13
+
+torture: install  ## FAULTS=1000 SEED=1
+	$(BIN)/python tests/torture.py --faults $(or $(FAULTS),1000) --seed $(or $(SEED),1)
+
+bench: install  ## ONLY="tpcb copy" runs some of the workloads
+	$(BIN)/python -m bench $(ONLY)
+
+install: .venv/installed
+	@$(BIN)/python -m compileall -q src
+
+.venv/installed: pyproject.toml setup.py requirements-dev.txt src/pgsub/protocol/_rows.pyx
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -r requirements-dev.txt -e .
+	touch $@

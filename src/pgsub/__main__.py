@@ -1,0 +1,3 @@
+from pgsub.cli import main
+
+main()

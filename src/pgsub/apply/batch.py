@@ -1,0 +1,174 @@
+"""One batch: whole source transactions, taken from the stream and written in one target transaction.
+
+This is the one stage that decides who owns a change. Nothing that it has decided outlives the batch, so between
+batches the owner may change anything: that is the barrier.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+
+from pgsub.apply.ordered import as_begin
+from pgsub.apply.pipeline import Pipeline
+from pgsub.apply.policy import Policy, Rejection
+from pgsub.apply.rejections import OPERATIONS, Tally, insert_skipped, record_skipped
+from pgsub.apply.segments import Segment, SegmentWriter
+from pgsub.errors import Error
+from pgsub.protocol import loop
+from pgsub.protocol.lsn import Lsn
+from pgsub.protocol.pgoutput import Begin, Keepalive, Kind, Message, Origin, Relation, Truncate, Type, damaged, decode
+from pgsub.protocol.rows import Route
+from pgsub.protocol.walsender import unframe
+from pgsub.source.stream import Stream
+from pgsub.sync import owns
+
+SEGMENT_MESSAGES = 100_000
+SEGMENT_BYTES = 8 << 20
+
+
+class Batcher:
+    """Lasts as long as one stream does. After an exception, the stream is of no further use."""
+
+    def __init__(self, stream: Stream, pipeline: Pipeline, segments: SegmentWriter, name: str, start: Lsn) -> None:
+        self.stream, self.segments = stream, segments
+        self._pipeline, self._name = pipeline, name
+        self._route = Route(start)
+        self._block, self._at = b"", 0
+        self._bytes = 0
+        # About the batch that was run last:
+        self.tally: Tally = Counter()
+        self.opened = False  # whether the target's transaction is open
+        self.last_begin: Begin | None = None
+        self._policy, self._skips, self._alone = Policy(), False, False
+        self._rejection: Rejection | None = None
+
+    @property
+    def position(self) -> Lsn:
+        return Lsn(self._route.position)
+
+    @property
+    def time(self) -> int:
+        """The source's clock at that position."""
+        return self._route.time
+
+    def own(self, since: Mapping[int, Lsn]) -> None:
+        self._route.owned = {relid: (int(position), []) for relid, position in since.items()}
+
+    def run(self, limit: Lsn, linger: float, policy: Policy, *, alone: bool = False, skips: bool = False) -> bool:
+        """Write what has arrived of the commits below a limit, leaving the target's transaction open.
+
+        `linger` is how long to wait for more. `alone` takes one transaction, and reads it to its end even after a
+        Rejection, so that the tally is whole. `skips` records it instead of writing it. Returns whether anything came.
+        """
+        route = self._route
+        self.tally, self.opened, self.last_begin = Counter(), False, None
+        self._policy, self._skips, self._alone = policy, skips, alone
+        route.limit, route.room = limit, 1 if alone else 1 << 60
+        room, deadline, moved = route.room, time.monotonic() + linger, False
+        while route.final_lsn or (route.room and route.position < limit and not self._full()):
+            if self._at == len(self._block) and not self._take(deadline if route.room < room else None):
+                break
+            moved, start = True, self._at
+            self._at = loop.route(self._block, start, route)
+            self._bytes += self._at - start
+            if self._at < len(self._block):
+                self._handle_other(quiet=route.room == room)
+            if route.final_lsn and self._full():
+                self._flush()
+        self._flush()
+        if self._rejection:
+            raise self._rejection
+        return moved
+
+    def _full(self) -> bool:
+        return len(self._route.log) >= SEGMENT_MESSAGES or self._bytes >= SEGMENT_BYTES
+
+    def _take(self, deadline: float | None) -> bool:
+        """There is a deadline once the batch has a transaction."""
+        if self._route.final_lsn or deadline is None:
+            piece = self.stream.peek(None if self._route.final_lsn else 0)
+        else:
+            try:
+                piece = self.stream.peek(max(0.0, deadline - time.monotonic()))
+            except Error:
+                return False  # what has come is good, and the next batch meets the error
+            if piece and not piece.whole:
+                return False  # what has come does not wait for a large transaction
+        if piece:
+            self.stream.pop()
+            self._block, self._at = piece.block, 0
+        return piece is not None
+
+    def _handle_other(self, quiet: bool) -> None:
+        route = self._route
+        data, end = unframe(self._block, self._at)
+        match message := decode(data):
+            case Begin(final_lsn):
+                route.position, route.room = max(route.position, min(route.limit, final_lsn)), 0
+                return  # it stays for the next batch
+            case Keepalive(wal_end, sent) if not route.final_lsn:
+                route.position = max(route.position, min(route.limit, wal_end))
+                route.time = sent if quiet else route.time
+            case Relation(relid):
+                if message != self.segments.relations.get(relid):  # it is sent again after any ANALYZE
+                    if relid in route.owned and route.owned[relid][1]:
+                        self._flush()
+                    self.segments.relate(message)
+            case Truncate(relids) if route.final_lsn:
+                if owned := [r for r in relids if r in route.owned and owns(route.owned[r][0], route.final_lsn)]:
+                    self._flush()
+                    self._truncate(message, owned)
+            case Type() | Origin() | Message():
+                pass
+            case _:
+                raise damaged()
+        self._at = end
+
+    def _flush(self) -> None:
+        route = self._route
+        segment = Segment(route.log, {relid: rows[:] for relid, (_, rows) in route.owned.items() if rows})
+        opening = next((message for message in reversed(route.log) if message[0] == Kind.BEGIN), None)
+        self.last_begin = as_begin(opening) if opening else self.last_begin
+        route.log, self._bytes = [opening] if opening and route.final_lsn else [], 0
+        for relid, rows in segment.tables.items():
+            route.owned[relid][1].clear()
+            counts = zip(OPERATIONS, loop.census(rows), strict=False)
+            self.tally.update({(self.segments.rels[relid].label, operation): n for operation, n in counts if n})
+        if segment.tables and self.last_begin and self._open():
+            try:
+                if self._skips:
+                    record_skipped(self._pipeline.writer, self._name, self.last_begin.final_lsn, segment, self.segments)
+                else:
+                    self.segments.write(segment, self._policy)
+            except Rejection as rejection:
+                self._reject(rejection)
+
+    def _truncate(self, truncate: Truncate, relids: list[int]) -> None:
+        labels = [self.segments.rels[relid].label for relid in relids]
+        self.tally.update((label, "truncate") for label in labels)
+        if self.last_begin and self._open():
+            try:
+                if self._skips:
+                    rows = [(label, "truncate", None, None) for label in labels]
+                    insert_skipped(self._pipeline.writer, self._name, self.last_begin.final_lsn, rows)
+                else:
+                    self.segments.truncate(truncate, relids, self.last_begin)
+            except Rejection as rejection:
+                self._reject(rejection)
+
+    def _open(self) -> bool:
+        """Returns whether there is still any point in writing."""
+        if not self.opened:
+            self.opened = True
+            self._pipeline.defer("BEGIN")
+            if not self._pipeline.writer.replica:
+                self._pipeline.defer("SET CONSTRAINTS ALL DEFERRED")
+            if self._skips:
+                self._pipeline.execute()
+        return not self._rejection
+
+    def _reject(self, rejection: Rejection) -> None:
+        if not self._alone:
+            raise rejection
+        self._pipeline.rollback()
+        self._rejection = rejection

@@ -1,0 +1,142 @@
+"""A source relation, as the stream describes it, matched by column name with a table of the target."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar, cast
+
+from psycopg import sql
+from psycopg.postgres import types as builtin
+
+from pgsub.db import identifiers
+from pgsub.errors import Blocked
+from pgsub.protocol.pgoutput import Identity, Relation
+from pgsub.source.types import PORTABLE, TEXT
+from pgsub.target.catalog import TargetColumn, TargetTable
+from pgsub.target.fit import Loss, loss
+from pgsub.target.store import Rel
+from pgsub.target.writer import Writer
+
+T = TypeVar("T")
+_REGCLASS = builtin["regclass"].oid
+
+
+class Field(NamedTuple):
+    place: int  # in the stream's rows
+    column: TargetColumn
+
+    @property
+    def identifier(self) -> sql.Identifier:
+        return sql.Identifier(self.column.name)
+
+
+class MissingColumn(Blocked):
+    """Its hint needs the source's catalog, so the engine adds that."""
+
+    column = ""
+
+
+class NeedsText(Exception):
+    """The stream is in the binary format, and a column's values would not mean the same on the target."""
+
+
+class Binding:
+    def __init__(self, writer: Writer, rel: Rel, relation: Relation, table: TargetTable, binary: bool) -> None:
+        self.rel, self.table, self.binary = rel, table, binary
+        self.role = writer.role_for(rel, table)
+        self.encode = writer.encode
+        self.width = len(relation.attributes)
+        self._cache: dict[tuple[object, ...], object] = {}
+
+        forms = {column.type_oid: column.stream_form for column in rel.source.columns}
+        fields = []
+        for place, attribute in enumerate(relation.attributes):
+            name = attribute.name.decode(writer.codec, "replace")
+            if (column := table.columns.get(name)) is None:
+                missing = MissingColumn(f"the target's table has no column {name}")
+                missing.column = name
+                raise missing
+            if loss(attribute.type_oid, attribute.typmod, column) is Loss.SILENT:
+                raise Blocked(
+                    f"column {name} is {column.type} on the target, which would round the source's values",
+                    hint=f"Give it the source's type: ALTER TABLE {table.label} ALTER COLUMN {column.label} TYPE ...",
+                )
+            form = attribute.type_oid if attribute.type_oid in PORTABLE else forms.get(attribute.type_oid)
+            if binary and (form is None or form != column.stream_form):
+                raise NeedsText
+            fields.append(Field(place, column))
+        self.written = [field for field in fields if not field.column.generated]
+        self.has_own_columns = len(self.written) < sum(not column.generated for column in table.columns.values())
+
+        # Changes published through a root carry the old rows of their leaves, whatever the root's identity is.
+        if rel.source.kind == "p":
+            self.full = rel.source.leaf_key is None
+            identity = [field for field in fields if field.column.name in (rel.source.leaf_key or ())]
+        else:
+            self.full = relation.identity is Identity.FULL
+            identity = [field for field in fields if relation.attributes[field.place].is_key]
+        usable = {field.column.name: field for field in (fields if self.full else identity)}
+        indexed = next(
+            (
+                [usable[name] for name in key]
+                for key in table.unique_keys
+                if all(name in usable and (usable[name].column.not_null or not self.full) for name in key)
+            ),
+            None,
+        )
+        self.unique = indexed is not None  # the target has one row at most for each key
+        self.whole_row = self.full and not self.unique  # there is no key, so a row is found by all its values
+        self.key = (indexed or self.written) if self.full else identity
+
+    def cached(self, shape: tuple[object, ...], build: Callable[[], T]) -> T:
+        """A statement is composed once for each shape of change."""
+        if shape not in self._cache:
+            if len(self._cache) > 1000:
+                self._cache.clear()
+            self._cache[shape] = build()
+        return cast(T, self._cache[shape])
+
+    def insert_into(self, source: sql.Composable, fields: Sequence[Field] | None = None) -> sql.Composable:
+        names = [field.column.name for field in (self.written if fields is None else fields)]
+        columns = sql.SQL("({}) OVERRIDING SYSTEM VALUE").format(identifiers(names)) if names else sql.SQL("")
+        return sql.SQL("INSERT INTO {} {} {}").format(self.table.identifier, columns, source)
+
+    def within_scope(self, conditions: Sequence[sql.Composable]) -> sql.Composable:
+        scope = [sql.SQL(f"({self.rel.scope})")] if self.rel.scope else []
+        return sql.SQL(" AND ").join([*conditions, *scope] or [sql.SQL("true")])
+
+    def element_type(self, field: Field) -> int:
+        """The type in which a column's values travel inside an array."""
+        return field.column.base_oid if self.binary and not field.column.is_enum else TEXT
+
+    def from_element(self, field: Field, element: sql.Composable) -> sql.Composable:
+        """The cast has no modifier, since an explicit cast would cut a value that assignment refuses."""
+        if self.element_type(field) == field.column.base_oid:
+            return element
+        if field.column.base_oid == _REGCLASS:  # its cast from text is not its input function
+            return sql.SQL("pg_catalog.regclassin(pg_catalog.textout({}))").format(element)
+        return sql.SQL("{}::{}").format(element, sql.SQL(field.column.base_type))
+
+
+def stored(field: Field) -> sql.Composable:
+    """A column of the table under the alias `t`."""
+    return sql.SQL("t.{}").format(field.identifier)
+
+
+def equals(field: Field, value: sql.Composable) -> sql.Composable:
+    """Compares the column with a value of its base type."""
+    column, left = field.column, stored(field)
+    if column.type_oid != column.base_oid:  # a domain over an enum has no `=`
+        left = sql.SQL("{}::{}").format(left, sql.SQL(column.base_type))
+    return sql.SQL("{} OPERATOR({}.=) {}").format(left, sql.Identifier(column.equality or "pg_catalog"), value)
+
+
+def same_row(values: dict[Field, sql.Composable], probes: Sequence[Field]) -> list[sql.Composable]:
+    """Conditions that only an identical row meets.
+
+    `=` will not do: some types have none, and for others it takes 1.0 for 1.00. The rows' text tells them apart.
+    The probes, columns that are known not to be NULL here, only narrow the search.
+    """
+    typed = {field: sql.SQL("{}::{}").format(value, sql.SQL(field.column.type)) for field, value in values.items()}
+    text = sql.SQL("ROW({})::pg_catalog.text")
+    left, right = (text.format(sql.SQL(", ").join(side)) for side in (map(stored, typed), typed.values()))
+    narrow = [equals(f, sql.SQL("{}::{}").format(typed[f], sql.SQL(f.column.base_type))) for f in probes]
+    return [*narrow, sql.SQL("{} OPERATOR(pg_catalog.=) {}").format(left, right)]

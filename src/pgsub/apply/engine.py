@@ -1,0 +1,228 @@
+"""Applies one slot's stream: commits each batch with its position, confirms what is durable, and recovers.
+
+A batch that the target rejects is rolled back, and the stream is read again in the text format: up to the suspect
+transaction as usual, and then that one alone. So everything before a conflict is applied, and its report is exact.
+"""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pgsub.apply.batch import Batcher
+from pgsub.apply.binding import NeedsText
+from pgsub.apply.pipeline import Pipeline, Statement
+from pgsub.apply.policy import RESOLVED, Policy, Rejection
+from pgsub.apply.rejections import Tally, report
+from pgsub.apply.segments import SegmentWriter
+from pgsub.db import Endpoints
+from pgsub.errors import Blocked, Error
+from pgsub.failpoints import Failpoint
+from pgsub.protocol.lsn import FOREVER, NOWHERE, Lsn
+from pgsub.protocol.walsender import timestamp
+from pgsub.source import server, slots
+from pgsub.source.stream import Stream
+from pgsub.target import troubles
+from pgsub.target.store import Rel, Subscription
+from pgsub.target.troubles import STREAM, Resolution
+from pgsub.target.writer import Writer
+
+FLUSH_SECONDS = 1.0
+IDLE_STORE_SECONDS = 5.0
+# A batch waits for more in proportion to the size of the last. So it grows only when changes come about as fast as
+# they can be written, and is not delayed otherwise.
+LINGER_PER_CHANGE, MOST_LINGER = 20e-6, 0.25
+_NO_BINARY_OUTPUT = "42883"
+
+_STORE_STREAM = b"UPDATE pgsub.progress SET lsn = $2, as_of = coalesce($3, as_of) WHERE subscription = $1"
+_STORE_TABLES = b"UPDATE pgsub.rel SET lsn = greatest(lsn, $2) WHERE subscription = $1 AND relid = ANY ($3)"
+
+
+@dataclass
+class _Suspects:
+    first: Lsn
+    last: Lsn
+    resolution: str | None = None
+
+
+class Engine:
+    def __init__(
+        self,
+        endpoints: Endpoints,
+        subscription: Subscription,
+        writer: Writer,
+        policy: Policy,
+        slot: str,
+        start: Lsn,
+        arrived: threading.Event,
+    ) -> None:
+        self._endpoints, self._subscription, self._writer, self._policy = endpoints, subscription, writer, policy
+        self._slot, self._arrived = slot, arrived
+        self._main = slot == subscription.slot
+        self._pipeline = Pipeline(writer)
+        self._batcher: Batcher | None = None
+        self._rels: dict[int, Rel] = {}
+        self._since: Mapping[int, Lsn] = {}
+        self._suspects: _Suspects | None = None
+        self._text_only = False
+        self._linger = 0.0
+        self._stored_at = self._flushed_at = 0.0
+        self._sound_from = FOREVER
+        self.position = self.stored = start  # reached, and committed on the target
+        self.flushed = NOWHERE  # what was read from the target at start may not be on its disk yet
+        self.floor = FOREVER  # where another table still needs this slot
+        self.culprit: Rel | None = None  # of the last error
+        self.tally: Tally = Counter()
+        began = time.monotonic()
+        writer.set(enable_seqscan="off")  # a statement prepared for a small table must still be good when it is large
+        self._round_trip = time.monotonic() - began
+
+    @property
+    def sound(self) -> bool:
+        """Whether the stream has got past whatever stopped it last."""
+        return self._batcher is not None and not self._suspects and self.position >= self._sound_from
+
+    @property
+    def running(self) -> bool:
+        return self._batcher is not None
+
+    def own(self, rels: Mapping[int, Rel], since: Mapping[int, Lsn]) -> None:
+        """Between batches: the tables that this worker may come to own, and from where on it owns each so far."""
+        if any(relid not in self._rels or _shape(self._rels[relid]) != _shape(rel) for relid, rel in rels.items()):
+            self.stop()
+        self._rels.clear()
+        self._rels.update(rels)
+        self._since = dict(since)
+        if self._batcher:
+            self._batcher.own(since)
+
+    def step(self, limit: Lsn = FOREVER) -> bool:
+        """Apply one batch of the commits below a limit. Returns False if there was nothing to do yet."""
+        self.culprit = None
+        try:
+            return self._batch(self._batcher or self.start(), limit)
+        except Rejection as rejection:
+            self._rejected(rejection)
+        except NeedsText:
+            self._text_only = True
+        except Error as error:
+            binary = self._batcher and self._batcher.segments.binary
+            if not binary or error.sqlstate != _NO_BINARY_OUTPUT:
+                self.stop()
+                raise
+            self._text_only = True
+        self.stop()
+        return True
+
+    def store(self, durable: bool = False) -> None:
+        """Store the position now, although no change came with it."""
+        if durable or self.position > self.stored:
+            self._pipeline.defer("BEGIN")
+            self._commit(self.position, durable)
+
+    def stop(self) -> None:
+        """Give up the stream and whatever has not been committed. The next step starts it again."""
+        self._pipeline.rollback()
+        if self._batcher:
+            self._batcher.stream.close()
+        self._batcher, self.position = None, self.stored
+
+    def _workers(self) -> list[int]:
+        return [STREAM] if self._main else list(self._since)
+
+    def start(self) -> Batcher:
+        name = self._subscription.name
+        for conflict in troubles.blocking(self._writer, name):
+            if conflict.blocks in self._workers() and (
+                not self._suspects or conflict.final_lsn <= self._suspects.first
+            ):
+                self._suspects = _Suspects(conflict.final_lsn, conflict.final_lsn, conflict.resolution)
+        segments = SegmentWriter(self._pipeline, name, self._rels, self._round_trip)
+        role = "apply" if self._main else "sync"
+        with self._endpoints.source(role) as source:
+            server.require_identity(source, self._subscription.source)
+            segments.binary = source.major >= 14 and not (self._suspects or self._text_only) and segments.binary_fits()
+            self._sound_from = min(Lsn(self.position + 1), server.position(source))
+            replication = slots.connect(self._endpoints, role, self._writer.encoding)
+            stream = Stream(replication, self._arrived)
+            stream.start(source, self._slot, self.stored, self._subscription.publications, segments.binary)
+        self._batcher = Batcher(stream, self._pipeline, segments, name, self.stored)
+        self._batcher.own(self._since)
+        return self._batcher
+
+    def _batch(self, batcher: Batcher, limit: Lsn) -> bool:
+        suspects = self._suspects
+        if suspects and self.stored > suspects.last:
+            troubles.unblock(self._writer, self._subscription.name, self._workers())
+            self._suspects = None
+            self.stop()  # to start again in the binary format
+            return True
+        if suspects and self.position >= suspects.first:
+            policy, skips = RESOLVED.get(suspects.resolution, self._policy), suspects.resolution == Resolution.SKIP
+            moved = batcher.run(min(limit, Lsn(suspects.last + 1)), 0, policy, alone=True, skips=skips)
+        else:
+            moved = batcher.run(min(limit, suspects.first) if suspects else limit, self._linger, self._policy)
+        self._linger = min(MOST_LINGER, batcher.tally.total() * LINGER_PER_CHANGE)
+
+        now = time.monotonic()
+        durable = now - self._flushed_at >= FLUSH_SECONDS
+        if batcher.opened:
+            (Failpoint.APPLY_WRITTEN if self._main else Failpoint.CATCHUP_WRITTEN).reach()
+            self._commit_changes(batcher, durable)
+            self.tally += batcher.tally
+            (Failpoint.APPLY_COMMITTED if self._main else Failpoint.CATCHUP_COMMITTED).reach()
+        elif (
+            (durable and batcher.position > self.flushed)
+            or (suspects and batcher.position > self.stored)
+            or (moved and now - self._stored_at >= IDLE_STORE_SECONDS)
+        ):
+            self._pipeline.defer("BEGIN")
+            self._commit(batcher.position, durable)
+        self.position = batcher.position
+        return moved
+
+    def _commit_changes(self, batcher: Batcher, durable: bool) -> None:
+        try:
+            self._commit(batcher.position, durable)
+        except Blocked as error:  # of a deferred constraint or trigger
+            assert batcher.last_begin
+            label = next(iter(batcher.tally))[0]
+            rel = next(rel for rel in self._rels.values() if rel.label == label)
+            raise Rejection(error, batcher.last_begin, rel, exact=False) from None
+
+    def _commit(self, position: Lsn, durable: bool) -> None:
+        params: list[bytes | None] = [self._subscription.name.encode(), str(position).encode()]
+        if self._main:
+            clock = self._batcher.time if self._batcher else 0
+            store = Statement(_STORE_STREAM, [*params, timestamp(clock).isoformat().encode() if clock else None])
+        else:
+            store = Statement(_STORE_TABLES, [*params, b"{%s}" % b",".join(b"%d" % relid for relid in self._since)])
+        if durable:
+            self._pipeline.defer("SET LOCAL synchronous_commit = on")
+        self._pipeline.execute([store, self._pipeline.command("COMMIT")])
+        self.stored, self._stored_at = position, time.monotonic()
+        if durable:
+            self.flushed, self._flushed_at = position, self._stored_at
+            Failpoint.POSITION_FLUSHED.reach()
+            if self._batcher:
+                self._batcher.stream.confirm(min(position, self.floor))
+
+    def _rejected(self, rejection: Rejection) -> None:
+        suspects, final_lsn = self._suspects, rejection.begin.final_lsn
+        if not self._batcher or not suspects or self.position < suspects.first:
+            self._suspects = _Suspects(final_lsn if rejection.exact else self.stored, final_lsn)
+            return
+        contents = self._batcher.tally
+        self.stop()
+        self._suspects, self.culprit = _Suspects(final_lsn, final_lsn), rejection.rel
+        worker = STREAM if self._main else rejection.rel.relid
+        facts = (rejection.rel.label, rejection.kind, rejection.key, rejection.begin)
+        troubles.record_blocking(self._writer, self._subscription.name, worker, *facts)
+        with self._endpoints.source("report") as source:
+            raise report(source, self._subscription, rejection, contents)
+
+
+def _shape(rel: Rel) -> object:
+    """What a stream's format and bindings were chosen by."""
+    return rel.target, rel.scope, rel.source.leaf_key, rel.label

@@ -1,0 +1,199 @@
+"""The folded way to write: a table's net effect, as a few set-based statements and a COPY."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from psycopg import sql
+from psycopg.postgres import types as builtin
+
+from pgsub.apply.binding import Binding, Field, equals, same_row
+from pgsub.apply.pipeline import Pipeline, Statement
+from pgsub.apply.statements import rows_of
+from pgsub.db import commas
+from pgsub.protocol import loop
+from pgsub.protocol.pgoutput import UNCHANGED, Row, decode_change, encode_insert
+from pgsub.protocol.rows import Net, last_row
+from pgsub.target.writer import BINARY_HEADER, BINARY_TRAILER, copy_from
+
+_INT4_ARRAY = builtin["int4"].array_oid
+
+
+@dataclass
+class Plan:
+    """The folded writes of one segment. Every statement comes with the row count that it must have, if any."""
+
+    copy_from_rows: int  # fewer inserts than this are not worth COPY's two round trips
+    removals: list[tuple[Statement, int | None]] = field(default_factory=list)
+    changes: list[tuple[Statement, int | None]] = field(default_factory=list)
+    copies: list[tuple[Binding, list[bytes]]] = field(default_factory=list)
+
+    def add(self, binding: Binding, messages: list[bytes], inserts_only: bool) -> bool:
+        """Plan a table's changes, unless they do not fold."""
+        if not binding.written:
+            return False
+        if inserts_only:
+            self._insert(binding, messages)
+        elif binding.unique and (net := loop.fold(messages, binding.width, _places(binding.key))):
+            self._add_net(binding, net)
+        elif binding.whole_row and not binding.has_own_columns:
+            return self._add_keyless(binding, messages)
+        else:
+            return False
+        return True
+
+    def _add_net(self, binding: Binding, net: Net) -> None:
+        for verb, rows, count in (("SELECT", net.fleeting, 0), ("DELETE", net.deleted, len(net.deleted))):
+            if rows:
+                query = binding.cached((verb,), partial(_by_key, binding, verb))
+                self.removals.append((_with_arrays(binding, query, binding.key, _in_key_order(rows)), count))
+        for sent, messages in _by_columns_sent(binding, net):
+            fields = [*binding.key, *(each for each in sent if each not in binding.key)]
+            query = binding.cached(("UPDATE", *_places(fields)), partial(_update, binding, fields))
+            self.changes.append((_with_arrays(binding, query, fields, messages), len(messages)))
+        self._insert(binding, list(net.inserted.values()))
+
+    def _add_keyless(self, binding: Binding, messages: list[bytes]) -> bool:
+        """Without a key a table is a bag of rows, and an update takes one out and puts one in."""
+        gone: Counter[Row] = Counter()
+        come: Counter[Row] = Counter()
+        for message in messages:
+            change = decode_change(message, binding.width)
+            old, new = rows_of(binding, change)
+            if change.old is not None:
+                if come[old]:
+                    come[old] -= 1
+                else:
+                    gone[old] += 1
+            elif message.startswith(b"U"):
+                return False
+            if change.new is not None:
+                come[new] += 1
+        if gone:
+            probes = [f for f in binding.key if f.column.equality and all(row[f.place] is not None for row in gone)]
+            rows = [encode_insert(0, row) for row in gone]
+            sets = _with_arrays(binding, binding.encode(_delete_keyless(binding, probes)), binding.key, rows)
+            delete = sets._replace(
+                params=[*sets.params, b"{%s}" % b",".join(b"%d" % count for count in gone.values())],
+                types=(*sets.types, _INT4_ARRAY),
+                formats=[*(sets.formats or ()), 0],
+                prepare=False,  # whether one scan of the table or an index is best depends on the number of rows
+            )
+            scans = (Statement(b"SET LOCAL enable_seqscan = " + how, role=binding.role) for how in (b"on", b"off"))
+            self.removals += [(next(scans), None), (delete, gone.total()), (next(scans), None)]
+        self._insert(binding, [encode_insert(0, row) for row in come.elements()])
+        return True
+
+    def _insert(self, binding: Binding, messages: list[bytes]) -> None:
+        if len(messages) >= self.copy_from_rows or sum(map(len, messages)) > 1000 * self.copy_from_rows:
+            self.copies.append((binding, messages))
+        elif messages:
+            query = binding.cached(("INSERT",), partial(_insert, binding))
+            self.changes.append((_with_arrays(binding, query, binding.written, messages), len(messages)))
+
+    def write(self, pipeline: Pipeline, last: Sequence[tuple[Statement, int]]) -> bool:
+        """Returns whether every count was right. If not, or after an error, the caller rolls back."""
+        if not _counts_hold(pipeline, [*self.removals, *self.changes, *(() if self.copies else last)]):
+            return False
+        writer = pipeline.writer
+        for binding, messages in self.copies:
+            data = loop.copy_data(messages, binding.width, _places(binding.written), binding.binary)
+            with writer.acting_as(binding.role):
+                writer.start_copy(copy_from(binding.table, [f.column.name for f in binding.written], binding.binary))
+                for part in (BINARY_HEADER, data, BINARY_TRAILER) if binding.binary else (data,):
+                    writer.put_copy(part)
+                if writer.end_copy() != len(messages):
+                    return False
+        return not self.copies or _counts_hold(pipeline, last)
+
+
+def _counts_hold(pipeline: Pipeline, steps: Sequence[tuple[Statement, int | None]]) -> bool:
+    counts = pipeline.execute([statement for statement, _ in steps])
+    return all(expected in (None, count) for (_, expected), count in zip(steps, counts, strict=True))
+
+
+def _places(fields: Sequence[Field]) -> list[int]:
+    return [each.place for each in fields]
+
+
+def _in_key_order(rows: dict[bytes, bytes]) -> list[bytes]:
+    """Neighbours in the index then follow each other."""
+    return [rows[key] for key in sorted(rows)]
+
+
+def _by_columns_sent(binding: Binding, net: Net) -> Iterator[tuple[list[Field], list[bytes]]]:
+    groups = defaultdict(list)
+    if net.toasted:
+        for message in _in_key_order(net.updated):
+            groups[tuple(value is UNCHANGED for value in last_row(message, binding.width))].append(message)
+    elif net.updated:
+        groups[(False,) * binding.width] = _in_key_order(net.updated)
+    for unchanged, messages in groups.items():
+        yield [each for each in binding.written if not unchanged[each.place]], messages
+
+
+def _with_arrays(binding: Binding, query: bytes, fields: Sequence[Field], messages: list[bytes]) -> Statement:
+    elements = [binding.element_type(each) for each in fields]
+    arrays = loop.arrays(messages, binding.width, _places(fields), elements)
+    return Statement(query, arrays, tuple(builtin[oid].array_oid for oid in elements), [1] * len(fields), binding.role)
+
+
+def _unnest(
+    binding: Binding, fields: Sequence[Field], more: str = ""
+) -> tuple[sql.Composable, dict[Field, sql.Composable]]:
+    """The rows of the parameters' arrays under the alias `u`, and each field's value in them."""
+    columns = ", ".join(f"pg_catalog.unnest(${n}) AS pgsub_{n}" for n in range(1, len(fields) + 1))
+    values = {each: binding.from_element(each, sql.SQL(f"u.pgsub_{n}")) for n, each in enumerate(fields, 1)}
+    return sql.SQL(f"(SELECT {columns}{more}) u"), values
+
+
+def _joins(binding: Binding, values: dict[Field, sql.Composable]) -> list[sql.Composable]:
+    """Only a probe of the key's index for each row can evaluate `= ANY`, so no stale statistics make a bad plan."""
+    return [
+        equals(each, sql.SQL("ANY (ARRAY[{}])").format(values[each]) if each.column.equality else values[each])
+        for each in binding.key
+    ]
+
+
+def _by_key(binding: Binding, verb: str) -> bytes:
+    rows, values = _unnest(binding, binding.key)
+    query = "DELETE FROM {} t USING {} WHERE {}" if verb == "DELETE" else "SELECT FROM {} t, {} WHERE {}"
+    return binding.encode(
+        sql.SQL(query).format(binding.table.only, rows, binding.within_scope(_joins(binding, values)))
+    )
+
+
+def _update(binding: Binding, fields: list[Field]) -> bytes:
+    rows, values = _unnest(binding, fields)
+    rest = fields[len(binding.key) :]
+    # An identity cannot be set, so one that has changed must make the count come out wrong.
+    unmoved = [equals(each, values[each]) for each in rest if each.column.always_identity]
+    condition = binding.within_scope([*_joins(binding, values), *unmoved])
+    settings = [sql.SQL("{} = {}").format(f.identifier, values[f]) for f in rest if not f.column.always_identity]
+    if not settings:
+        return binding.encode(sql.SQL("SELECT FROM {} t, {} WHERE {}").format(binding.table.only, rows, condition))
+    query = sql.SQL("UPDATE {} t SET {} FROM {} WHERE {}")
+    return binding.encode(query.format(binding.table.only, commas(settings), rows, condition))
+
+
+def _insert(binding: Binding) -> bytes:
+    rows, values = _unnest(binding, binding.written)
+    return binding.encode(binding.insert_into(sql.SQL("SELECT {} FROM {}").format(commas(values.values()), rows)))
+
+
+def _delete_keyless(binding: Binding, probes: list[Field]) -> sql.Composable:
+    """Deletes so many of the rows identical to each one given."""
+    counts = f"${len(binding.key) + 1}"
+    rows, values = _unnest(
+        binding,
+        binding.key,
+        f", pg_catalog.unnest({counts}) AS pgsub_wanted, pg_catalog.generate_subscripts({counts}, 1) AS pgsub_row",
+    )
+    return sql.SQL(
+        """DELETE FROM {0} t USING (
+               SELECT t.tableoid AS part, t.ctid AS place, u.pgsub_wanted AS wanted,
+                      pg_catalog.row_number() OVER (PARTITION BY u.pgsub_row) AS nth
+               FROM {0} t, {1} WHERE {2}) found
+           WHERE found.nth <= found.wanted AND t.tableoid = found.part AND t.ctid = found.place"""
+    ).format(binding.table.only, rows, binding.within_scope(same_row(values, probes)))

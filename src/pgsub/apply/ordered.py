@@ -1,0 +1,138 @@
+"""The ordered way to write: change by change, in a bounded pipeline."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import NamedTuple
+
+from psycopg import sql
+
+from pgsub.apply import statements
+from pgsub.apply.binding import Binding
+from pgsub.apply.pipeline import Pipeline, Statement
+from pgsub.apply.policy import OnConflict, Policy, Rejection
+from pgsub.apply.statements import Composer, Verdict
+from pgsub.errors import UNIQUE_VIOLATION, Blocked, Error
+from pgsub.protocol.pgoutput import Begin, Change, Kind, decode, decode_change
+from pgsub.target.troubles import ConflictKind
+
+WINDOW = 5000  # changes per round trip
+
+
+class _Step(NamedTuple):
+    begin: Begin
+    binding: Binding
+    change: Change
+    statement: Statement
+    verdict: Verdict | None
+
+
+class OrderedWriter:
+    """Writes one segment. After a Rejection, the target's transaction has been rolled back."""
+
+    def __init__(self, pipeline: Pipeline, subscription: str, policy: Policy) -> None:
+        self._pipeline, self._subscription, self._policy = pipeline, subscription, policy
+
+    def write(self, log: list[bytes], bindings: Mapping[int, Binding]) -> None:
+        """Write those changes of the log whose tables are among the bindings."""
+        steps = self._steps(log, bindings)
+        while window := list(islice(steps, WINDOW)):
+            self._write_window(window)
+
+    def _steps(self, log: list[bytes], bindings: Mapping[int, Binding]) -> Iterator[_Step]:
+        begin, opening = None, b""
+        for message in log:
+            if message[0] == Kind.BEGIN:
+                begin, opening = None, message
+            elif binding := bindings.get(int.from_bytes(message[1:5])):
+                begin = begin or as_begin(opening)
+                change = decode_change(message, binding.width)
+                try:
+                    yield _Step(begin, binding, change, *statements.for_change(binding, change, self._policy))
+                except Blocked as error:
+                    raise Rejection(error, begin, binding.rel) from None
+
+    def _write_window(self, steps: list[_Step]) -> None:
+        pipeline, settles = self._pipeline, self._policy.on_conflict is not OnConflict.STOP
+        size = len(steps)
+        while steps:
+            if settles:
+                pipeline.defer("SAVEPOINT changes")
+            part = steps[:size]
+            counts, error = pipeline.attempt([step.statement for step in part])
+            unusual = [(s, s.verdict) for s, n in zip(part, counts, strict=False) if s.verdict and n != s.verdict.usual]
+            for step, verdict in unusual:
+                if verdict.resolution is None:
+                    raise self._rejection(step, Blocked("the row to update is missing on the target"), verdict.kind)
+            if not error:
+                pipeline.execute([self._record(step, verdict) for step, verdict in unusual])
+                steps, size = steps[size:], size * 2
+            elif not isinstance(error, Blocked) or len(counts) == len(part):
+                raise error
+            elif error.sqlstate != UNIQUE_VIOLATION:
+                raise self._rejection(part[len(counts)], error, ConflictKind.REJECTED)
+            elif not settles:
+                raise self._rejection(part[len(counts)], error, ConflictKind.DUPLICATE_KEY)
+            else:
+                # The failure has undone the changes before it too. They are written again, and then it comes first.
+                pipeline.writer.run("ROLLBACK TO changes")
+                size = len(counts) or 1
+                if not counts and self._settle(part[0], error):
+                    steps = steps[1:]
+            if settles:
+                pipeline.defer("RELEASE changes")
+
+    def _settle(self, step: _Step, error: Error) -> bool:
+        """Settle a duplicate in a unique index. Returns whether the change is done with, or must be tried again."""
+        use = self._policy.on_conflict
+        if use is OnConflict.SOURCE:
+            index = self._pipeline.writer.rows(
+                """SELECT ARRAY(SELECT pg_catalog.pg_get_indexdef(indexrelid, n, false)
+                                FROM pg_catalog.generate_series(1, indnkeyatts) n) AS expressions,
+                          coalesce(pg_catalog.pg_get_expr(indpred, indrelid), 'true') AS predicate,
+                          coalesce((pg_catalog.to_jsonb(i) ->> 'indnullsnotdistinct')::bool, false) AS nulls
+                   FROM pg_catalog.pg_index i JOIN pg_catalog.pg_class c ON c.oid = indexrelid
+                   WHERE indrelid = ANY ($1::oid[]) AND relname = $2""",
+                step.binding.table.members,
+                error.constraint,
+            )
+            deletes = [statements.delete_colliding(step.binding, step.change, *found) for found in index]
+            if not any(self._pipeline.attempt(deletes).counts):
+                raise self._rejection(step, error, ConflictKind.DUPLICATE_KEY)
+        self._pipeline.execute([self._record(step, Verdict(0, ConflictKind.DUPLICATE_KEY, use))])
+        return use is OnConflict.TARGET
+
+    def _record(self, step: _Step, verdict: Verdict) -> Statement:
+        binding = step.binding
+
+        def build() -> statements.Template:
+            compose = Composer(binding)
+            key, last = statements.key_text(compose), len(compose.fields)
+            insert = f"""INSERT INTO pgsub.conflict (subscription, table_name, kind, resolution, key, xid, final_lsn)
+                         VALUES ({{}}, {{}}, {{}}, {{}}, {{}}, ${last + 1}, ${last + 2})"""
+            facts = (self._subscription, binding.rel.label, str(verdict.kind), str(verdict.resolution))
+            return compose.template(sql.SQL(insert).format(*facts, key))
+
+        old, new = statements.rows_of(binding, step.change)
+        keyed = statements.bind(binding, binding.cached(("conflict", verdict), build), old + new, "")
+        params = [*keyed.params, str(step.begin.xid).encode(), str(step.begin.final_lsn).encode()]
+        return Statement(keyed.sql, params, (*keyed.types, 0, 0), [*(keyed.formats or ()), 0, 0])
+
+    def _rejection(self, step: _Step, error: Error, kind: ConflictKind) -> Rejection:
+        """The key and the message are only right for the text format, in which the transaction is tried again."""
+        self._pipeline.rollback()
+        binding, key, codec = step.binding, None, self._pipeline.writer.codec
+        old, new = statements.rows_of(binding, step.change)
+        if binding.key and not binding.whole_row:
+            shown = (v.decode(codec, "replace") if isinstance(v := old[f.place], bytes) else "?" for f in binding.key)
+            key = f"({', '.join(field.column.name for field in binding.key)})=({', '.join(shown)[:500]})"
+        if error.sqlstate.startswith("P0"):  # the words of a user's trigger
+            keys = [] if binding.whole_row else [old[field.place] for field in binding.key]
+            for value in (value for value in old + new if isinstance(value, bytes) and value not in keys):
+                error = error.without(value.decode(codec, "replace"))
+        return Rejection(error, step.begin, binding.rel, kind, key)
+
+
+def as_begin(message: bytes) -> Begin:
+    begin = decode(message)
+    assert isinstance(begin, Begin)
+    return begin

@@ -1,0 +1,119 @@
+"""Many statements for one round trip, through libpq's pipeline mode."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from psycopg import pq
+
+from pgsub.db import Query
+from pgsub.errors import Error
+from pgsub.target.writer import Writer, set_role
+
+_MOST_PREPARED = 2000
+
+
+class Statement(NamedTuple):
+    sql: bytes
+    params: Sequence[bytes | None] = ()
+    types: tuple[int, ...] = ()
+    formats: Sequence[int] | None = None
+    role: str = ""  # to run it as
+    prepare: bool = True
+
+
+class Outcome(NamedTuple):
+    counts: list[int]  # of the statements before the first that failed
+    error: Error | None
+
+
+class Pipeline:
+    def __init__(self, writer: Writer) -> None:
+        self.writer = writer
+        self._prepared: dict[tuple[bytes, tuple[int, ...]], bytes] = {}
+        self._serial = 0
+        self._deferred: list[Statement] = []
+
+    def command(self, query: Query) -> Statement:
+        return Statement(self.writer.encode(query), prepare=False)
+
+    def defer(self, query: Query) -> None:
+        """Send a command ahead of the next statements, rather than pay a round trip for it."""
+        self._deferred.append(self.command(query))
+
+    def rollback(self) -> None:
+        self._deferred.clear()
+        self.writer.rollback()
+
+    def execute(self, statements: Sequence[Statement] = ()) -> list[int]:
+        counts, error = self.attempt(statements)
+        if error:
+            raise error
+        return counts
+
+    def attempt(self, statements: Sequence[Statement]) -> Outcome:
+        """Run statements until one fails. A lost connection raises."""
+        if len(self._prepared) > _MOST_PREPARED:
+            self.defer("DEALLOCATE ALL")
+            self._prepared.clear()
+        if not statements and not self._deferred:
+            return Outcome([], None)
+        try:
+            with self.writer.errors():
+                self.writer.pgconn.enter_pipeline_mode()
+                outcome = self._receive(self._send(statements))
+                self.writer.pgconn.exit_pipeline_mode()
+        except Error:
+            self.writer.close()
+            raise
+        return outcome
+
+    def _send(self, statements: Sequence[Statement]) -> list[Statement | bool]:
+        """Returns what each result will be for: a statement's preparation, a caller's statement (True), or neither."""
+        pgconn = self.writer.pgconn
+        sent: list[Statement | bool] = []
+
+        def send_command(command: Statement) -> None:
+            pgconn.send_query_params(command.sql, None)
+            sent.append(False)
+
+        for command in self._deferred:
+            send_command(command)
+        self._deferred.clear()
+        role = ""
+        for statement in statements:
+            text, params, types, formats, wanted, prepare = statement
+            if wanted != role:
+                send_command(self.command(set_role(role := wanted)))
+            if not prepare:
+                pgconn.send_query_params(text, params or None, types or None, formats or None)
+            else:
+                if not (name := self._prepared.get((text, types))):
+                    self._serial += 1
+                    name = self._prepared[text, types] = b"pgsub_%d" % self._serial
+                    pgconn.send_prepare(name, text, types or None)
+                    sent.append(statement)
+                pgconn.send_query_prepared(name, params or None, formats or None)
+            sent.append(True)
+        if role:
+            send_command(self.command(set_role("")))
+        pgconn.pipeline_sync()
+        self.writer.flush()
+        return sent
+
+    def _receive(self, sent: list[Statement | bool]) -> Outcome:
+        writer = self.writer
+        counts: list[int] = []
+        error = None
+        for purpose in sent:
+            result = writer.result()
+            if result and result.status == pq.ExecStatus.FATAL_ERROR and not error:
+                error = writer.error_of(result)
+                if not error.sqlstate or error.sqlstate.startswith(("57P", "08")):
+                    raise error
+            if error and isinstance(purpose, Statement):
+                del self._prepared[purpose.sql, purpose.types]
+            elif not error and result and purpose is True:
+                counts.append(result.command_tuples or 0)
+            writer.result()  # the None that ends each statement's results
+        writer.result()  # the sync
+        return Outcome(counts, error)

@@ -1,0 +1,49 @@
+"""What to do about conflicts, and the exception for one that stops the stream."""
+
+from dataclasses import dataclass
+from enum import StrEnum, auto
+
+from pgsub.errors import Error
+from pgsub.protocol.pgoutput import Begin
+from pgsub.target.store import Rel
+from pgsub.target.troubles import ConflictKind, Resolution
+
+
+class OnConflict(StrEnum):
+    """For a duplicate key: stop, or whose row stays."""
+
+    STOP = auto()
+    SOURCE = auto()
+    TARGET = auto()
+
+
+class OnMissing(StrEnum):
+    """For an update of a row that the target lacks."""
+
+    STOP = auto()
+    SKIP = auto()
+    INSERT = auto()
+
+
+@dataclass(frozen=True)
+class Policy:
+    on_conflict: OnConflict = OnConflict.STOP
+    on_missing: OnMissing = OnMissing.STOP
+
+
+RESOLVED: dict[str | None, Policy] = {
+    Resolution.SOURCE: Policy(OnConflict.SOURCE, OnMissing.INSERT),
+    Resolution.TARGET: Policy(OnConflict.TARGET, OnMissing.SKIP),
+}
+
+
+@dataclass
+class Rejection(Exception):
+    """The target will not take a change of the transaction that `begin` opens."""
+
+    error: Error
+    begin: Begin
+    rel: Rel
+    kind: ConflictKind = ConflictKind.REJECTED
+    key: str | None = None
+    exact: bool = True  # else any transaction of the batch up to this one may be the cause

@@ -1,0 +1,94 @@
+"""What becomes of a transaction that the target will not take: the message about it, or the record of skipping it."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+
+from pgsub.apply.binding import MissingColumn
+from pgsub.apply.policy import Rejection
+from pgsub.apply.segments import Segment, SegmentWriter
+from pgsub.db import Session
+from pgsub.errors import Blocked
+from pgsub.protocol.lsn import Lsn
+from pgsub.protocol.pgoutput import UNCHANGED, Row, decode_change
+from pgsub.protocol.walsender import timestamp
+from pgsub.source.catalog import add_column_sql, read_tables
+from pgsub.target.store import Rel, Subscription
+from pgsub.target.troubles import ConflictKind
+
+OPERATIONS = ("insert", "update", "delete", "truncate")
+Tally = Counter[tuple[str, str]]  # changes, by table and operation
+
+
+def report(source: Session, subscription: Subscription, rejection: Rejection, contents: Tally) -> Blocked:
+    error, begin, rel = rejection.error, rejection.begin, rejection.rel
+    held = [f"{count} {operation}{'s' * (count > 1)} on {table}" for (table, operation), count in contents.items()]
+    transaction = (
+        f"Source transaction {begin.xid}, at {begin.final_lsn}, committed {timestamp(begin.time):%Y-%m-%d %H:%M:%S} UTC"
+        f", holds {', '.join(held[:20])}{' and more' * (len(held) > 20)}."
+    )
+    if isinstance(error, MissingColumn):
+        hint = _missing_column_hint(source, subscription, rel, error.column)
+    else:
+        ways = [error.hint] if error.hint else []
+        if rejection.kind is not ConflictKind.REJECTED:
+            use_source, use_target = (subscription.command(f"resolve --use {side}") for side in ("source", "target"))
+            ways.append(f"To take the source's row: {use_source}. To keep the target as it is: {use_target}.")
+        elif error.sqlstate == "22P02" and "enum" in error.message:
+            ways.append("If the source's enum has a new label, add it on the target with ALTER TYPE ... ADD VALUE.")
+        ways.append("If you mend the target, the stream goes on by itself.")
+        ways.append(f"To drop the whole transaction: {subscription.command(f'skip {begin.final_lsn}')}.")
+        hint = " ".join([*ways, f"To copy the table again: {subscription.command(f'resync {rel.argument}')}"])
+    what = "cannot apply a change to" if rejection.kind is ConflictKind.REJECTED else "conflict on"
+    key = f", key {rejection.key}" if rejection.key else ""
+    detail = f"{error.detail} {transaction}".strip()
+    return Blocked(f"{what} {rel.label}{key}: {error.message}", detail, hint, error.sqlstate)
+
+
+def _missing_column_hint(source: Session, subscription: Subscription, rel: Rel, name: str) -> str:
+    table = read_tables(source, [rel.relid]).get(rel.relid)
+    column = next((column for column in table.columns if column.name == name), None) if table else None
+    if column is None:
+        resync = subscription.command(f"resync {rel.argument}")
+        return f"The source has dropped or renamed the column since. Give the target the same columns, then: {resync}"
+    label = source.value("SELECT format('%I.%I', $1::text, $2::text)", *rel.target)
+    fix = add_column_sql(source, rel.relid, column, label)
+    for earlier in rel.source.columns:
+        if earlier.attnum == column.attnum and earlier.name != name:
+            fix = f"ALTER TABLE {label} RENAME COLUMN {earlier.label} TO {column.label};"
+    return f"The stream goes on by itself once this has run on the target: {fix}"
+
+
+def record_skipped(target: Session, name: str, final_lsn: Lsn, segment: Segment, segments: SegmentWriter) -> None:
+    """Keep the changes of a skipped transaction, which has been read in the text format."""
+
+    def text(value: bytes | None) -> str | None:
+        return None if value is None else value.decode(target.codec, "backslashreplace")
+
+    def as_json(relid: int, row: Row | None) -> str | None:
+        if row is None:
+            return None
+        pairs = zip(segments.relations[relid].attributes, row, strict=True)
+        return json.dumps({text(column.name): text(value) for column, value in pairs if value is not UNCHANGED})
+
+    rows = []
+    for message in segment.log:
+        if not message.startswith(b"B"):
+            relid = int.from_bytes(message[1:5])
+            change = decode_change(message, len(segments.relations[relid].attributes))
+            operation, label = change.kind.name.lower(), segments.rels[relid].label
+            rows.append((label, operation, as_json(relid, change.old), as_json(relid, change.new)))
+    insert_skipped(target, name, final_lsn, rows)
+
+
+def insert_skipped(
+    target: Session, name: str, final_lsn: Lsn, rows: Sequence[tuple[str, str, str | None, str | None]]
+) -> None:
+    target.run(
+        """INSERT INTO pgsub.skipped (subscription, final_lsn, table_name, operation, old_row, new_row)
+           SELECT $1, $2, pg_catalog.unnest($3::text[]), pg_catalog.unnest($4::text[]),
+                  pg_catalog.unnest($5::json[]), pg_catalog.unnest($6::json[])""",
+        name,
+        final_lsn,
+        *map(list, zip(*rows, strict=True)),
+    )

@@ -1,0 +1,142 @@
+"""Writes a segment of changes: folded where that means the same, and ordered otherwise or when folding fails."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from pgsub.apply.binding import Binding
+from pgsub.apply.folded import Plan
+from pgsub.apply.ordered import OrderedWriter, as_begin
+from pgsub.apply.pipeline import Pipeline, Statement
+from pgsub.apply.policy import Policy, Rejection
+from pgsub.errors import Blocked, Error
+from pgsub.protocol import loop
+from pgsub.protocol.pgoutput import Begin, Kind, Relation, Truncate, damaged
+from pgsub.target.catalog import STAMP, TableName, TargetTable
+from pgsub.target.store import Rel
+
+log = logging.getLogger(__name__)
+
+_UNALTERED = f"SELECT WHERE {STAMP.format('$1::pg_catalog.oid[]')} = $2::pg_catalog.numeric".encode()
+
+
+@dataclass
+class Segment:
+    """Changes with no TRUNCATE and no change of a relation among them."""
+
+    log: list[bytes]  # Begin and row messages, in order, starting with a Begin
+    tables: dict[int, list[bytes]]  # the same row messages, by relid
+
+    def first_begin(self, relid: int) -> Begin:
+        before = self.log[: self.log.index(self.tables[relid][0])]
+        return as_begin(next(message for message in reversed(before) if message[0] == Kind.BEGIN))
+
+
+class SegmentWriter:
+    """Lasts as long as one stream does."""
+
+    def __init__(self, pipeline: Pipeline, subscription: str, rels: Mapping[int, Rel], round_trip: float) -> None:
+        self._pipeline, self._writer, self._subscription = pipeline, pipeline.writer, subscription
+        self._copy_from_rows = 100 + int(round_trip * 1e6)
+        self.rels = rels
+        self.relations: dict[int, Relation] = {}
+        self.binary = False
+        self._tables: dict[TableName, TargetTable] = self._writer.describe(rels.values())
+        self._bindings: dict[int, Binding] = {}
+
+    def binary_fits(self) -> bool:
+        """Whether the binary format is safe for every table, as far as is known before the stream describes them."""
+        return all(
+            (found := table.columns.get(column.name)) and column.stream_form and column.stream_form == found.stream_form
+            for rel in self.rels.values()
+            if (table := self._tables.get(rel.target))
+            for column in rel.source.published_columns
+        )
+
+    def relate(self, relation: Relation) -> None:
+        self.relations[relation.relid] = relation
+        self._bindings.pop(relation.relid, None)
+
+    def write(self, segment: Segment, policy: Policy) -> None:
+        """Inside the target's transaction."""
+        folds = True
+        self._pipeline.defer("SAVEPOINT segment")
+        while True:
+            bindings = {relid: self._binding(relid, segment) for relid in segment.tables}
+            tables = {binding.table.oid: binding.table for binding in bindings.values()}.values()
+            # Asked once the tables are locked: has anyone added a trigger, or retyped a column, since they were read?
+            members = b"{%s}" % b",".join(b"%d" % member for table in tables for member in table.members)
+            unaltered = Statement(_UNALTERED, [members, b"%d" % sum(table.stamp for table in tables)])
+
+            ordered: Mapping[int, Binding] | None = bindings
+            if folds and not any(table.reactions for table in tables):
+                ordered = self._write_folded(segment, bindings, unaltered)
+            if ordered:
+                OrderedWriter(self._pipeline, self._subscription, policy).write(segment.log, ordered)
+            if ordered == {} or (ordered and self._pipeline.execute([unaltered]) == [1]):
+                break
+            self._writer.run("ROLLBACK TO segment")
+            if self._pipeline.execute([unaltered]) == [1]:
+                folds = False
+            else:
+                self._describe_again(list(bindings))
+        self._pipeline.defer("RELEASE segment")
+
+    def _write_folded(
+        self, segment: Segment, bindings: dict[int, Binding], unaltered: Statement
+    ) -> dict[int, Binding] | None:
+        """Returns the tables that are left to be written in order, or None if the segment must be rolled back."""
+        plan = Plan(self._copy_from_rows)
+        try:
+            left = {
+                relid: binding
+                for relid, binding in bindings.items()
+                if not plan.add(binding, rows := segment.tables[relid], loop.census(rows)[0] == len(rows))
+            }
+        except Blocked:
+            return bindings
+        feeders = Counter(binding.table.oid for binding in bindings.values())
+        if len(left) == len(bindings) or any(feeders[binding.table.oid] > 1 for binding in left.values()):
+            return bindings
+        try:
+            if plan.write(self._pipeline, [] if left else [(unaltered, 1)]):
+                return left
+        except Error as error:
+            if self._writer.lost or error.sqlstate.startswith("57"):
+                raise
+        log.debug("a folded write did not hold, so its %d changes are written in order", len(segment.log))
+        return None
+
+    def truncate(self, truncate: Truncate, relids: list[int], begin: Begin) -> None:
+        self._pipeline.execute()
+        self._describe_again(relids)
+        spared = {rel.target for relid, rel in self.rels.items() if relid not in relids}
+        rels = [rel if rel.target in spared else replace(rel, scope=None) for rel in map(self.rels.__getitem__, relids)]
+        try:
+            tables = [(rel, self._writer.require(rel, self._tables.get(rel.target))) for rel in rels]
+            self._writer.empty(tables, truncate=True, restart=truncate.restart_identity)
+        except Blocked as error:
+            raise Rejection(error.within("TRUNCATE failed"), begin, rels[0]) from None
+
+    def _describe_again(self, relids: list[int]) -> None:
+        rels = [self.rels[relid] for relid in relids]
+        stale = {rel.target for rel in rels}
+        self._tables = {name: table for name, table in self._tables.items() if name not in stale}
+        self._tables |= self._writer.describe(rels)
+        self._bindings = {relid: each for relid, each in self._bindings.items() if each.rel.target not in stale}
+
+    def _binding(self, relid: int, segment: Segment, fresh: bool = False) -> Binding:
+        if relid not in self._bindings:
+            if relid not in self.relations:
+                raise damaged()
+            rel = self.rels[relid]
+            try:
+                table = self._writer.require(rel, self._tables.get(rel.target))
+                self._bindings[relid] = Binding(self._writer, rel, self.relations[relid], table, self.binary)
+            except Blocked as error:
+                if not fresh:
+                    self._describe_again([relid])
+                    return self._binding(relid, segment, fresh=True)
+                raise Rejection(error, segment.first_begin(relid), rel) from None
+        return self._bindings[relid]

@@ -1,0 +1,220 @@
+"""The statement for one change. These define what applying a change means."""
+
+from typing import NamedTuple
+
+from psycopg import sql
+
+from pgsub.apply.binding import Binding, Field, equals, same_row, stored
+from pgsub.apply.pipeline import Statement
+from pgsub.apply.policy import OnConflict, OnMissing, Policy
+from pgsub.db import commas, identifiers
+from pgsub.errors import Blocked
+from pgsub.protocol.pgoutput import UNCHANGED, Change, Kind, Row
+from pgsub.target.troubles import ConflictKind
+
+
+class Verdict(NamedTuple):
+    """What it means if a statement's row count is not the usual one."""
+
+    usual: int
+    kind: ConflictKind
+    resolution: str | None  # None stops the stream
+
+
+class Template(NamedTuple):
+    sql: bytes
+    places: list[int]  # of the parameters' values, in the old row followed by the new one
+    types: tuple[int, ...]
+    formats: list[int]
+    verdict: Verdict | None
+
+
+class Composer:
+    """Numbers the parameters of a statement about one change."""
+
+    def __init__(self, binding: Binding) -> None:
+        self.binding = binding
+        self.fields: dict[int, Field] = {}
+
+    def old(self, field: Field) -> sql.Composable:
+        return self._parameter(field.place, field)
+
+    def new(self, field: Field) -> sql.Composable:
+        return self._parameter(self.binding.width + field.place, field)
+
+    def _parameter(self, place: int, field: Field) -> sql.Composable:
+        self.fields[place] = field
+        return sql.SQL(f"${list(self.fields).index(place) + 1}")
+
+    def template(self, query: sql.Composable, verdict: Verdict | None = None) -> Template:
+        types = tuple(field.column.base_oid for field in self.fields.values())
+        formats = [int(self.binding.binary)] * len(types)
+        return Template(self.binding.encode(query), list(self.fields), types, formats, verdict)
+
+    def finds(self, probes: list[Field]) -> sql.Composable:
+        """The condition for the one row that the change is about."""
+        binding = self.binding
+        if binding.whole_row:
+            found = binding.within_scope(same_row({field: self.old(field) for field in binding.key}, probes))
+        elif binding.key:
+            found = binding.within_scope([equals(field, self.old(field)) for field in binding.key])
+        else:
+            raise Blocked("the source sent an update or delete that does not identify its row")
+        if binding.unique:
+            return found
+        # A ctid alone can match a row in each partition.
+        one = "(t.tableoid, t.ctid) = (SELECT t.tableoid, t.ctid FROM {} t WHERE {} LIMIT 1)"
+        return sql.SQL(one).format(binding.table.only, found)
+
+    def update(self, fields: list[Field], condition: sql.Composable, returning: bool = False) -> sql.Composable:
+        table = self.binding.table.only
+        if not fields:
+            return sql.SQL("SELECT FROM {} t WHERE {}").format(table, condition)
+        settings = commas(sql.SQL("{} = {}").format(field.identifier, self.new(field)) for field in fields)
+        query = "UPDATE {} t SET {} WHERE {}" + (" RETURNING 1" if returning else "")
+        return sql.SQL(query).format(table, settings, condition)
+
+    def insert(self, unless: str = "") -> sql.Composable:
+        values = commas(map(self.new, self.binding.written))
+        return self.binding.insert_into(sql.SQL("SELECT {} {}").format(values, sql.SQL(unless)))
+
+
+def for_change(binding: Binding, change: Change, policy: Policy) -> tuple[Statement, Verdict | None]:
+    old, new = rows_of(binding, change)
+    probes = [f for f in binding.key if f.column.equality and old[f.place] is not None] if binding.whole_row else []
+    shape: tuple[object, ...] = (change.kind, policy, *(field.place for field in probes))
+    if change.kind is Kind.INSERT:
+        template = binding.cached((change.kind, policy), lambda: _insert(binding, policy))
+    elif change.kind is Kind.DELETE:
+        template = binding.cached(shape, lambda: _delete(binding, probes))
+    else:
+        sent = change.new or ()
+        unsent = tuple(place for place, value in enumerate(sent) if value is UNCHANGED) if UNCHANGED in sent else ()
+        # Under any identity but FULL, nothing says whether a column outside the key has changed.
+        moves = any(
+            field.column.always_identity
+            and (old[field.place] != new[field.place] or not (binding.full or field in binding.key))
+            for field in binding.written
+        )
+        insertable = UNCHANGED not in new
+        template = binding.cached(
+            (shape, unsent, moves, insertable), lambda: _update(binding, policy, probes, unsent, moves, insertable)
+        )
+    return bind(binding, template, old + new, binding.role), template.verdict
+
+
+def rows_of(binding: Binding, change: Change) -> tuple[Row, Row]:
+    """The row that identifies and the row to write. Unchanged TOAST is filled in where the old row has it."""
+    old = change.old if change.old is not None else change.new or ()
+    new = change.new if change.new is not None else old
+    if change.old is not None and UNCHANGED in new:
+        new = tuple(was if now is UNCHANGED and was is not None else now for was, now in zip(old, new, strict=True))
+    return old, new
+
+
+def bind(binding: Binding, template: Template, row: Row, role: str) -> Statement:
+    params = [value for place in template.places if (value := row[place]) is not UNCHANGED]
+    if len(params) != len(template.places):
+        raise Blocked(
+            "the source left a large value out of a row that the target does not have",
+            "This happens when an update moves a row into a publication's row filter.",
+            f"Run on the source: ALTER TABLE {binding.rel.label} REPLICA IDENTITY FULL; "
+            f"and then: pgsub resync {binding.rel.argument}",
+        )
+    return Statement(template.sql, params, template.types, template.formats, role)
+
+
+def _insert(binding: Binding, policy: Policy) -> Template:
+    """The policy settles a duplicate of the row's own key here. One in any other index fails the statement."""
+    compose = Composer(binding)
+    rest = [field for field in binding.written if field not in binding.key]
+    overwrite = policy.on_conflict is OnConflict.SOURCE
+    if (
+        policy.on_conflict is OnConflict.STOP
+        or not binding.unique
+        or (overwrite and any(field.column.always_identity for field in rest))
+    ):
+        return compose.template(compose.insert())
+    fields = [field for field in binding.written if overwrite and not field.column.always_identity]
+    query = sql.SQL("WITH found AS ({}) {}").format(
+        compose.update(fields, compose.finds([]), True), compose.insert("WHERE NOT EXISTS (TABLE found)")
+    )
+    return compose.template(query, Verdict(1, ConflictKind.DUPLICATE_KEY, policy.on_conflict))
+
+
+def _delete(binding: Binding, probes: list[Field]) -> Template:
+    compose = Composer(binding)
+    query = sql.SQL("DELETE FROM {} t WHERE {}").format(binding.table.only, compose.finds(probes))
+    return compose.template(query, Verdict(1, ConflictKind.DELETE_MISSING, "passed"))
+
+
+def _update(
+    binding: Binding, policy: Policy, probes: list[Field], unsent: tuple[int, ...], moves: bool, insertable: bool
+) -> Template:
+    compose = Composer(binding)
+    sent = [field for field in binding.written if field.place not in unsent]
+    fields = [field for field in sent if not field.column.always_identity]
+    found = compose.finds(probes)
+    inserts = policy.on_missing is OnMissing.INSERT and insertable
+    missing = Verdict(1, ConflictKind.UPDATE_MISSING, "skip" if policy.on_missing is OnMissing.SKIP else None)
+    if not moves and not inserts:
+        return compose.template(compose.update(fields, found), missing)
+
+    if moves:
+        # No UPDATE can set a GENERATED ALWAYS identity. A row whose identity changes is deleted and inserted again.
+        same = sql.SQL(" AND ").join(equals(f, compose.new(f)) for f in sent if f.column.always_identity)
+        kept = [
+            Field(-1, column)
+            for column in binding.table.columns.values()
+            if not column.generated and all(field.column is not column for field in sent)
+        ]
+        values = commas([*map(compose.new, sent), *map(stored, kept)])
+        steps = sql.SQL(
+            "WITH updated AS ({}), deleted AS (DELETE FROM {} t WHERE {} AND NOT ({}) RETURNING *), "
+            "moved AS ({} RETURNING 1), found AS (SELECT FROM updated UNION ALL SELECT FROM moved)"
+        ).format(
+            compose.update(fields, sql.SQL("{} AND {}").format(found, same), True),
+            *(binding.table.only, found, same),
+            binding.insert_into(sql.SQL("SELECT {} FROM deleted t").format(values), [*sent, *kept]),
+        )
+    else:
+        steps = sql.SQL("WITH found AS ({})").format(compose.update(fields, found, True))
+    if inserts:
+        query = sql.SQL("{} {}").format(steps, compose.insert("WHERE NOT EXISTS (TABLE found)"))
+        return compose.template(query, Verdict(0, ConflictKind.UPDATE_MISSING, "insert"))
+    return compose.template(steps + sql.SQL(" TABLE found"), missing)
+
+
+def key_text(compose: Composer) -> sql.Composable:
+    """An expression that writes the change's key as PostgreSQL's own messages do. NULL for a table with none."""
+    binding = compose.binding
+    if binding.whole_row or not binding.key:
+        return sql.SQL("NULL")
+    return sql.SQL("pg_catalog.left(pg_catalog.format('(%s)=(%s)', {}, pg_catalog.concat_ws(', ', {})), 500)").format(
+        ", ".join(field.column.name for field in binding.key), commas(map(compose.old, binding.key))
+    )
+
+
+def delete_colliding(
+    binding: Binding, change: Change, expressions: list[str], predicate: str, nulls: bool
+) -> Statement:
+    """Deletes the rows that hold, in one unique index, the values which a change is about to write."""
+    compose = Composer(binding)
+    old, new = rows_of(binding, change)
+    known = [field for field in binding.written if new[field.place] is not UNCHANGED]
+    row = sql.SQL("(SELECT {}) new ({})").format(
+        commas(map(compose.new, known)), identifiers([field.column.name for field in known])
+    )
+    # A name that the new row lacks would resolve to the outer row. The WITH keeps it from that.
+    wanted = commas(sql.SQL(f"{expression} AS c{n}") for n, expression in enumerate(expressions))
+    comparison = "IS NOT DISTINCT FROM" if nulls else "="
+    conditions: list[sql.Composable] = [
+        sql.SQL(f"({expression}) {comparison} (SELECT c{n} FROM wanted)") for n, expression in enumerate(expressions)
+    ]
+    conditions.append(sql.SQL(f"({predicate})"))
+    if change.kind is Kind.UPDATE:
+        conditions.append(sql.SQL("({}) IS NOT TRUE").format(compose.finds([])))
+    query = sql.SQL("WITH wanted AS (SELECT {} FROM {}) DELETE FROM {} t WHERE {}").format(
+        wanted, row, binding.table.only, sql.SQL(" AND ").join(conditions)
+    )
+    return bind(binding, compose.template(query), old + new, binding.role)

@@ -1,0 +1,267 @@
+"""The commands. Each calls the library and prints what it returns."""
+
+import signal
+import sys
+import threading
+import time
+from contextlib import ExitStack
+from enum import StrEnum, auto
+from functools import partial
+from typing import Annotated
+
+import typer
+from setproctitle import setproctitle
+from typer import Argument, Option
+
+from pgsub.api import Subscriber
+from pgsub.apply.policy import OnConflict, OnMissing
+from pgsub.cli import output, report
+from pgsub.cli.options import (
+    Excluded,
+    Json,
+    Name,
+    NoCopyData,
+    Patterns,
+    Publications,
+    Schemas,
+    SetIdentity,
+    Source,
+    Tables,
+    Target,
+    Yes,
+)
+from pgsub.control.conflicts import Decision
+from pgsub.control.status import Status
+from pgsub.control.tables import TableChanges
+from pgsub.errors import Blocked, Transient
+from pgsub.protocol import loop
+from pgsub.workers.options import DEFAULT_JOBS
+
+app = typer.Typer(rich_markup_mode=None, pretty_exceptions_enable=False, context_settings={"max_content_width": 110})
+
+
+class Side(StrEnum):
+    SOURCE = auto()
+    TARGET = auto()
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"pgsub {version('pgsub')} (row loop: {'compiled' if loop.COMPILED else 'Python'})")
+        raise typer.Exit
+
+
+@app.callback()
+def _start(
+    _: Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")] = False,
+) -> None:
+    """A PostgreSQL logical-replication subscriber that runs outside the server.
+
+    Exit codes: 0 done, 1 a retry may help, 2 wrong usage, 3 a person is needed.
+    """
+    output.start_logging()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+@app.command()
+def demo() -> None:
+    """Replicate a busy shop between two throwaway servers, kill a worker on the way, and compare both sides."""
+    from pgsub.sandbox.demo import run_demo
+
+    run_demo(partial(print, flush=True))
+
+
+@app.command()
+def run(
+    source: Source,
+    target: Target,
+    name: Name = "default",
+    table: Tables = None,
+    schema: Schemas = None,
+    exclude_table: Excluded = None,
+    publication: Publications = None,
+    no_copy_data: NoCopyData = False,
+    jobs: Annotated[int, Option("--jobs", "-j", metavar="N", help="Copies and index builds at once.")] = DEFAULT_JOBS,
+    no_loop: Annotated[bool, Option("--no-loop", help="Exit on the first error.")] = False,
+    on_conflict: Annotated[OnConflict, Option(help="On a duplicate key: whose row stays.")] = OnConflict.STOP,
+    on_missing: Annotated[OnMissing, Option(help="On an update of a row that the target lacks.")] = OnMissing.STOP,
+    set_replica_identity: SetIdentity = False,
+    endpos: Annotated[str | None, Option(metavar="LSN|now", help="Exit once all up to here is applied.")] = None,
+    verbose: Annotated[bool, Option("--verbose", "-v", help="Log more.")] = False,
+) -> None:
+    """Create the subscription if it is new, copy the tables, and stream until stopped."""
+    subscriber, stop = Subscriber(source, target, name), threading.Event()
+    setproctitle(f"pgsub run {name}")
+    output.start_logging(verbose)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+    with ExitStack() as stack:
+        show = None
+        if sys.stderr.isatty():
+            from pgsub.cli.display import progress
+
+            show = stack.enter_context(progress())
+        subscriber.run(
+            tables=table or (),
+            schemas=schema or (),
+            exclude_tables=exclude_table or (),
+            publications=publication or (),
+            copy_data=not no_copy_data,
+            jobs=jobs,
+            loop=not no_loop,
+            on_conflict=on_conflict,
+            on_missing=on_missing,
+            set_replica_identity=set_replica_identity,
+            endpos=endpos,
+            stop=stop,
+            on_status=show,
+        )
+
+
+@app.command()
+def status(
+    source: Source,
+    target: Target,
+    name: Name = "default",
+    watch: Annotated[bool, Option("--watch", help="Show it again every second, until interrupted.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show health, lag, retained WAL, each table's state and the current error. Exits 3 if unhealthy."""
+    subscriber = Subscriber(source, target, name)
+    found = subscriber.status()
+    try:
+        while True:
+            if watch and not as_json:
+                print("\x1b[2J\x1b[H" if sys.stdout.isatty() else "\n", end="")
+            output.result(found, report.text(found), as_json)
+            if not watch:
+                raise typer.Exit(0 if found.healthy else Blocked.exit_code)
+            found = _next_status(subscriber)
+    except KeyboardInterrupt:
+        return
+
+
+def _next_status(subscriber: Subscriber) -> Status:
+    while True:
+        time.sleep(1)
+        try:
+            return subscriber.status()
+        except Transient as error:
+            output.fail(error)
+
+
+@app.command()
+def wait(
+    source: Source,
+    target: Target,
+    name: Name = "default",
+    timeout: Annotated[float | None, Option(metavar="SECONDS", help="Exit 1 after this long.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Wait until every table is ready and the target shows all that the source has committed so far."""
+    lsn = Subscriber(source, target, name).wait(timeout)
+    output.result({"lsn": lsn}, f"the target has everything up to {lsn}", as_json)
+
+
+def _requested(outcome: TableChanges | Decision, text: str, as_json: bool) -> None:
+    output.result(outcome, text, as_json)
+    if not outcome.runner_alive:
+        output.note("no runner is alive: the request is stored, and the next pgsub run serves it")
+
+
+def _changed(changes: TableChanges, as_json: bool) -> None:
+    verbs = {"added": changes.added, "removed": changes.removed, "resyncing": changes.resynced}
+    lines = [f"{verb} {label}" for verb, labels in verbs.items() for label in labels]
+    _requested(changes, "\n".join(lines) or "nothing to change", as_json)
+
+
+@app.command()
+def add(
+    patterns: Patterns,
+    source: Source,
+    target: Target,
+    name: Name = "default",
+    set_replica_identity: SetIdentity = False,
+    as_json: Json = False,
+) -> None:
+    """Copy and stream more tables, while the others go on."""
+    _changed(Subscriber(source, target, name).add(*patterns, set_replica_identity=set_replica_identity), as_json)
+
+
+@app.command()
+def remove(patterns: Patterns, source: Source, target: Target, name: Name = "default", as_json: Json = False) -> None:
+    """Stop replicating tables. The target keeps them and their rows."""
+    _changed(Subscriber(source, target, name).remove(*patterns), as_json)
+
+
+@app.command()
+def resync(
+    patterns: Patterns, source: Source, target: Target, name: Name = "default", yes: Yes = False, as_json: Json = False
+) -> None:
+    """Replace the target's rows of some tables with a new copy. Readers see the old rows until it is done."""
+    subscriber = Subscriber(source, target, name)
+    output.confirm(f"Replace all of the target's rows of {', '.join(patterns)}?", yes)
+    _changed(subscriber.resync(*patterns), as_json)
+
+
+@app.command()
+def refresh(
+    source: Source,
+    target: Target,
+    name: Name = "default",
+    set_replica_identity: SetIdentity = False,
+    as_json: Json = False,
+) -> None:
+    """Add the tables that the subscription's patterns or publications take now, and remove the others."""
+    _changed(Subscriber(source, target, name).refresh(set_replica_identity=set_replica_identity), as_json)
+
+
+@app.command()
+def resolve(
+    use: Annotated[Side, Option(help="Whose rows stay.")],
+    source: Source,
+    target: Target,
+    name: Name = "default",
+    as_json: Json = False,
+) -> None:
+    """Settle the duplicate and missing rows of the transaction that blocks the stream."""
+    decision = Subscriber(source, target, name).resolve("source" if use is Side.SOURCE else "target")
+    _requested(decision, f"the {use}'s rows stay in the conflict on {decision.table} at {decision.lsn}", as_json)
+
+
+@app.command()
+def skip(
+    lsn: Annotated[str, Argument(help="The position that the conflict's message gives.")],
+    source: Source,
+    target: Target,
+    name: Name = "default",
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Drop the transaction that blocks the stream. Its changes are kept in the table pgsub.skipped."""
+    subscriber = Subscriber(source, target, name)
+    output.confirm(f"Drop every change of the transaction at {lsn}? The target will differ from the source.", yes)
+    decision = subscriber.skip(lsn)
+    _requested(decision, f"skipping the transaction at {decision.lsn}; pgsub.skipped keeps its changes", as_json)
+
+
+@app.command()
+def drop(
+    source: Source,
+    target: Target,
+    name: Name = "default",
+    target_only: Annotated[bool, Option("--target-only", help="Leave the source alone, as it is gone.")] = False,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Remove the subscription's slots, publication and state. Tables and rows stay."""
+    subscriber = Subscriber(source, target, name)
+    output.confirm(f"Drop subscription {name}? It cannot be resumed afterwards.", yes)
+    dropped = subscriber.drop(target_only=target_only)
+    if dropped is None:
+        output.result({"name": None, "never_created": []}, "the target has no subscription", as_json)
+        return
+    left = ["-- The target was still to get these objects:", *dropped.never_created] if dropped.never_created else []
+    output.result(dropped, "\n".join([f"dropped subscription {name}", *left]), as_json)

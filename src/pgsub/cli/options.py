@@ -1,0 +1,25 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+_CONNINFO = "a URI, key=value pairs or service=NAME. An empty string leaves it all to the PG* variables."
+
+Source = Annotated[str, Option(envvar="PGSUB_SOURCE", metavar="CONN", help=f"The source database: {_CONNINFO}")]
+Target = Annotated[str, Option(envvar="PGSUB_TARGET", metavar="CONN", help="The target database, in the same way.")]
+Name = Annotated[str, Option("--name", envvar="PGSUB_NAME", metavar="NAME", help="The subscription's name.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first. Required where there is no terminal.")]
+Patterns = Annotated[list[str], Argument(metavar="TABLE...", help="Tables, as patterns of pg_dump.")]
+SetIdentity = Annotated[
+    bool,
+    Option("--set-replica-identity", help="Give a table with no replica identity a unique index as one, or else FULL."),
+]
+Tables = Annotated[list[str] | None, Option("--table", "-t", metavar="PATTERN", help="Take these tables.")]
+Schemas = Annotated[list[str] | None, Option("--schema", "-n", metavar="PATTERN", help="Take these schemas' tables.")]
+Excluded = Annotated[list[str] | None, Option("--exclude-table", "-T", metavar="PATTERN", help="Leave these out.")]
+Publications = Annotated[
+    list[str] | None, Option("--publication", metavar="NAME", help="Follow a publication of yours instead.")
+]
+NoCopyData = Annotated[bool, Option("--no-copy-data", help="Copy nothing, and stream only new changes.")]

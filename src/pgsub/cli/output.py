@@ -1,0 +1,80 @@
+"""Results on stdout; logs, questions and errors on stderr."""
+
+import json
+import logging
+import re
+import sys
+from dataclasses import asdict
+from typing import Any
+
+import typer
+
+from pgsub.errors import Error, Usage
+
+
+def printable(text: str) -> str:
+    """A name or key may hold control characters, which must not reach a terminal or start a log line."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+class _Lines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record)).replace("\n", "\n    ")
+
+
+class _Stderr(logging.Handler):
+    """Looks the stream up each time, since a progress display replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            print(self.format(record), file=sys.stderr, flush=True)
+        except OSError:
+            self.handleError(record)
+
+
+def start_logging(verbose: bool = False) -> None:
+    handler, logger = _Stderr(), logging.getLogger("pgsub")
+    handler.setFormatter(_Lines("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logger.handlers = [handler]
+    logger.setLevel(logging.DEBUG if verbose else logging.INFO)
+
+
+def result(value: Any, text: str, as_json: bool) -> None:
+    print(json.dumps(value if isinstance(value, dict) else asdict(value)) if as_json else printable(text), flush=True)
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def fail(error: Error) -> int:
+    note(f"pgsub: error: {error}")
+    return error.exit_code
+
+
+def confirm(question: str, yes: bool) -> None:
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise Usage("this command asks first, and there is no terminal to ask on", hint="Pass --yes to go ahead.")
+    if not typer.confirm(question, err=True):
+        raise Error("nothing was done")
+
+
+def size(count: float | None) -> str:
+    if count is None:
+        return "-"
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1024:
+            return f"{count:.{1 if unit != 'B' and count < 10 else 0}f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TB"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes = int(seconds // 60)
+    return f"{minutes // 60} h {minutes % 60} min" if minutes >= 60 else f"{minutes} min {seconds % 60:.0f} s"

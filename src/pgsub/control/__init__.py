@@ -1,0 +1,1 @@
+"""What the commands do beside a runner, from any machine."""

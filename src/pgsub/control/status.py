@@ -1,0 +1,193 @@
+"""A subscription's health, put together from both servers. A runner's own word is never enough for `healthy`."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from pgsub.db import Session
+from pgsub.errors import Error
+from pgsub.protocol.lsn import Lsn
+from pgsub.setup import drift
+from pgsub.source import server, slots
+from pgsub.sync import State
+from pgsub.target import locks, todos, troubles
+from pgsub.target.store import Subscription
+
+HEARTBEAT_SECONDS = 10  # a runner that has been silent for longer is taken to hang
+LOCK_WAIT_SECONDS = 10  # a writer that has waited for longer is taken to be stuck
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that makes the subscription unhealthy."""
+
+    message: str
+    detail: str = ""
+    hint: str = ""
+    table: str | None = None
+
+
+@dataclass(frozen=True)
+class TableStatus:
+    name: str
+    state: str  # i, d, f, w, c, s or r
+    lsn: str | None
+    copied_rows: int
+    copied_bytes: int
+    progress: float  # of the copy, from 0 to 1
+    seconds_left: float | None
+    activity: str | None  # what its worker is doing, if it has one
+    error: str | None
+
+
+@dataclass(frozen=True)
+class SlotStatus:
+    name: str
+    active: bool
+    retained_bytes: int | None
+    waiting_for: str | None  # while it is being created
+
+
+@dataclass(frozen=True)
+class Runner:
+    host: str
+    pid: int
+
+
+@dataclass
+class Status:
+    name: str
+    healthy: bool = False
+    problems: list[Problem] = field(default_factory=list)
+    runner: Runner | None = None
+    applied_lsn: str | None = None
+    source_lsn: str | None = None
+    lag_bytes: int | None = None
+    lag_seconds: float | None = None
+    slots: list[SlotStatus] = field(default_factory=list)
+    tables: list[TableStatus] = field(default_factory=list)
+    unsubscribed_tables: list[str] = field(default_factory=list)  # that `refresh` would add
+    pending_objects: int = 0  # indexes, constraints and triggers still to be created
+    conflicts: dict[str, int] = field(default_factory=dict)  # how many have been recorded, by kind
+
+
+def read(source: Callable[[], Session], target: Session, subscription: Subscription, *, compare: bool = True) -> Status:
+    """A source that cannot be reached is one more problem. `compare` looks for drift too."""
+    name = subscription.name
+    status = Status(name, pending_objects=todos.outstanding(target, name))
+    status.conflicts = troubles.conflict_counts(target, name) if compare else {}
+    activity = _read_runner(target, subscription, status)
+    rows = _read_rels(target, name)
+    errors = {error.relid: error for error in troubles.errors(target, name)}
+    labels = {row.relid: row.table_name for row in rows}
+    status.problems += [Problem(e.message, e.detail, e.hint, labels.get(e.relid)) for e in errors.values()]
+    status.problems += _lock_waits(target, subscription)
+    status.tables = [_table(row, activity.get(str(row.relid)), errors.get(row.relid)) for row in rows]
+    status.applied_lsn = _text(_read_progress(target, name).lsn)
+    try:
+        _read_source(source(), target, subscription, status, compare)
+    except Error as error:
+        status.problems.append(Problem(error.message, error.detail, error.hint))
+    unique: dict[str, Problem] = {}
+    for problem in status.problems:
+        unique.setdefault(problem.message, problem)
+    status.problems, status.healthy = list(unique.values()), not unique
+    return status
+
+
+def _text(lsn: Lsn | None) -> str | None:
+    return None if lsn is None else str(lsn)
+
+
+def _read_progress(target: Session, name: str) -> Any:
+    return target.rows("SELECT lsn, as_of FROM (SELECT) one LEFT JOIN pgsub.progress ON subscription = $1", name)[0]
+
+
+def _read_rels(target: Session, name: str) -> list[Any]:
+    return target.rows(
+        """SELECT relid, table_name, v.state, r.lsn, slot, size, copied_rows + coalesce(c.rows, 0)::int8 AS rows,
+                  copied_bytes + coalesce(c.bytes, 0)::int8 AS bytes, coalesce(c.done, 0) AS done
+           FROM pgsub.rel r JOIN pgsub.subscription_rel v USING (subscription, table_name) LEFT JOIN (
+               SELECT subscription, relid, sum(copied_rows) AS rows, sum(copied_bytes) AS bytes,
+                      count(copied_rows)::float8 / count(*) AS done FROM pgsub.chunk GROUP BY 1, 2
+           ) c USING (subscription, relid) WHERE subscription = $1 ORDER BY table_name""",
+        name,
+    )
+
+
+def _read_runner(target: Session, subscription: Subscription, status: Status) -> dict[str, Any]:
+    """Returns what the runner says of its tablesync workers."""
+    if subscription.dropping:
+        status.problems.append(Problem("the subscription is half dropped", hint=f"Run: {subscription.command('drop')}"))
+    if locks.runner(target, subscription.name) is None:
+        status.problems.append(Problem("no runner is alive", hint=f"Start one: {subscription.command('run')}"))
+        return {}
+    for row in target.rows(
+        """SELECT host, pid, activity::text, extract(epoch FROM now() - heartbeat)::float8 AS silence
+           FROM pgsub.runner WHERE subscription = $1""",
+        subscription.name,
+    ):
+        status.runner = Runner(row.host, row.pid)
+        if row.silence > HEARTBEAT_SECONDS:
+            message = f"the runner (pid {row.pid} on {row.host}) has been silent for {row.silence:.0f} s"
+            status.problems.append(Problem(message, hint="It is suspended, or cut off from the target. Restart it."))
+        return dict(json.loads(row.activity))
+    return {}
+
+
+def _lock_waits(target: Session, subscription: Subscription) -> Iterator[Problem]:
+    for row in target.rows(
+        """SELECT split_part(application_name, ' ', 3) AS worker, pg_blocking_pids(pid) AS blockers
+           FROM pg_stat_activity WHERE datname = current_database() AND starts_with(application_name, $1)
+             AND wait_event_type = 'Lock' AND now() - query_start > $2 * interval '1 s'""",
+        f"pgsub {subscription.name} ",
+        LOCK_WAIT_SECONDS,
+    ):
+        pids = ", ".join(map(str, row.blockers))
+        yield Problem(f"a {row.worker} connection is stuck behind a lock of pid {pids} on the target")
+
+
+def _table(row: Any, activity: dict[str, Any] | None, error: troubles.StoredError | None) -> TableStatus:
+    rows, size, progress, left = row.rows, row.bytes, 1.0, None
+    if row.state in (State.INIT, State.DATASYNC):
+        progress = row.done
+        if activity and activity["rows"]:
+            rows, size, progress, left = (activity[key] for key in ("rows", "bytes", "done", "seconds_left"))
+    doing = activity["doing"] if activity and row.state != State.READY else None
+    return TableStatus(
+        row.table_name,
+        row.state,
+        _text(row.lsn),
+        rows,
+        size,
+        round(progress, 4),
+        left,
+        doing,
+        error.message if error else None,
+    )
+
+
+def _read_source(source: Session, target: Session, subscription: Subscription, status: Status, compare: bool) -> None:
+    server.require_identity(source, subscription.source)
+    found = slots.read(source, subscription.slot)
+    status.slots = [SlotStatus(s.name, s.pid is not None, s.retained, s.waiting_for) for s in found.values()]
+    progress = _read_progress(target, subscription.name)  # after the slots, or one that moves on would seem ahead
+    position, clock = server.position(source), source.value("SELECT clock_timestamp()")
+    status.source_lsn = str(position)
+    if progress.lsn is not None:
+        status.applied_lsn, status.lag_bytes = str(progress.lsn), max(0, position - progress.lsn)
+        behind = status.lag_bytes and progress.as_of
+        status.lag_seconds = round(max(0.0, (clock - progress.as_of).total_seconds()), 3) if behind else 0.0
+        main = found.get(subscription.slot) or slots.read(source, subscription.slot).get(subscription.slot)
+        if fault := slots.fault(subscription.slot, main, progress.lsn):
+            status.problems.append(Problem(fault.message, fault.detail, drift.start_again(subscription)))
+    status.problems += [
+        Problem(f"the replication slot {slot.name} is lost: the source has invalidated it")
+        for slot in found.values()
+        if slot.lost
+    ]
+    if compare:
+        comparison = drift.compare(source, target, subscription)
+        status.problems += [Problem(finding.message, hint=finding.fix) for finding in comparison.drift]
+        status.unsubscribed_tables = [table.label for table in (*comparison.new_partitions, *comparison.new_tables)]

@@ -1,0 +1,105 @@
+"""Waits until the target shows everything that the source had committed when the wait began."""
+
+import math
+import time
+from contextlib import closing
+from datetime import datetime
+
+from pgsub.db import Endpoints, Reconnecting, Session
+from pgsub.errors import Blocked, Refused, Transient
+from pgsub.findings import raise_blockers
+from pgsub.protocol.lsn import Lsn
+from pgsub.setup import drift
+from pgsub.source import server, slots
+from pgsub.target import locks, requests, store, todos, troubles
+from pgsub.target.store import Subscription
+
+_POLL_SECONDS = 0.02
+_RESTART_SECONDS = 5.0  # how long an error of a runner that is gone is not held against its successor
+
+
+def wait(endpoints: Endpoints, timeout: float | None) -> Lsn:
+    """Returns the position that was waited for."""
+    began = time.monotonic()
+    with (
+        closing(Reconnecting(lambda: endpoints.source("wait"))) as source,
+        closing(Reconnecting(lambda: endpoints.target("wait"))) as target,
+    ):
+        source(), target()  # a wrong address is reported at once
+        waiter = _Waiter(endpoints.name)
+        while True:
+            try:
+                if not (reason := waiter.obstacle(source(), target())):
+                    return waiter.goal
+            except Transient as error:
+                reason = error.message
+            waited = time.monotonic() - began
+            if waited >= (math.inf if timeout is None else timeout):
+                raise Transient(f"timed out after {timeout:g} s: {reason}")
+            time.sleep(min(0.2, _POLL_SECONDS + waited / 100))
+
+
+class _Waiter:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._id: str | None = None
+        self.goal = Lsn(0)
+        self._since: datetime | None = None
+        self._last_request = 0
+        self._runner_seen = time.monotonic()
+
+    def obstacle(self, source: Session, target: Session) -> str | None:
+        """What is still to wait for. Raises Blocked if waiting will not help."""
+        subscription = store.find(target, self._name)
+        if self._id and (not subscription or subscription.id != self._id or subscription.dropping):
+            raise Refused(f"subscription {self._name} has been dropped")
+        if not subscription:
+            return f"the target has no subscription named {self._name}"
+        if not self._id:
+            server.require_identity(source, subscription.source)
+            self.goal, self._since = server.now(source), target.value("SELECT clock_timestamp()")
+            self._last_request = max((request.number for request in requests.pending(target, self._name)), default=0)
+            requests.nudge(target, self._name, retry=True)
+            self._id = subscription.id
+        if reason := self._behind(source, target, subscription):
+            requests.nudge(target, self._name)
+            return reason
+        comparison = drift.compare(source, target, subscription)
+        raise_blockers(comparison.drift, Blocked)
+        if comparison.new_partitions:
+            requests.nudge(target, self._name, retry=True)
+            return f"the new partition {comparison.new_partitions[0].label} has not been added"
+        return self._behind(source, target, subscription)  # a partition may have been added meanwhile
+
+    def _behind(self, source: Session, target: Session, subscription: Subscription) -> str | None:
+        name, alive = self._name, locks.runner(target, self._name) is not None
+        self._runner_seen = time.monotonic() if alive else self._runner_seen
+        abandoned = time.monotonic() - self._runner_seen > _RESTART_SECONDS
+        errors = troubles.errors(target, name)
+        for error in errors:
+            # An older error may have been mended just before this wait. The runner has been asked to try again.
+            if error.needs_person and (abandoned or (self._since and error.at >= self._since)):
+                raise Blocked(error.message, error.detail, error.hint)
+        if not alive:
+            main = slots.read(source, subscription.slot).get(subscription.slot)
+            applied = store.applied(target, name)
+            if abandoned and applied and (fault := slots.fault(subscription.slot, main, applied)):
+                raise fault
+        if errors:
+            return errors[0].message
+        reason = self._unfinished(target)
+        return reason if alive or not reason else "no runner is alive"
+
+    def _unfinished(self, target: Session) -> str | None:
+        name = self._name
+        if any(r.number <= self._last_request or r.kind is requests.Kind.ADD for r in requests.pending(target, name)):
+            return "a request has not been served"
+        query = "SELECT min(table_name) FROM pgsub.rel WHERE subscription = $1 AND state <> 'r'"
+        if table := target.value(query, name):
+            return f"{table} is not ready"
+        if count := todos.outstanding(target, name):
+            return f"{count} indexes, constraints or triggers are still to be created"
+        applied = store.applied(target, name)
+        return (
+            None if applied is not None and applied >= self.goal else f"the target is at {applied}, before {self.goal}"
+        )

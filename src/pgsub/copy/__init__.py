@@ -1,0 +1,1 @@
+"""The first copy of a table: chunks under one snapshot, which survive a crash."""

@@ -1,0 +1,121 @@
+"""Chunks: the pieces of a table that are read in one short transaction each."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+
+from psycopg import sql
+
+from pgsub.db import Session
+from pgsub.errors import Transient
+from pgsub.source.catalog import SourceTable
+
+CHUNK_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A range of one leaf's pages, or of a key column's values. A bound of None is open."""
+
+    leaf: str
+    relid: int
+    size: int
+    filenode: int | None = None
+    column: str | None = None
+    low: str | None = None
+    high: str | None = None
+
+    @property
+    def condition(self) -> sql.Composable:
+        column = sql.Identifier(self.column or "ctid")
+        bounds = [(">=", self.low), ("<", self.high)]
+        parts = [
+            sql.SQL(f"{{}} {operator} {{}}").format(column, bound) for operator, bound in bounds if bound is not None
+        ]
+        return sql.SQL("({})").format(sql.SQL(" AND ").join(parts) if parts else sql.SQL("true"))
+
+
+class Rewritten(Transient):
+    """A table that is rewritten after a snapshot looks empty to it."""
+
+
+@contextmanager
+def in_snapshot(session: Session, snapshot: str | None, chunk: Chunk | None = None) -> Iterator[None]:
+    """A short transaction under an exported snapshot, in which a chunk's leaf is locked and known to be readable."""
+    begin = sql.SQL("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT {}").format(snapshot)
+    try:
+        session.run(begin + sql.SQL(f"; SELECT FROM ONLY {chunk.leaf} LIMIT 0" if chunk else ""))
+        if chunk and not session.value(
+            """SELECT relfilenode = pg_relation_filenode(oid) AND relfilenode = coalesce($3::oid, relfilenode)
+               FROM pg_class WHERE oid = $1::oid AND oid = $2::regclass""",
+            *(chunk.relid, chunk.leaf, chunk.filenode),
+        ):
+            raise Rewritten(f"{chunk.leaf} was rewritten, truncated or replaced while it was being read")
+        yield
+    finally:
+        session.rollback()
+
+
+def split(source: Session, snapshot: str, table: SourceTable, whole: Chunk) -> list[Chunk]:
+    """Cut a leaf into chunks of about CHUNK_BYTES, its TOAST included."""
+    count = math.ceil(whole.size / CHUNK_BYTES)
+    with in_snapshot(source, snapshot, whole):
+        filenode, pages = source.rows(
+            """SELECT pg_relation_filenode($1::oid) AS filenode,
+                      pg_relation_size($1::oid) / current_setting('block_size')::int AS pages""",
+            whole.relid,
+        )[0]
+        column, cuts = None, []
+        if source.major >= 14:
+            cuts = [f"({page},0)" for page in sorted({pages * n // count for n in range(1, count)} - {0})]
+        elif count > 1 and (key := table.key or table.spare_key):  # 13 would scan the whole table for a page range
+            column = key[0]
+            quantiles = sql.SQL(
+                """SELECT percentile_disc($1::float8[]) WITHIN GROUP (ORDER BY {})::text[]
+                   FROM ONLY {} TABLESAMPLE SYSTEM ($2::real)"""
+            ).format(sql.Identifier(column), sql.SQL(whole.leaf))
+            if not any(each.name == column and each.type.endswith("]") for each in table.columns):
+                found = source.value(
+                    quantiles, [n / count for n in range(1, count)], min(100, 3e3 * count / max(pages, 1))
+                )
+                cuts = list(dict.fromkeys(found or ()))
+    return [
+        Chunk(whole.leaf, whole.relid, whole.size // (len(cuts) + 1), filenode, column, low, high)
+        for low, high in pairwise([None, *cuts, None])
+    ]
+
+
+def store(target: Session, name: str, relid: int, chunks: list[Chunk]) -> None:
+    target.run(
+        """INSERT INTO pgsub.chunk (subscription, relid, number, task)
+           SELECT $1, $2, n - 1, task FROM pg_catalog.unnest($3::json[]) WITH ORDINALITY each (task, n)""",
+        *(name, relid, [json.dumps(asdict(chunk)) for chunk in chunks]),
+    )
+
+
+def read(target: Session, name: str, relid: int) -> list[tuple[Chunk, bool]]:
+    """Each chunk in order, and whether it has committed."""
+    query = """SELECT task::text, copied_rows IS NOT NULL AS done FROM pgsub.chunk
+               WHERE subscription = $1 AND relid = $2 ORDER BY number"""
+    return [(Chunk(**json.loads(task)), done) for task, done in target.rows(query, name, relid)]
+
+
+def finish(target: Session, name: str, relid: int, attempt: int, number: int, rows: int, size: int) -> None:
+    """In the transaction that holds the chunk's rows. The row lock keeps a successor out until that has ended."""
+    if not target.run(
+        """UPDATE pgsub.chunk SET copied_rows = $5, copied_bytes = $6
+           WHERE subscription = $1 AND relid = $2 AND number = $4 AND copied_rows IS NULL
+             AND EXISTS (SELECT FROM pgsub.rel WHERE subscription = $1 AND relid = $2 AND attempt = $3 FOR SHARE)""",
+        *(name, relid, attempt, number, rows, size),
+    ):
+        raise Transient("another worker has taken the table over")
+
+
+def totals(target: Session, name: str, relid: int) -> tuple[int, int]:
+    query = """SELECT coalesce(sum(copied_rows), 0)::int8 AS rows, coalesce(sum(copied_bytes), 0)::int8 AS bytes
+               FROM pgsub.chunk WHERE subscription = $1 AND relid = $2"""
+    rows, size = target.rows(query, name, relid)[0]
+    return rows, size

@@ -1,0 +1,122 @@
+"""A pair of connections that passes chunks from COPY TO to COPY FROM, unparsed."""
+
+import select
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
+
+from psycopg import sql
+
+from pgsub.copy.chunks import Chunk, in_snapshot
+from pgsub.db import Reconnecting, Session, identifiers
+from pgsub.errors import LOCK_NOT_AVAILABLE, Error
+from pgsub.protocol import loop
+from pgsub.source.catalog import SourceTable
+from pgsub.target.catalog import TargetTable
+from pgsub.target.writer import Writer, copy_from
+
+T = TypeVar("T")
+_GULP_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that it takes to copy any chunk of one table."""
+
+    snapshot: str
+    source: SourceTable
+    target: TargetTable
+    role: str
+    count: Callable[[int, int], None]  # is told of rows and bytes as they pass, and of their undoing
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for name in self.source.published if not self.target.columns[name].generated]
+
+    @property
+    def binary(self) -> bool:
+        forms = {column.name: column.copy_form for column in self.source.columns}
+        return all(forms[name] and forms[name] == self.target.columns[name].copy_form for name in self.columns)
+
+
+class Lane:
+    def __init__(self, connect: Callable[[], Session], writer: Writer, gave_way: set[int], patient: bool) -> None:
+        """A lane that is not patient fails when a table's lock is not free."""
+        self.writer = writer
+        self._source, self._gave_way, self._patient = Reconnecting(connect), gave_way, patient
+
+    def close(self) -> None:
+        self._source.close()
+
+    def reading(self, action: Callable[[Session], T]) -> T:
+        """Do something on the source, again and again while it meets DDL's lock or has to give way to DDL."""
+        while True:
+            source = self._source()
+            pid = source.pgconn.backend_pid
+            try:
+                return action(source)
+            except Error as error:
+                if pid in self._gave_way:
+                    self.close()
+                elif error.sqlstate != LOCK_NOT_AVAILABLE:
+                    raise
+                if self.writer.lost or not self._patient:
+                    raise
+            time.sleep(0.2)
+
+    def copy(self, job: Job, chunk: Chunk, condition: sql.Composable | None = None) -> tuple[int, int]:
+        """Inside the target's transaction. Returns the rows and bytes copied."""
+        self.writer.run("SAVEPOINT chunk")
+
+        def attempt(source: Session) -> tuple[int, int]:
+            try:
+                with in_snapshot(source, job.snapshot, chunk), self.writer.acting_as(job.role):
+                    return self._relay(source, job, chunk, condition or chunk.condition)
+            except Error:
+                with suppress(Error):
+                    self.writer.run("ROLLBACK TO chunk")
+                raise
+
+        copied = self.reading(attempt)
+        self.writer.run("RELEASE chunk")
+        return copied
+
+    def _relay(self, source: Session, job: Job, chunk: Chunk, condition: sql.Composable) -> tuple[int, int]:
+        writer, columns = self.writer, job.columns
+        rows = sql.SQL("FROM ONLY {} WHERE {} AND ({})").format(
+            sql.SQL(chunk.leaf), condition, sql.SQL(job.source.row_filter or "true")
+        )
+        if not columns:  # COPY cannot name no columns
+            query = sql.SQL("INSERT INTO {} SELECT FROM pg_catalog.generate_series(1, $1::pg_catalog.int8)")
+            return writer.run(query.format(job.target.identifier), source.value(sql.SQL("SELECT count(*) ") + rows)), 0
+
+        form = sql.SQL("binary" if job.binary else "text")
+        seen = size = 0
+        writer.start_copy(copy_from(job.target, columns, job.binary))
+        try:
+            source.start_copy(
+                sql.SQL("COPY (SELECT {} {}) TO STDOUT (FORMAT {})").format(identifiers(columns), rows, form)
+            )
+            ended = False
+            while not ended:
+                with source.errors():
+                    data, count, ended = loop.pull(source.pgconn, False, _GULP_BYTES)
+                if data:
+                    writer.put_copy(data)
+                    job.count(count, len(data))
+                    seen, size = seen + count, size + len(data)
+                elif not ended:
+                    source.poll(select.POLLIN)
+            with source.errors():
+                source.finish()
+        except Error:
+            self.close()
+            with suppress(Error):
+                writer.end_copy(b"the source's COPY did not finish")
+            job.count(-seen, -size)
+            raise
+        written = writer.end_copy()
+        job.count(written - seen, 0)
+        return written, size

@@ -1,0 +1,29 @@
+"""Runs tasks on a changing number of connections."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+Connection = TypeVar("Connection")
+Task = TypeVar("Task")
+
+
+def in_parallel(
+    work: Callable[[Connection, Task], None],
+    tasks: Iterable[Task],
+    first: Connection,
+    another: Callable[[], Connection],
+    jobs: Callable[[], int],
+) -> None:
+    """Run each task on an idle connection, at most `jobs()` at once. After an error, only those begun are finished."""
+    waiting, idle = deque(tasks), [first]
+    running: dict[Future[None], Connection] = {}
+    with ThreadPoolExecutor(max(1, len(waiting))) as threads:
+        while waiting or running:
+            while waiting and len(running) < jobs():
+                connection = idle.pop() if idle else another()
+                running[threads.submit(work, connection, waiting.popleft())] = connection
+            for future in wait(running, 0.1, FIRST_COMPLETED).done:
+                future.result()
+                idle.append(running.pop(future))

@@ -1,0 +1,108 @@
+"""Brings the finished chunks of an interrupted copy from their snapshot forward to a new one.
+
+The table's slot tells which keys have changed between the two. Those rows are deleted, and copied again where they now
+lie in a finished chunk. The result is exact, so the copy goes on and catch-up follows as if nothing had happened.
+"""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from psycopg import sql
+
+from pgsub.copy.chunks import Chunk
+from pgsub.copy.lane import Job, Lane
+from pgsub.db import Endpoints, commas, identifiers
+from pgsub.errors import Blocked
+from pgsub.protocol import loop
+from pgsub.protocol.lsn import Lsn
+from pgsub.protocol.pgoutput import Begin, Keepalive, Relation, Truncate, decode, decode_change
+from pgsub.protocol.rows import Route
+from pgsub.protocol.walsender import unframe
+from pgsub.source import slots
+from pgsub.source.catalog import SourceTable
+from pgsub.source.stream import Stream
+from pgsub.target.writer import Writer
+
+MOST_KEYS = 200_000  # beyond this, starting over is about as cheap, and memory stays bounded
+Keys = set[tuple[bytes, ...]]
+
+
+def changed_keys(
+    endpoints: Endpoints,
+    encoding: str,
+    slot: str,
+    publications: Sequence[str],
+    table: SourceTable,
+    since: Lsn,
+    until: Lsn,
+) -> Keys:
+    """The old and new keys of the table's changes between two positions. Raises Blocked if they will not do."""
+    stream = Stream(slots.connect(endpoints, "sync", encoding), threading.Event())
+    with endpoints.source("sync") as source:
+        stream.start(source, slot, since, publications, binary=False)
+    try:
+        return _collect(stream, table, since, until)
+    finally:
+        stream.close()
+
+
+def _collect(stream: Stream, table: SourceTable, since: Lsn, until: Lsn) -> Keys:
+    keys: Keys = set()
+    messages: list[bytes] = []
+    route = Route(since, until, 1 << 60, {table.relid: (int(since), messages)})
+    places = [table.published.index(name) for name in table.row_key]
+    while route.position < until and (piece := stream.peek(None)):
+        stream.pop()
+        at = 0
+        while (at := loop.route(piece.block, at, route)) < len(piece.block) and route.position < until:
+            data, at = unframe(piece.block, at)
+            match decode(data):
+                case Begin(position) | Keepalive(position):
+                    route.position = max(route.position, position)
+                case Truncate(relids) if table.relid in relids:
+                    raise Blocked("it was truncated")
+                case Relation(table.relid, attributes=attributes) if len(attributes) != len(table.published):
+                    raise Blocked("its columns have changed")
+            if route.position >= until:
+                break
+        for message in messages:
+            change = decode_change(message, len(table.published))
+            for row in filter(None, (change.old, change.new)):
+                # A toasted key that has not changed is in the old row alone.
+                key = (value if isinstance(value := row[n], bytes) else (change.old or row)[n] for n in places)
+                keys.add(tuple(value for value in key if isinstance(value, bytes)))
+        messages.clear()
+        route.log.clear()
+        if len(keys) > MOST_KEYS:
+            raise Blocked("too many of its rows have changed")
+    return keys
+
+
+def recopy(lane: Lane, job: Job, finished: list[Chunk], keys: Keys) -> None:
+    """Inside the target's transaction."""
+    if not keys:
+        return
+    writer: Writer = lane.writer
+    names = job.source.row_key
+    try:
+        columns = [[value.decode(writer.codec) for value in column] for column in zip(*keys, strict=True)]
+    except ValueError:
+        raise Blocked("a changed key cannot be read") from None
+
+    def among_keys(types: dict[str, str]) -> sql.Composable:
+        values = (
+            sql.SQL("pg_catalog.unnest({}::pg_catalog.text[])::{}").format(column, sql.SQL(types[name]))
+            for name, column in zip(names, columns, strict=True)
+        )
+        return sql.SQL("({}) IN (SELECT {})").format(identifiers(names), commas(values))
+
+    with writer.acting_as(job.role):
+        condition = among_keys({name: column.type for name, column in job.target.columns.items()})
+        writer.run(sql.SQL("DELETE FROM {} WHERE {}").format(job.target.only, condition))
+    condition = among_keys({column.name: column.type for column in job.source.columns})
+    for _, of_leaf in groupby(finished, key=lambda chunk: chunk.relid):
+        chunks = list(of_leaf)
+        ranges = sql.SQL(" OR ").join(chunk.condition for chunk in chunks)
+        lane.copy(replace(job, count=lambda *_: None), chunks[0], sql.SQL("{} AND ({})").format(condition, ranges))

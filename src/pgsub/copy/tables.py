@@ -1,0 +1,258 @@
+"""Takes a worker's tables from INIT to FINISHEDCOPY, under one slot's snapshot."""
+
+import logging
+import os
+import threading
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Protocol
+
+from psycopg import sql
+
+from pgsub.copy import chunks, repair
+from pgsub.copy.chunks import CHUNK_BYTES, Chunk, in_snapshot
+from pgsub.copy.lane import Job, Lane
+from pgsub.copy.parallel import in_parallel
+from pgsub.db import Endpoints, Session
+from pgsub.errors import Blocked, Error
+from pgsub.failpoints import Failpoint
+from pgsub.findings import raise_blockers
+from pgsub.source import publication, server, slots
+from pgsub.source.catalog import SourceTable, sizes
+from pgsub.source.guard import giving_way
+from pgsub.source.slots import Snapshot
+from pgsub.sync import State
+from pgsub.target import locks, store
+from pgsub.target.catalog import TargetTable
+from pgsub.target.fit import check_columns
+from pgsub.target.store import Rel, Subscription
+from pgsub.target.writer import Writer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Progress:
+    """Of one table's copy."""
+
+    rows: int = 0
+    bytes: int = 0
+    done: float = 0.0  # the share of the table that is in finished chunks
+    kept: float = 0.0  # the share that an earlier attempt has copied
+
+
+class Supervisor(Protocol):
+    """The worker, as its copy sees it."""
+
+    jobs: int  # how many chunks it may copy at once. It changes as other workers come and go.
+
+    def copying(self, rel: Rel) -> Progress: ...
+
+    def failed(self, rel: Rel, error: Error) -> None:
+        """One table has failed. The others go on, unless this raises."""
+
+
+class Copier:
+    def __init__(
+        self, endpoints: Endpoints, subscription: Subscription, writer: Writer, slot: str, supervisor: Supervisor
+    ) -> None:
+        self._endpoints, self._subscription, self._writer = endpoints, subscription, writer
+        self._name, self._slot, self._supervisor = subscription.name, slot, supervisor
+        self._role = f"copy {os.getpid()}"
+        self._gave_way: set[int] = set()
+        self._counting = threading.Lock()
+
+    def run(self, rels: list[Rel]) -> None:
+        guard = giving_way(lambda: self._endpoints.source("guard"), self._endpoints.application(self._role))
+        with guard as self._gave_way, closing(self._lane(self._writer, patient=len(rels) == 1)) as lane:
+            lane.reading(lambda source: server.require_identity(source, self._subscription.source))
+            rels = [replace(rel, attempt=rel.attempt + 1) for rel in rels]
+            if len(rels) > 1 or not self._resume(lane, rels[0]):
+                self._start_over(lane, rels)
+
+    def _lane(self, writer: Writer, patient: bool = True) -> Lane:
+        def connect() -> Session:
+            source = self._endpoints.source(self._role, client_encoding=writer.encoding)
+            source.set(max_parallel_workers_per_gather="0", synchronize_seqscans="off")
+            return source
+
+        return Lane(connect, writer, self._gave_way, patient)
+
+    def _start_over(self, lane: Lane, rels: list[Rel]) -> None:
+        writer, relids = self._writer, [rel.relid for rel in rels]
+        with writer.atomic(durable=True):  # so that `drop` finds the slot after any crash
+            for rel in rels:
+                store.update_rels(
+                    writer,
+                    self._name,
+                    [rel.relid],
+                    state=State.DATASYNC,
+                    slot=self._slot,
+                    lsn=None,
+                    attempt=rel.attempt,
+                )
+                if rel.lsn is not None and any(done for _, done in chunks.read(writer, self._name, rel.relid)):
+                    # Only a table that was empty gets chunks, so every row in it is from an earlier attempt.
+                    writer.empty([(rel, writer.require(rel, writer.describe([rel]).get(rel.target)))], truncate=True)
+            store.delete_for(writer, self._name, relids, "chunk")
+        Failpoint.DATASYNC_STORED.reach()
+
+        lane.reading(lambda source: slots.drop(source, self._slot))
+        with slots.connect(self._endpoints, "sync") as replication:
+            snapshot = slots.create(replication, self._slot)
+            Failpoint.SYNC_SLOT_CREATED.reach()
+            tables = self._as_of(lane, snapshot, relids)
+            size = lane.reading(lambda source: sizes(source, [n for t in tables.values() for n in t.leaves.values()]))
+            targets = writer.describe(rels)
+            for rel in rels:
+                try:
+                    job, progress = self._job(lane, snapshot, rel, tables.get(rel.relid), targets.get(rel.target))
+                    leaves = [Chunk(leaf, relid, size.get(relid, 0)) for leaf, relid in job.source.leaves.items()]
+                    self._copy(lane, snapshot, replace(rel, source=job.source), job, progress, leaves)
+                except Error as error:
+                    self._supervisor.failed(rel, error.within(f"cannot copy {rel.label}", self._hint(rel, error)))
+
+    def _hint(self, rel: Rel, error: Error) -> str:
+        if not error.sqlstate.startswith(("22", "23")):
+            return ""
+        resync = self._subscription.command(f"resync {rel.argument}")
+        return f"Mend the target's table, and the copy is tried again by itself. To replace all its rows: {resync}"
+
+    def _as_of(self, lane: Lane, snapshot: Snapshot, relids: list[int]) -> dict[int, SourceTable]:
+        def read(source: Session) -> dict[int, SourceTable]:
+            with in_snapshot(source, snapshot.name):
+                return self._subscription.published(source, relids)
+
+        return lane.reading(read)
+
+    def _job(
+        self, lane: Lane, snapshot: Snapshot, rel: Rel, table: SourceTable | None, target: TargetTable | None
+    ) -> tuple[Job, Progress]:
+        if table is None or not table.memberships:
+            raise Blocked(
+                "the source no longer has or publishes it", hint=f"Run: {self._subscription.command('refresh')}"
+            )
+        found = self._writer.require(rel, target)
+        raise_blockers(lane.reading(lambda source: list(check_columns(source, table, found))), Blocked)
+        progress = self._supervisor.copying(rel)
+
+        def count(rows: int, size: int) -> None:
+            with self._counting:
+                progress.rows += rows
+                progress.bytes += size
+
+        return Job(snapshot.name, table, found, self._writer.role_for(rel, found), count), progress
+
+    def _copy(self, lane: Lane, snapshot: Snapshot, rel: Rel, job: Job, progress: Progress, parts: list[Chunk]) -> None:
+        writer = self._writer
+        total = sum(leaf.size for leaf in parts)
+        if total > CHUNK_BYTES:
+            split = partial(chunks.split, snapshot=job.snapshot, table=job.source)
+            parts = [chunk for leaf in parts for chunk in lane.reading(partial(split, whole=leaf))]
+        if total > CHUNK_BYTES and self._may_commit_chunks(rel, job.target):
+            with writer.atomic():
+                chunks.store(writer, self._name, rel.relid, parts)
+                store.store_descriptions(writer, self._name, [rel])
+                store.update_rels(writer, self._name, [rel.relid], lsn=snapshot.position)
+            self._copy_chunks(lane, snapshot, rel, job, progress, [(chunk, False) for chunk in parts])
+            return
+        with writer.atomic():
+            if rel.replace:
+                writer.empty([(rel, job.target)], truncate=False)  # readers keep the old rows until the commit
+            for chunk in parts:
+                lane.copy(job, chunk)
+                progress.done += chunk.size / (total or 1)
+            self._finish(rel, snapshot, progress.rows, progress.bytes)
+            Failpoint.CHUNK_WRITTEN.reach()
+        Failpoint.FINISHEDCOPY_STORED.reach()
+
+    def _may_commit_chunks(self, rel: Rel, target: TargetTable) -> bool:
+        """Only if starting over can empty the table without losing anything, or repeating a trigger's work."""
+        shared = "SELECT count(*) > 1 FROM pgsub.rel WHERE (target_schema, target_table) = ($1, $2)"
+        occupied = sql.SQL("SELECT EXISTS (SELECT FROM {})").format(target.only)
+        return not (target.reactions or self._writer.value(shared, *rel.target) or self._writer.value(occupied))
+
+    def _finish(self, rel: Rel, snapshot: Snapshot, rows: int, size: int) -> None:
+        store.store_descriptions(self._writer, self._name, [rel])
+        store.update_rels(
+            self._writer,
+            self._name,
+            [rel.relid],
+            state=State.FINISHEDCOPY,
+            lsn=snapshot.position,
+            replace=False,
+            copied_rows=rows,
+            copied_bytes=size,
+        )
+        store.delete_for(self._writer, self._name, [rel.relid], "chunk", "error")
+        log.info("%s: copied %d rows", rel.label, rows)
+
+    def _resume(self, lane: Lane, rel: Rel) -> bool:
+        """Go on with an interrupted copy. Returns False if it has to start over."""
+        writer, publications = self._writer, self._subscription.publications
+        parts = chunks.read(writer, self._name, rel.relid)
+        finished = [chunk for chunk, done in parts if done]
+        if not finished or rel.lsn is None or rel.slot != self._slot:
+            return False
+        store.update_rels(writer, self._name, [rel.relid], attempt=rel.attempt)
+        with slots.connect(self._endpoints, "sync") as replication:
+            try:
+                if not rel.source.row_key:
+                    raise Blocked("it has no key")
+                if len(lane.reading(lambda source: publication.operations(source, publications))) < 4:
+                    raise Blocked("its publication leaves operations out")
+                lane.reading(lambda source: slots.drop(source, f"{self._slot}_t"))
+                snapshot = slots.create(replication, f"{self._slot}_t", temporary=True)
+                table = self._as_of(lane, snapshot, [rel.relid]).get(rel.relid)
+                if table != rel.source:
+                    raise Blocked("its definition has changed")
+                job, progress = self._job(lane, snapshot, rel, table, writer.describe([rel]).get(rel.target))
+                keys = repair.changed_keys(
+                    self._endpoints, writer.encoding, self._slot, publications, rel.source, rel.lsn, snapshot.position
+                )
+                with writer.atomic():
+                    repair.recopy(lane, job, finished, keys)
+                    store.update_rels(writer, self._name, [rel.relid], lsn=snapshot.position)
+                    Failpoint.REPAIR_WRITTEN.reach()
+            except (Blocked, chunks.Rewritten) as reason:
+                log.info("%s: the copy starts over: %s", rel.label, reason.message)
+                return False
+            Failpoint.REPAIR_COMMITTED.reach()
+            log.info("%s: the copy goes on, with %d of %d chunks kept", rel.label, len(finished), len(parts))
+            job.count(*chunks.totals(writer, self._name, rel.relid))
+            try:
+                self._copy_chunks(lane, snapshot, rel, job, progress, parts)
+            except Error as error:
+                raise error.within(f"cannot copy {rel.label}", self._hint(rel, error)) from None
+        return True
+
+    def _copy_chunks(
+        self, first: Lane, snapshot: Snapshot, rel: Rel, job: Job, progress: Progress, parts: list[tuple[Chunk, bool]]
+    ) -> None:
+        total = sum(chunk.size for chunk, _ in parts) or 1
+        progress.done = progress.kept = sum(chunk.size for chunk, done in parts if done) / total
+
+        def copy(lane: Lane, number: int) -> None:
+            chunk = parts[number][0]
+            with lane.writer.atomic():
+                copied = lane.copy(job, chunk)
+                chunks.finish(lane.writer, self._name, rel.relid, rel.attempt, number, *copied)
+                Failpoint.CHUNK_WRITTEN.reach()
+            with self._counting:
+                progress.done += chunk.size / total
+            store.delete_for(lane.writer, self._name, [rel.relid], "error")
+            Failpoint.CHUNK_COMMITTED.reach()
+
+        with ExitStack() as opened:
+
+            def another() -> Lane:
+                writer = opened.enter_context(Writer(self._endpoints, "sync", self._writer.encoding))
+                locks.join_table(writer, self._subscription.id, rel.relid)
+                return opened.enter_context(closing(self._lane(writer)))
+
+            numbers = [number for number, (_, done) in enumerate(parts) if not done]
+            in_parallel(copy, numbers, first, another, lambda: self._supervisor.jobs)
+        with self._writer.atomic():
+            self._finish(rel, snapshot, *chunks.totals(self._writer, self._name, rel.relid))
+        Failpoint.FINISHEDCOPY_STORED.reach()

@@ -1,0 +1,316 @@
+"""Connections to either server, with the settings pinned under which values travel unharmed."""
+
+import re
+import select
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self, TypeVar
+
+import psycopg
+from psycopg import pq, sql
+from psycopg.abc import Buffer
+from psycopg.adapt import Dumper, Loader
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from psycopg.rows import class_row, namedtuple_row
+
+from pgsub.errors import Error, Transient, Usage, from_database, one_line
+from pgsub.protocol.lsn import Lsn
+
+Side = Literal["source", "target"]
+Query = str | sql.Composable
+T = TypeVar("T")
+
+_KEEPALIVES = {"keepalives_idle": "10", "keepalives_interval": "5", "keepalives_count": "3"}
+_DEFAULTS = {"connect_timeout": "10", **_KEEPALIVES}
+_PINNED = {
+    "DateStyle": "ISO",
+    "IntervalStyle": "postgres",
+    "TimeZone": "UTC",
+    "extra_float_digits": "3",
+    "bytea_output": "hex",
+    "lc_monetary": "C",
+    "array_nulls": "on",
+    "xmloption": "content",
+    "standard_conforming_strings": "on",
+    "quote_all_identifiers": "off",
+    "row_security": "off",
+    "jit": "off",
+    "client_min_messages": "warning",
+    "default_transaction_isolation": "read committed",
+    "statement_timeout": "0",
+    "lock_timeout": "0",
+    "idle_in_transaction_session_timeout": "0",
+    # The server's end too, so that a vanished host frees its locks and its slot.
+    **{f"tcp_{name}": value for name, value in _KEEPALIVES.items()},
+}
+_PINNED_SINCE = {14: {"idle_session_timeout": "0"}, 17: {"transaction_timeout": "0"}}
+
+
+def parse_conninfo(text: str, side: Side) -> dict[str, Any]:
+    """What libpq makes of a connection string. Its complaints are not passed on, since they quote the password."""
+    try:
+        options = conninfo_to_dict(text) if not text or "=" in text or ":" in text else {"dbname": text}
+    except (psycopg.ProgrammingError, UnicodeError):
+        options = None
+    if options is None or "@" in str(options.get("host", ""))[1:] or str(options.get("port", "")).strip("0123456789,"):
+        raise Usage(
+            f"the {side} is not a valid connection string",
+            hint="Use postgresql://user@host:port/dbname or 'host=... dbname=...'. "
+            "In a URI, percent-encode a password's special characters, such as @ (%40) and / (%2F).",
+        )
+    return options
+
+
+class Session:
+    """One connection in autocommit. Parameters are $1, $2 and so on, so a percent sign in a name is harmless."""
+
+    def __init__(self, conninfo: str, side: Side, application: str, **options: str) -> None:
+        self.side = side
+        given = {**_DEFAULTS, **parse_conninfo(conninfo, side), "client_encoding": "UTF8", **options}
+        self.conninfo = make_conninfo(**{**given, "application_name": application})
+        try:
+            self.conn = psycopg.connect(
+                self.conninfo, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor
+            )
+        except psycopg.Error as error:
+            reason = one_line(str(error).split("\n")[0]).removeprefix("connection failed: ")
+            raise Transient(f"cannot connect to the {side}: {reason}") from None
+        self.pgconn = self.conn.pgconn
+        self.version = self.conn.info.server_version
+        self.major = self.version // 10000
+        self.server_encoding = self.conn.info.parameter_status("server_encoding") or ""
+        self.encoding: str = given["client_encoding"]
+        self.codec = "utf-8" if self.encoding in ("UTF8", "SQL_ASCII") else self.conn.info.encoding
+        self.conn.adapters.register_loader("pg_lsn", _LsnLoader)
+        self.conn.adapters.register_dumper(Lsn, _LsnDumper)
+        if self.encoding == "SQL_ASCII":
+            for name in ("text", "name", '"char"', "varchar"):
+                self.conn.adapters.register_loader(name, _Utf8Loader)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.conn.close()
+
+    @property
+    def lost(self) -> bool:
+        return self.conn.closed
+
+    def is_shutting_down(self) -> bool:
+        """Asks by a new connection, for a caller that cannot read from this one."""
+        try:
+            psycopg.connect(self.conninfo, replication="off").close()
+        except psycopg.OperationalError:
+            return pq.PGconn.ping(self.conninfo.encode()) == pq.Ping.REJECT
+        return False
+
+    def pin(self, **settings: str) -> Self:
+        pinned = dict(_PINNED)
+        for major, newer in _PINNED_SINCE.items():
+            pinned |= newer if self.major >= major else {}
+        self.run(set_config(pinned | settings, local=False))
+        return self
+
+    def set(self, *, local: bool = False, **settings: str) -> None:
+        self.run(set_config(settings, local))
+
+    def encode(self, query: Query) -> bytes:
+        return (query if isinstance(query, str) else query.as_string()).encode(self.codec)
+
+    def run(self, query: Query, *params: object) -> int:
+        """Returns the number of rows affected."""
+        with self.errors():
+            return self.conn.execute(self.encode(query), params or None).rowcount
+
+    def rows(self, query: Query, *params: object) -> list[Any]:
+        """Returns named tuples."""
+        with self.errors():
+            return self.conn.cursor(row_factory=namedtuple_row).execute(self.encode(query), params or None).fetchall()
+
+    def records(self, kind: type[T], query: Query, *params: object) -> list[T]:
+        with self.errors():
+            return self.conn.cursor(row_factory=class_row(kind)).execute(self.encode(query), params or None).fetchall()
+
+    def column(self, query: Query, *params: object) -> list[Any]:
+        with self.errors():
+            return [row[0] for row in self.conn.execute(self.encode(query), params or None)]
+
+    def value(self, query: Query, *params: object) -> Any:
+        """Returns the first column of the first row, or None."""
+        return next(iter(self.column(query, *params)), None)
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        try:
+            yield
+        except psycopg.Error as error:
+            raise from_database(error, self.side) from None
+
+    @contextmanager
+    def atomic(self, *, durable: bool = False) -> Iterator[None]:
+        """A transaction. `durable` makes its commit, and so every earlier one, wait for the disk."""
+        self.run("BEGIN; SET LOCAL synchronous_commit = on" if durable else "BEGIN")
+        try:
+            yield
+        except BaseException:
+            self.rollback()
+            raise
+        self.run("COMMIT")
+
+    def rollback(self) -> None:
+        if not self.lost and self.pgconn.transaction_status in (
+            pq.TransactionStatus.INTRANS,
+            pq.TransactionStatus.INERROR,
+        ):
+            with suppress(Error):
+                self.run("ROLLBACK")
+
+    @contextmanager
+    def qualified(self) -> Iterator[None]:
+        """Have the server write every name with its schema, on a connection that keeps the database's search_path."""
+        path = self.value("SHOW search_path")
+        self.set(search_path="")
+        yield  # after an error, the transaction or the connection is given up
+        self.set(search_path=path)
+
+    # Below psycopg: pipelines, COPY and the replication stream.
+
+    def poll(self, events: int, seconds: float | None = None) -> bool:
+        poller = select.poll()
+        poller.register(self.pgconn.socket, events)
+        return bool(poller.poll(None if seconds is None else seconds * 1000))
+
+    def flush(self) -> None:
+        while self.pgconn.flush():
+            self.poll(select.POLLIN | select.POLLOUT)
+            self.pgconn.consume_input()
+
+    def result(self) -> pq.abc.PGresult | None:
+        while self.pgconn.is_busy():
+            self.poll(select.POLLIN)
+            self.pgconn.consume_input()
+        return self.pgconn.get_result()
+
+    def error_of(self, result: pq.abc.PGresult) -> Error:
+        return from_database(psycopg.errors.error_from_result(result, encoding=self.codec), self.side)
+
+    def finish(self) -> int:
+        """Read the rest of a command's results. Returns its row count, or raises its error."""
+        count, failure = 0, None
+        while result := self.result():
+            if result.status == pq.ExecStatus.FATAL_ERROR:
+                failure = failure or self.error_of(result)
+                if not failure.sqlstate or failure.sqlstate.startswith("57P"):
+                    break  # the server has hung up
+            count = result.command_tuples or count
+        if failure:
+            raise failure
+        return count
+
+    def start_copy(self, query: Query) -> None:
+        """Send a command that enters one of the COPY modes."""
+        with self.errors():
+            self.pgconn.send_query(self.encode(query))
+            self.flush()
+            result = self.result()
+            if result and result.status == pq.ExecStatus.FATAL_ERROR:
+                with suppress(psycopg.Error, Error):
+                    self.finish()
+                raise self.error_of(result)
+
+    def put_copy(self, data: Buffer) -> None:
+        with self.errors():
+            while not self.pgconn.put_copy_data(data):
+                self.flush()
+            self.flush()
+
+    def end_copy(self, failure: bytes | None = None) -> int:
+        with self.errors():
+            while not self.pgconn.put_copy_end(failure):
+                self.flush()
+            self.flush()
+            return self.finish()
+
+
+class Reconnecting:
+    """A connection that is made when it is first wanted, and again after it has been lost."""
+
+    def __init__(self, connect: Callable[[], Session]) -> None:
+        self._connect = connect
+        self._session: Session | None = None
+
+    def __call__(self) -> Session:
+        if not self._session or self._session.lost:
+            self._session = self._connect()
+        return self._session
+
+    def close(self) -> None:
+        if self._session:
+            self._session.close()
+
+
+@dataclass(frozen=True)
+class Endpoints:
+    """The two databases and the subscription's name: all that a process needs to find the rest."""
+
+    source_conninfo: str = field(repr=False)
+    target_conninfo: str = field(repr=False)
+    name: str
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[a-z0-9_]{1,30}", self.name):
+            raise Usage("a subscription's name has 1 to 30 lower-case letters, digits and underscores")
+        parse_conninfo(self.source_conninfo, "source")
+        parse_conninfo(self.target_conninfo, "target")
+
+    def application(self, role: str) -> str:
+        return f"pgsub {self.name} {role}"
+
+    def source(self, role: str, **options: str) -> Session:
+        """A connection that gives up rather than queue for a lock, and never waits for a synchronous standby."""
+        session = Session(self.source_conninfo, "source", self.application(role), **options)
+        return session.pin(search_path="", lock_timeout="2s", synchronous_commit="local")
+
+    def target(self, role: str) -> Session:
+        session = Session(self.target_conninfo, "target", self.application(role))
+        return session.pin(search_path="", default_transaction_read_only="off")
+
+
+def wire_encoding(source: str, target: str) -> str:
+    """The encoding in which rows travel: unconverted wherever that is possible."""
+    return source if source == target or "SQL_ASCII" in (source, target) else "UTF8"
+
+
+def set_config(settings: dict[str, str], local: bool) -> sql.Composable:
+    calls = (sql.SQL("pg_catalog.set_config({}, {}, {})").format(*setting, local) for setting in settings.items())
+    return sql.SQL("SELECT {}").format(commas(calls))
+
+
+def commas(parts: Iterable[sql.Composable]) -> sql.Composable:
+    return sql.SQL(", ").join(parts)
+
+
+def identifiers(names: Sequence[str]) -> sql.Composable:
+    return commas(map(sql.Identifier, names))
+
+
+class _LsnLoader(Loader):
+    def load(self, data: Buffer) -> Lsn:
+        return Lsn.parse(bytes(data).decode())
+
+
+class _LsnDumper(Dumper):
+    oid = psycopg.postgres.types["pg_lsn"].oid
+
+    def dump(self, obj: Lsn) -> bytes:
+        return str(obj).encode()
+
+
+class _Utf8Loader(Loader):
+    def load(self, data: Buffer) -> str:
+        return bytes(data).decode(errors="replace")

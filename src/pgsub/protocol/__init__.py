@@ -1,0 +1,1 @@
+"""LSNs, walsender and pgoutput messages, and the loops over them: bytes in, values out."""

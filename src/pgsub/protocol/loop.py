@@ -1,0 +1,16 @@
+"""The row loop in use: the compiled one where it was built, else the Python one."""
+
+import os
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from pgsub.protocol import rows
+
+COMPILED = not os.environ.get("PGSUB_PURE_PYTHON") and find_spec("pgsub.protocol._rows") is not None
+
+if COMPILED and not TYPE_CHECKING:
+    rows = import_module("pgsub.protocol._rows")
+
+pull, scan, unstream, route = rows.pull, rows.scan, rows.unstream, rows.route
+census, fold, copy_data, arrays = rows.census, rows.fold, rows.copy_data, rows.arrays

@@ -1,0 +1,218 @@
+"""The loops that run once per row, in Python. `_rows.pyx` has the same functions compiled; these define them."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from psycopg.pq.abc import PGconn
+
+from pgsub.protocol.pgoutput import (
+    UNCHANGED,
+    Begin,
+    Commit,
+    Kind,
+    Row,
+    damaged,
+    decode,
+    decode_change,
+    encode_insert,
+)
+from pgsub.protocol.walsender import XLOGDATA_HEADER, frame, unframe
+
+
+def pull(conn: PGconn, framed: bool, most: int) -> tuple[bytes, int, bool]:
+    """Take about `most` bytes of the COPY data that has arrived, without waiting.
+
+    Returns the data, the number of messages, and whether the COPY has ended. `framed` makes it a block.
+    """
+    parts: list[bytes] = []
+    size, just_read = 0, False
+    while size < most:
+        length, view = conn.get_copy_data(1)
+        if length < 0:
+            return b"".join(parts), len(parts), True
+        if length:
+            data = bytes(view)
+            if framed:
+                data = frame(data[XLOGDATA_HEADER:] if data[0] in b"w" and length > XLOGDATA_HEADER else data)
+            parts.append(data)
+            size += len(data)
+        elif just_read:
+            break
+        else:
+            conn.consume_input()
+        just_read = not length
+    return b"".join(parts), len(parts), False
+
+
+def scan(block: bytes, at: int) -> tuple[int, int]:
+    """Pass over the messages of ordinary transactions. Returns where they end, and where the last Commit ends or -1."""
+    committed = -1
+    while at < len(block):
+        message, end = unframe(block, at)
+        if message[0] in b"kSEcA":
+            break
+        if message[0] == Kind.COMMIT:
+            committed = end
+        at = end
+    return at, committed
+
+
+def unstream(block: bytes, at: int) -> tuple[bytes, int, int]:
+    """Take the xid out of a run of streamed messages that share it. Returns the run, its xid, and where it ends."""
+    parts: list[bytes] = []
+    xid = 0
+    while at < len(block):
+        message, end = unframe(block, at)
+        if message[0] not in b"IUDTRYM":
+            break
+        if len(message) < 5:
+            raise damaged()
+        if parts and int.from_bytes(message[1:5]) != xid:
+            break
+        xid = int.from_bytes(message[1:5])
+        parts.append(frame(message[:1] + message[5:]))
+        at = end
+    return b"".join(parts), xid, at
+
+
+@dataclass(slots=True)
+class Route:
+    """Where `route` stands in the stream, and what it has collected."""
+
+    position: int  # the end of the last commit
+    limit: int = 0  # a transaction that commits at or past this is not begun
+    room: int = 0  # how many more transactions may begin
+    owned: dict[int, tuple[int, list[bytes]]] = field(default_factory=dict)  # relid: owned since, its row messages
+    log: list[bytes] = field(default_factory=list)  # the Begin and row messages of all tables, in order
+    final_lsn: int = 0  # of the open transaction, else zero
+    time: int = 0  # of the last commit
+
+
+def route(block: bytes, at: int, state: Route) -> int:
+    """Collect the row messages that this worker owns. Stops at a Begin that must wait, and at any other message."""
+    while at < len(block):
+        data, end = unframe(block, at)
+        if data[0] in b"IUD":
+            if len(data) < 5 or not state.final_lsn:
+                raise damaged()
+            table = state.owned.get(int.from_bytes(data[1:5]))
+            if table and state.final_lsn >= table[0]:
+                table[1].append(data)
+                state.log.append(data)
+        elif data[0] in b"BC":
+            match decode(data):
+                case Begin(final_lsn) if final_lsn and not state.final_lsn:
+                    if final_lsn >= state.limit or not state.room:
+                        break
+                    state.final_lsn = final_lsn
+                    state.room -= 1
+                    state.log.append(data)
+                case Commit(final_lsn, end_lsn, time) if final_lsn and final_lsn == state.final_lsn:
+                    state.position, state.time, state.final_lsn = max(state.position, end_lsn), time, 0
+                case _:
+                    raise damaged()
+        else:
+            break
+        at = end
+    return at
+
+
+def census(messages: list[bytes]) -> tuple[int, int, int]:
+    """How many of the messages are inserts, updates and deletes."""
+    kinds = [message[:1] for message in messages]
+    return kinds.count(b"I"), kinds.count(b"U"), kinds.count(b"D")
+
+
+class Net(NamedTuple):
+    """The net effect of a table's changes: by key, a message whose last row has the values."""
+
+    deleted: dict[bytes, bytes]
+    updated: dict[bytes, bytes]
+    inserted: dict[bytes, bytes]
+    fleeting: dict[bytes, bytes]  # inserted and deleted again, so the target must not have them
+    toasted: bool  # whether any update left a TOAST value out
+
+
+def fold(messages: list[bytes], width: int, key: Sequence[int]) -> Net | None:
+    """Reduce a table's changes to one per key. None if a key changes, or the changes contradict each other."""
+    deleted: dict[bytes, bytes] = {}
+    updated: dict[bytes, bytes] = {}
+    inserted: dict[bytes, bytes] = {}
+    fleeting: dict[bytes, bytes] = {}
+    toasted = False
+    for message in messages:
+        change = decode_change(message, width)
+        keys = {_key(row, key) for row in (change.old, change.new) if row is not None}
+        if (found := keys.pop()) is None or keys:
+            return None
+        if change.kind is Kind.INSERT:
+            if found in inserted or found in updated:
+                return None
+            inserted[found] = message
+        elif found not in inserted and (found in deleted or found in fleeting):
+            return None
+        elif change.new is not None:
+            pending = inserted if found in inserted else updated
+            if UNCHANGED in change.new:
+                toasted = True
+                message = overlay(pending[found], message, width) if found in pending else message
+            pending[found] = message
+        elif inserted.pop(found, None) is None:
+            updated.pop(found, None)
+            deleted[found] = message
+        elif found not in deleted:
+            fleeting[found] = message
+    return Net(deleted, updated, inserted, fleeting, toasted)
+
+
+def _key(row: Row, key: Sequence[int]) -> bytes | None:
+    values = [value for index in key if isinstance(value := row[index], bytes)]
+    return b"".join(map(frame, values)) if len(values) == len(key) else None
+
+
+def last_row(message: bytes, width: int) -> Row:
+    change = decode_change(message, width)
+    return change.new or change.old or ()
+
+
+def overlay(earlier: bytes, later: bytes, width: int) -> bytes:
+    """The later row, with the earlier one's values in place of its unchanged TOAST."""
+    pairs = zip(last_row(earlier, width), last_row(later, width), strict=True)
+    return encode_insert(0, [old if new is UNCHANGED else new for old, new in pairs])
+
+
+def _values(message: bytes, width: int, columns: Sequence[int]) -> list[bytes | None]:
+    row = last_row(message, width)
+    values = [value for index in columns if (value := row[index]) is not UNCHANGED]
+    if len(values) != len(columns):
+        raise damaged()
+    return values
+
+
+def _field(value: bytes | None) -> bytes:
+    return b"\xff\xff\xff\xff" if value is None else frame(value)
+
+
+def _escaped(value: bytes | None) -> bytes:
+    if value is None:
+        return b"\\N"
+    return value.replace(b"\\", b"\\\\").replace(b"\t", b"\\t").replace(b"\n", b"\\n").replace(b"\r", b"\\r")
+
+
+def copy_data(messages: list[bytes], width: int, columns: Sequence[int], binary: bool) -> bytes:
+    """Some columns of each message's last row, as COPY reads them, less the binary format's header and trailer."""
+    rows = (_values(message, width, columns) for message in messages)
+    if binary:
+        return b"".join(len(columns).to_bytes(2) + b"".join(map(_field, row)) for row in rows)
+    return b"".join(b"\t".join(map(_escaped, row)) + b"\n" for row in rows)
+
+
+def arrays(messages: list[bytes], width: int, columns: Sequence[int], element_types: Sequence[int]) -> list[bytes]:
+    """Some columns of each message's last row, as one array per column in the binary format."""
+    rows = [_values(message, width, columns) for message in messages]
+    return [
+        struct.pack("!iiIii", 1, 0, oid, len(rows), 1) + b"".join(_field(row[n]) for row in rows)
+        for n, oid in enumerate(element_types)
+    ]

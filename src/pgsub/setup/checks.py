@@ -1,0 +1,227 @@
+"""What must hold of the servers and the tables. Nothing here changes anything."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+
+from psycopg import sql
+
+from pgsub.db import Endpoints, Session
+from pgsub.errors import Error
+from pgsub.findings import Finding, blocker, some, warning
+from pgsub.source import publication, server, slots
+from pgsub.source.catalog import USER_SCHEMA, SourceTable
+from pgsub.target.catalog import TargetTable
+from pgsub.target.fit import check_columns
+from pgsub.target.store import Rel, Subscription
+from pgsub.target.writer import unsilenced_finding
+
+OLDEST = 13
+
+
+def versions(source: Session, target: Session) -> Iterator[Finding]:
+    for session in (source, target):
+        if session.major < OLDEST:
+            yield blocker(f"the {session.side} is PostgreSQL {session.major}, and pgsub needs {OLDEST} or later")
+
+
+def on_every_run(endpoints: Endpoints, source: Session, target: Session) -> Iterator[Finding]:
+    if server.is_standby(target):
+        yield blocker("the target is a standby, which cannot be written to", "Give --target the primary.")
+    if server.is_standby(source) and source.major < 16:
+        yield blocker("the source is a standby, which can be read from only since 16", "Give --source the primary.")
+    if (level := source.value("SHOW wal_level")) != "logical":
+        message = f"wal_level on the source is {level}, and logical replication needs logical"
+        yield blocker(message, "Then restart the source.", source="ALTER SYSTEM SET wal_level = logical;")
+    yield from synchronous_standby(endpoints, source)
+
+
+def synchronous_standby(endpoints: Endpoints, source: Session) -> Iterator[Finding]:
+    if setting := server.synchronous_match(source, [endpoints.application(role) for role in ("apply", "sync")]):
+        yield blocker(
+            f"synchronous_standby_names on the source ({setting}) matches pgsub, so pgsub would become a synchronous "
+            "standby and each of its pauses would hang the application's commits",
+            "List the real standbys by name: ALTER SYSTEM SET synchronous_standby_names = 'name, ...'; "
+            "SELECT pg_reload_conf();",
+        )
+
+
+def same_database(source: Session, target: Session) -> Iterator[Finding]:
+    """A lock tells, where names cannot: a server restored from the source's backup has its system identifier."""
+    key = secrets.randbits(62)
+    with target.atomic():
+        target.run("SELECT pg_advisory_xact_lock($1)", key)
+        same = not source.value("SELECT pg_try_advisory_xact_lock($1)", key)
+    if same:
+        yield blocker("the source and the target are the same database", "Give --target another database.")
+
+
+def on_creation(
+    endpoints: Endpoints, source: Session, target: Session, subscription: Subscription
+) -> Iterator[Finding]:
+    yield from _room(endpoints, source, 1 if subscription.definition.no_copy_data else 2)
+    if subscription.own_publication:
+        if server.is_standby(source):
+            message = "the source is a standby, where pgsub cannot create a publication"
+            yield blocker(message, "Create one on the primary, and pass it with --publication.")
+        yield from _may_create(source, "a publication")
+    for name in publication.absent(source, subscription.definition.publications):
+        yield blocker(f"the source has no publication {name}", "Names are taken as typed, capitals included.")
+    if not target.value("SELECT to_regnamespace('pgsub') IS NOT NULL"):
+        yield from _may_create(target, "the schema pgsub")
+    if source.value("SHOW max_slot_wal_keep_size") == "-1":
+        yield warning(
+            "max_slot_wal_keep_size is unlimited, so a stopped subscription can fill the source's disk",
+            "Choose a size that the disk has free.",
+            source="ALTER SYSTEM SET max_slot_wal_keep_size = '100GB'; SELECT pg_reload_conf();",
+        )
+    if publication.loses_added_tables(source):
+        message = f"the source's minor version ({source.value('SHOW server_version')}) has known replication bugs"
+        yield warning(f"{message}: it can lose changes of a table that is added to a publication", "Update it.")
+    yield from _text(source, target)
+    yield from _not_streamed(source)
+
+
+def _room(endpoints: Endpoints, source: Session, needed: int) -> Iterator[Finding]:
+    room = server.room(source)
+    for setting, free, what in (
+        ("max_replication_slots", room.slots, "replication slots"),
+        ("max_wal_senders", room.walsenders, "walsenders"),
+    ):
+        if free < needed:
+            yield blocker(
+                f"the source has {free} free {what}, and pgsub needs {needed}",
+                "Then restart the source. Or free some that are in use.",
+                source=f"ALTER SYSTEM SET {setting} = {int(source.value(f'SHOW {setting}')) + 8};",
+            )
+    if room.walsenders > 0:
+        try:
+            slots.connect(endpoints, "check").close()
+        except Error as error:
+            user, allowed = source.rows(
+                "SELECT quote_ident(rolname) AS user, rolsuper OR rolreplication FROM pg_roles WHERE rolname = user"
+            )[0]
+            fix = "" if allowed else f"ALTER ROLE {user} REPLICATION;"
+            yield blocker(f"a replication connection is refused: {error.message}", source=fix)
+
+
+def _may_create(session: Session, what: str) -> Iterator[Finding]:
+    for database, user in session.rows(
+        """SELECT quote_ident(current_database()) AS database, quote_ident(current_user) AS user
+           WHERE NOT has_database_privilege(current_database(), 'CREATE')"""
+    ):
+        grant = f"GRANT CREATE ON DATABASE {database} TO {user};"
+        yield Finding("blocker", f"the role {user} cannot create {what} on the {session.side}", "", session.side, grant)
+
+
+def _text(source: Session, target: Session) -> Iterator[Finding]:
+    have, get = source.server_encoding, target.server_encoding
+    if have != get and (get != "UTF8" or have == "SQL_ASCII"):
+        yield warning(
+            f"the source's encoding is {have} and the target's is {get}, so a value that does not convert would stop "
+            "its table",
+            f"Create the target database with ENCODING '{have}'.",
+        )
+    query = """SELECT concat_ws(' ', datcollate, coalesce(to_jsonb(d) ->> 'datlocale', to_jsonb(d) ->> 'daticulocale'))
+               FROM pg_database d WHERE datname = current_database()"""
+    if (have := source.value(query)) != (get := target.value(query)):
+        message = f"the source's collation is {have} and the target's is {get}, so text will sort differently"
+        yield warning(message, "Create the target database with the source's locale.")
+
+
+def _not_streamed(source: Session) -> Iterator[Finding]:
+    for kind, what in (("S", "the values of sequences"), ("m", "the rows of materialized views")):
+        if names := source.column(
+            f"""SELECT c.oid::regclass::text FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+                WHERE relkind = $1 AND {USER_SCHEMA} ORDER BY 1""",
+            kind,
+        ):
+            yield warning(f"{what} are not streamed: {some(names, 3)}")
+    if source.value("SELECT EXISTS (SELECT FROM pg_largeobject_metadata)"):
+        yield warning("large objects are not streamed")
+
+
+def source_tables(
+    source: Session,
+    subscription: Subscription,
+    tables: Sequence[SourceTable],
+    catalog: dict[int, SourceTable],
+    set_identity: bool,
+) -> Iterator[Finding]:
+    user = source.value("SELECT quote_ident(current_user)")
+    identifies = bool(publication.operations(source, subscription.publications) & {"update", "delete"})
+    for table in tables:
+        if subscription.own_publication:
+            yield from publication.check_identity(source, table, set_identity)
+            if not table.owned:
+                yield blocker(
+                    f"the role {user} does not own {table.label}, so it cannot publish it",
+                    "Or have its owner create a publication, and pass that with --publication.",
+                    source=f"GRANT {table.owner} TO {user};",
+                )
+        elif identifies and table.leaf_key == []:
+            yield blocker(
+                f"the partitions of {table.label}, which is published through its root, differ in replica identity",
+                "Give them all the same one.",
+            )
+        elif identifies and table.kind == "r" and not table.has_identity:
+            message = f"{table.label} is published with no replica identity, so UPDATE and DELETE on it fail"
+            yield warning(message, source=publication.identity_fix(table))
+        for leaf in () if subscription.definition.no_copy_data else map(catalog.__getitem__, table.leaves.values()):
+            if not leaf.readable:
+                schema = sql.Identifier(leaf.schema).as_string()
+                grant = f"GRANT USAGE ON SCHEMA {schema} TO {user}; GRANT SELECT ON {leaf.label} TO {user};"
+                yield blocker(f"the role {user} cannot read {leaf.label} on the source", source=grant)
+            if leaf.rows_hidden:
+                message = f"row security on the source would hide rows of {leaf.label} from {user}"
+                yield blocker(message, source=f"ALTER ROLE {user} BYPASSRLS;")
+
+
+def target_tables(
+    source: Session, target: Session, subscription: Subscription, pairs: Sequence[tuple[Rel, TargetTable | None]]
+) -> Iterator[Finding]:
+    user, bypasses = target.rows(
+        "SELECT quote_ident(rolname) AS user, rolsuper OR rolbypassrls AS bypasses FROM pg_roles WHERE rolname = user"
+    )[0]
+    for rel, table in pairs:
+        if table.rows_hidden if table else rel.source.forces_row_security and not bypasses:
+            message = f"row security on the target would hide rows of {rel.label} from {user}"
+            yield blocker(message, target=f"ALTER ROLE {user} BYPASSRLS;")
+        if table is None:
+            continue
+        yield from check_columns(source, rel.source, table)
+        if table.unsilenced:
+            yield unsilenced_finding(target, table)
+        for column in table.columns.values():
+            if column.not_null and not column.has_default and column.name not in rel.source.published:
+                yield warning(
+                    f"column {column.label} of {table.label} is NOT NULL, has no default and is not sent",
+                    target=f"ALTER TABLE {table.label} ALTER COLUMN {column.label} DROP NOT NULL;",
+                )
+        key = rel.source.leaf_key or rel.source.key
+        if key and not any(set(unique) <= set(key) for unique in table.unique_keys):
+            columns = ", ".join(column.label for column in rel.source.columns if column.name in key)
+            message = f"{table.label} on the target has no unique index on its key, so updates and deletes will be slow"
+            yield warning(message, target=f"CREATE UNIQUE INDEX ON {table.label} ({columns});")
+        if table.lacking:
+            grant = f"GRANT {', '.join(table.lacking)} ON {table.label} TO {user};"
+            yield blocker(f"the role {user} lacks privileges on {table.label} on the target", target=grant)
+        elif not (table.rows_hidden or subscription.definition.no_copy_data) and _has_rows(target, rel, table):
+            yield warning(
+                f"{table.label} on the target is not empty: its rows stay, and a duplicate key stops the copy",
+                "Unless those rows are wanted.",
+                target=f"DELETE FROM {'' if table.partitioned else 'ONLY '}{table.label};",
+            )
+
+
+def _has_rows(target: Session, rel: Rel, table: TargetTable) -> bool:
+    query = sql.SQL("SELECT EXISTS (SELECT FROM {} WHERE {})").format(table.only, sql.SQL(rel.scope or "true"))
+    try:
+        with target.atomic():
+            target.set(local=True, lock_timeout="50ms")
+            return bool(target.value(query))
+    except Error:
+        return False  # it is only a warning, and not worth waiting for a lock
+
+
+def no_tables() -> Finding:
+    return warning("no table is selected", "Check the source's database name. Later tables can be added with refresh.")

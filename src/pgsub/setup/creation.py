@@ -1,0 +1,146 @@
+"""Creates a subscription. Each step can be repeated, so the same command continues after a crash at any of them."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from pgsub.db import Endpoints, Session
+from pgsub.errors import LOCK_NOT_AVAILABLE, Error, Refused
+from pgsub.failpoints import Failpoint
+from pgsub.findings import raise_blockers
+from pgsub.protocol.lsn import Lsn
+from pgsub.setup import checks, plan
+from pgsub.source import publication, server, slots
+from pgsub.source.catalog import SourceTable
+from pgsub.source.selection import Definition
+from pgsub.target import layout, store, todos
+from pgsub.target.store import Subscription
+
+log = logging.getLogger(__name__)
+
+
+def survey(
+    endpoints: Endpoints, source: Session, target: Session, definition: Definition, set_identity: bool
+) -> tuple[Subscription, plan.Plan]:
+    """What creating the subscription would do, with every blocker and warning. Changes nothing."""
+    subscription = Subscription(endpoints.name, secrets.token_hex(4), definition, server.identity(source))
+    findings = [*checks.on_every_run(endpoints, source, target)]
+    findings += checks.on_creation(endpoints, source, target, subscription)
+    selected = plan.select(source, subscription, strict=True)
+    tables = list(selected.units.values())
+    planned = plan.make(endpoints, source, target, subscription, selected, tables, None, set_identity)
+    planned.findings = [*findings, *plan.left_out(selected), *planned.findings]
+    if not tables:
+        planned.findings.append(checks.no_tables())
+    return subscription, planned
+
+
+def create(
+    endpoints: Endpoints, source: Session, target: Session, definition: Definition, set_identity: bool
+) -> Subscription:
+    subscription, planned = survey(endpoints, source, target, definition, set_identity)
+    raise_blockers(planned.findings)
+    for finding in planned.findings:
+        log.warning("%s", finding)
+    try:
+        with target.atomic(durable=True):  # which records the intent to create the publication and the main slot
+            layout.install(target)
+            store.create(target, subscription)
+            store.insert_rels(target, subscription.name, planned.rels)
+            todos.insert(target, subscription.name, planned.todos)
+            plan.create_early(target, subscription.name)
+    except Error as error:
+        if error.exit_code == Refused.exit_code:
+            raise Refused(error.message, error.detail, error.hint or "Nothing has been changed.") from None
+        raise
+    Failpoint.SUBSCRIPTION_STORED.reach()
+    log.info("created subscription %s with %d tables", subscription.name, len(planned.rels))
+    return subscription
+
+
+def require_same(subscription: Subscription, given: Definition) -> None:
+    stored = subscription.definition.flags()
+    for flag, value in given.flags().items():
+        if value and value != stored[flag]:
+            was = stored[flag]
+            how = "without it" if not was else f"with {' '.join(f'{flag} {each}' for each in was)}"
+            raise Refused(
+                f"{flag} contradicts subscription {subscription.name}, which was created {how}",
+                hint="Leave the option out. Change the tables with add and remove, or use another --name.",
+            )
+
+
+def complete(
+    endpoints: Endpoints, source: Session, target: Session, subscription: Subscription, set_identity: bool
+) -> Lsn:
+    """Make whatever a stored subscription still lacks. Returns its position."""
+    name = subscription.name
+    plan.finish_early(target, name)
+    if (position := store.applied(target, name)) is not None:
+        return position
+
+    # The publication comes first: a slot that starts before it would fail, or on 18 leave changes out.
+    rels = store.read_rels(target, name)
+    at_once = subscription.definition.no_copy_data
+    if own := subscription.own_publication:
+        publication.create(source, own)
+        for table in (rels[relid].source for relid in rels.keys() - publication.members(source, own).keys()):
+            action = partial(publish, source, own, table, set_identity, streaming=False)
+            if at_once:
+                patiently(table, action)
+            else:
+                with suppress(Error):  # its worker tries again and reports, and the other tables do not wait for that
+                    action()
+    Failpoint.PUBLICATION_CREATED.reach()
+
+    slots.release(source, subscription.slot)
+    if (slot := slots.read(source, subscription.slot).get(subscription.slot)) and slot.confirmed and not slot.lost:
+        position = slot.confirmed
+    else:
+        slots.drop(source, subscription.slot)
+        with slots.connect(endpoints, "apply") as replication:
+            position = slots.create(replication, subscription.slot, export=False).position
+    Failpoint.MAIN_SLOT_CREATED.reach()
+
+    with target.atomic(durable=True):
+        clock = source.value("SELECT now()")
+        target.run("UPDATE pgsub.progress SET lsn = $2, as_of = $3 WHERE subscription = $1", name, position, clock)
+        if at_once:
+            tables = subscription.published(source, list(rels))
+            store.store_descriptions(target, name, [replace(rels[relid], source=tables[relid]) for relid in tables])
+            target.run("UPDATE pgsub.rel SET state = 'r', lsn = $2 WHERE subscription = $1", name, position)
+    return position
+
+
+def publish(source: Session, name: str, table: SourceTable, set_identity: bool, *, streaming: bool) -> None:
+    if set_identity and not table.has_identity:
+        publication.give_identity(source, table)
+    publication.add(source, name, table, streaming=streaming)
+
+
+def patiently(table: SourceTable, action: Callable[[], None]) -> None:
+    """Try again until the table's lock is free. The pauses let through whatever has queued behind the attempt."""
+    told = False
+    while True:
+        try:
+            return action()
+        except Error as error:
+            if error.sqlstate != LOCK_NOT_AVAILABLE:
+                raise error.within(f"cannot publish {table.label}") from None
+        if not told:
+            log.info("%s: waiting for its lock on the source, to publish it", table.label)
+        told = True
+        time.sleep(1)
+
+
+def remove_from_source(source: Session, subscription: Subscription) -> None:
+    """Drop every slot that the subscription has made, and its own publication."""
+    server.require_identity(source, subscription.source)
+    for slot in slots.read(source, subscription.slot):
+        slots.drop(source, slot)
+    if subscription.own_publication:
+        publication.drop(source, subscription.own_publication)

@@ -1,0 +1,189 @@
+"""Compares the source's catalog with the stored one, since the stream hides many schema changes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from pgsub.db import Session
+from pgsub.findings import Finding, blocker
+from pgsub.setup import plan
+from pgsub.source import publication
+from pgsub.source.catalog import SourceColumn, SourceTable
+from pgsub.sync import State
+from pgsub.target import store
+from pgsub.target.catalog import TableName, TargetTable, describe
+from pgsub.target.fit import check_columns
+from pgsub.target.store import Rel, Subscription
+
+
+@dataclass
+class Comparison:
+    selected: plan.Selection
+    rels: dict[int, Rel]
+    drift: list[Finding] = field(default_factory=list)  # each can make rows differ
+    accepted: list[Rel] = field(default_factory=list)  # tables that have changed in no way that does
+    new_partitions: list[SourceTable] = field(default_factory=list)
+    new_tables: list[SourceTable] = field(default_factory=list)
+
+
+def compare(source: Session, target: Session, subscription: Subscription) -> Comparison:
+    """Changes nothing."""
+    rels = store.read_rels(target, subscription.name)  # first, so that the catalog is not older than they are
+    selected = plan.select(source, subscription)
+    result, catalog = Comparison(selected, rels), selected.catalog
+    if absent := publication.absent(source, subscription.publications):
+        if store.applied(target, subscription.name) is not None:
+            result.drift.append(
+                blocker(f"the publication {absent[0]} is missing on the source", start_again(subscription))
+            )
+        return result
+    current = selected.units
+    if own := subscription.own_publication:  # a table stays subscribed when a rename takes it out of the patterns
+        current = publication.as_own(source, own, (catalog[relid] for relid in rels if relid in catalog))
+        if len(publication.operations(source, [own])) < 4:
+            fix = f"ALTER PUBLICATION {own} SET (publish = 'insert, update, delete, truncate');"
+            result.drift.append(blocker("pgsub's publication has been altered", "Then resync the tables.", source=fix))
+
+    roots = {catalog[t.ancestors[-1]].relid: catalog[t.ancestors[-1]] for t in selected.units.values() if t.ancestors}
+    names = [_name(table) for table in (*current.values(), *roots.values())]
+    targets = describe(target, {*names, *(rel.target for rel in rels.values())}, replica=True)
+    for rel in rels.values():
+        if rel.state not in (State.INIT, State.DATASYNC):
+            found = _Table(source, subscription, rel, current.get(rel.relid), rel.relid in catalog, targets)
+            if drift := list(found.drift()):
+                result.drift += drift
+            elif found.now != rel:
+                result.accepted.append(found.now)
+
+    subscribed = {rel.source.ancestors[-1] for rel in rels.values() if rel.source.ancestors}
+    for table in (table for relid, table in selected.units.items() if relid not in rels):
+        root = roots[table.ancestors[-1]] if table.ancestors else None
+        joins = root and (root.relid in subscribed or _name(root) in targets)
+        (result.new_partitions if joins else result.new_tables).append(table)
+    return result
+
+
+def start_again(subscription: Subscription) -> str:
+    drop, run = subscription.command("drop"), subscription.command("run")
+    return f"Changes are lost, so the target must be copied again: {drop}, empty the target's tables, and {run}."
+
+
+def _name(table: SourceTable) -> TableName:
+    return TableName(table.schema, table.name)
+
+
+class _Table:
+    def __init__(
+        self,
+        source: Session,
+        subscription: Subscription,
+        rel: Rel,
+        table: SourceTable | None,
+        exists: bool,
+        targets: dict[TableName, TargetTable],
+    ) -> None:
+        self._source, self._subscription, self._targets = source, subscription, targets
+        self._rel, self._table, self._exists = rel, table, exists
+        self._resync = f"To copy it again: {subscription.command(f'resync {rel.argument}')}"
+        self.now = replace(rel, source=table) if table else rel
+
+    def drift(self) -> Iterator[Finding]:
+        rel, was, table, command = self._rel, self._rel.source, self._table, self._subscription.command
+        if table is None:
+            what = "is no longer published" if self._exists else "has been dropped on the source"
+            yield blocker(f"{rel.label} {what}", f"To stop replicating it: {command('refresh')}")
+            return
+        if set(was.memberships).isdisjoint(table.memberships):
+            yield blocker(f"{rel.label} has been taken out of the publication, so changes may be missing", self._resync)
+        if table.row_filter != was.row_filter:
+            yield blocker(f"the row filter of {rel.label} has changed", self._resync)
+        if self._subscription.own_publication and not table.has_identity:
+            message = f"{rel.label} has lost its replica identity, so the application's UPDATE and DELETE on it fail"
+            yield blocker(message, source=publication.identity_fix(table))
+        yield from self._partitions(was, table)
+
+        if _name(table) != _name(was) and rel.target == _name(was):
+            if (renamed := self._targets.get(rel.target)) and _name(table) not in self._targets:
+                yield blocker(f"{rel.label} has been renamed to {table.label}", target=self._rename(renamed, table))
+                return
+            self.now = replace(self.now, target=_name(table))
+        if (target := self._targets.get(self.now.target)) is None:
+            yield blocker(f"the target has no table for {rel.label}", f"Create it. {self._resync}")
+            return
+        changes = list(self._columns(was, table, target))
+        yield from changes or (f for f in check_columns(self._source, table, target) if f.level == "blocker")
+
+    def _rename(self, target: TargetTable, table: SourceTable) -> str:
+        statement: str = self._source.value(
+            """SELECT concat_ws(' ',
+                   CASE WHEN $2 <> $4 THEN format('ALTER TABLE %I.%I RENAME TO %I;', $1, $2, $4) END,
+                   CASE WHEN $1 <> $3 THEN format('ALTER TABLE %I.%I SET SCHEMA %I;', $1, $4, $3) END)
+               FROM (SELECT $1::text, $2::text, $3::text, $4::text) names""",
+            *(target.schema, target.name, table.schema, table.name),
+        )
+        return statement
+
+    def _partitions(self, was: SourceTable, table: SourceTable) -> Iterator[Finding]:
+        rel = self._rel
+        if was.ancestors != table.ancestors:
+            target = self._targets.get(rel.target)
+            if rel.scope is not None or (target and target.is_partition != bool(table.ancestors)):
+                remove = self._subscription.command(f"remove {rel.argument}")
+                what = "attached as a partition" if table.ancestors else "detached from its table"
+                yield blocker(f"{rel.label} has been {what}", f"Do the same on the target, or: {remove}")
+        elif rel.scope is not None:  # a default partition's constraint changes with its siblings
+            self.now = replace(self.now, scope=plan.partition_scope(self._source, rel.relid))
+        before, after = set(was.leaves.values()), set(table.leaves.values())
+        if table.kind == "p" and before != after:
+            # A partition that was attached by the transaction that created it came with no rows.
+            attached = self._source.value(
+                """SELECT bool_or(i.xmin <> t.xmin) FROM pg_inherits i JOIN pg_type t ON typrelid = inhrelid
+                   WHERE inhrelid = ANY ($1::oid[])""",
+                list(after - before),
+            )
+            if attached or before - after:
+                yield blocker(f"a partition of {rel.label} has been attached, detached or dropped", self._resync)
+
+    def _columns(self, was: SourceTable, table: SourceTable, target: TargetTable) -> Iterator[Finding]:
+        before = {column.attnum: column for column in was.columns}
+        rewritten = table.filenode != was.filenode
+        for column in table.published_columns:
+            yield from self._column(before.get(column.attnum), column, target, rewritten)
+        remaining = {column.attnum for column in table.columns}
+        for column in was.published_columns:
+            if column.attnum not in remaining and column.name in target.columns and column.name not in table.published:
+                message = f"column {column.label} of {table.label} has been dropped on the source"
+                yield blocker(message, target=f"ALTER TABLE {target.label} DROP COLUMN {column.label};")
+
+    def _column(
+        self, old: SourceColumn | None, new: SourceColumn, target: TargetTable, rewritten: bool
+    ) -> Iterator[Finding]:
+        was, found = self._rel.source, target.columns.get(new.name)
+        subject, alter = f"column {new.label} of {self._rel.label}", f"ALTER TABLE {target.label}"
+        if found and found.generated:
+            return
+        if old is None:
+            if any(column.name == new.name for column in was.columns):
+                yield blocker(f"{subject} has been dropped and added again", self._resync)
+            elif rewritten and not new.generated:
+                fix = "" if found else f"{alter} ADD COLUMN {new.label} {new.type};"
+                yield blocker(
+                    f"{subject} was added by rewriting the table, which sends no rows", self._resync, target=fix
+                )
+            elif found and found.missing != new.missing and (found.missing or not found.has_default):
+                yield blocker(f"{subject} was added with another value for older rows than on the target", self._resync)
+        elif old.name not in was.published:
+            yield blocker(f"{subject} has been added to the publication", self._resync)
+        elif old.name != new.name and old.name in target.columns:
+            if found:
+                yield blocker(f"{subject} has been renamed from {old.label}", self._resync)
+            else:
+                fix = f"{alter} RENAME COLUMN {old.label} TO {new.label};"
+                yield blocker(f"{subject} has been renamed from {old.label}", target=fix)
+        elif found:
+            retyped = old.type != new.type
+            fix = f"{alter} ALTER COLUMN {new.label} TYPE {new.type};" if retyped and found.type == old.type else ""
+            # VACUUM FULL and TRUNCATE replace the file too, but write no column, except to clear its missing value.
+            if rewritten and (retyped or (old.version != new.version and old.missing == new.missing)):
+                yield blocker(f"{subject} has been rewritten, which sends no rows", self._resync, target=fix)
+            elif fix:
+                yield blocker(f"{subject} has changed its type to {new.type}", target=fix)

@@ -1,0 +1,69 @@
+"""Prepares changes to a subscription's set of tables, and stores them as requests for the runner."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+
+from pgsub.db import Endpoints, Session
+from pgsub.findings import raise_blockers
+from pgsub.setup import creation, plan
+from pgsub.source import publication
+from pgsub.source.catalog import SourceTable
+from pgsub.target import requests, store, todos
+from pgsub.target.requests import Kind
+from pgsub.target.store import Rel, Subscription
+
+log = logging.getLogger(__name__)
+
+
+def expected(target: Session, name: str) -> dict[int, Rel]:
+    """The tables that the subscription will have once every request has been served."""
+    waiting = requests.pending(target, name)  # first, so that one which is served meanwhile is seen twice, not never
+    rels = store.read_rels(target, name)
+    for request in waiting:
+        if request.kind is Kind.ADD:
+            rels = {rel.relid: rel for rel in map(Rel.load, request.body["rels"])} | rels
+        elif request.kind is Kind.REMOVE:
+            rels = {relid: rel for relid, rel in rels.items() if relid not in request.body["relids"]}
+    return rels
+
+
+def add(
+    endpoints: Endpoints,
+    source: Session,
+    target: Session,
+    subscription: Subscription,
+    selected: plan.Selection,
+    tables: Sequence[SourceTable],
+    set_identity: bool,
+) -> list[str]:
+    """Check tables and create what the target lacks for them. Returns those that were not subscribed already."""
+    name = subscription.name
+    rels = expected(target, name)
+    if not (tables := [table for table in tables if table.relid not in rels]):
+        return []
+    planned = plan.make(endpoints, source, target, subscription, selected, tables, list(rels.values()), set_identity)
+    raise_blockers(planned.findings)
+    for finding in planned.findings:
+        log.warning("%s", finding)
+    for table in tables if set_identity and subscription.own_publication else ():
+        if not table.has_identity:
+            creation.patiently(table, partial(publication.give_identity, source, table))
+    with target.atomic(durable=True):
+        todos.insert(target, name, planned.todos)
+        plan.create_early(target, name)
+        requests.submit(target, name, Kind.ADD, rels=list(map(asdict, planned.rels)))
+    plan.finish_early(target, name)
+    return [table.label for table in tables]
+
+
+def set_apart(target: Session, name: str, labels: Sequence[str], *, added: bool) -> None:
+    """Remember what `add` or `remove` was given, so that `refresh` does not undo it."""
+    into, out_of = ("added", "removed") if added else ("removed", "added")
+    target.run(
+        f"""UPDATE pgsub.subscription SET {into} = ARRAY(SELECT unnest({into}) UNION SELECT unnest($2::text[])),
+                {out_of} = ARRAY(SELECT unnest({out_of}) EXCEPT SELECT unnest($2::text[])) WHERE name = $1""",
+        name,
+        list(labels),
+    )

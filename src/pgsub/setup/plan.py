@@ -1,0 +1,170 @@
+"""What it takes to subscribe to some tables: where each goes, what is created for it, and what stands in the way."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pgsub.db import Endpoints, Session
+from pgsub.errors import Refused
+from pgsub.findings import Finding, blocker, some, warning
+from pgsub.setup import checks, dump, schema
+from pgsub.source import publication, selection
+from pgsub.source.catalog import SourceTable, read_tables, sizes
+from pgsub.target import todos
+from pgsub.target.catalog import TableName, TargetTable, describe
+from pgsub.target.store import Rel, Subscription
+from pgsub.target.todos import Stage, Todo
+from pgsub.target.writer import can_enter_replica_mode
+
+_EARLY_PER_TRANSACTION = 1000  # each takes a few locks, and a server has only some thousand
+
+
+@dataclass(frozen=True)
+class Selection:
+    catalog: dict[int, SourceTable]
+    taken: set[int]  # every table that the definition covers, of any kind
+    units: dict[int, SourceTable]  # those that are copied and streamed
+
+
+def select(source: Session, subscription: Subscription, strict: bool = False) -> Selection:
+    catalog = read_tables(source)
+    if not subscription.own_publication:
+        units = publication.as_defined(source, subscription.publications, catalog)
+        return Selection(catalog, selection.with_partitions(set(units), catalog), units)
+    taken = selection.select(subscription.definition, catalog, selection.search_path(source), strict)
+    for labels, change in ((subscription.added, taken.update), (subscription.removed, taken.difference_update)):
+        change(selection.with_partitions({t.relid for t in catalog.values() if t.label in labels}, catalog))
+    taken |= {t.relid for t in catalog.values() if t.label in subscription.added}
+    streamed = [t for t in catalog.values() if t.relid in taken and t.kind == "r" and not selection.why_not_streamed(t)]
+    return Selection(catalog, taken, publication.as_own(source, subscription.own_publication, streamed))
+
+
+def left_out(selected: Selection) -> list[Finding]:
+    reasons = defaultdict(list)
+    for table in selected.catalog.values():
+        if table.relid in selected.taken and (reason := selection.why_not_streamed(table)):
+            reasons[reason].append(table.label)
+    return [warning(f"left out, as {reason}: {some(labels, 50)}") for reason, labels in reasons.items()]
+
+
+@dataclass
+class Plan:
+    rels: list[Rel] = field(default_factory=list)
+    todos: list[Todo] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+
+def make(
+    endpoints: Endpoints,
+    source: Session,
+    target: Session,
+    subscription: Subscription,
+    selected: Selection,
+    tables: Sequence[SourceTable],
+    existing: Sequence[Rel] | None,
+    set_identity: bool,
+) -> Plan:
+    """`existing` is None for a subscription that is being created."""
+    catalog, replica = selected.catalog, can_enter_replica_mode(target)
+    family = {relid for t in tables for relid in (t.relid, *t.ancestors)}
+    family = selection.with_partitions(family, catalog)
+    found = describe(target, (_name(catalog[relid]) for relid in family), replica)
+    size = sizes(source, [relid for table in tables for relid in table.leaves.values()])
+
+    plan = Plan()
+    for table in tables:
+        root = None if _name(table) in found else _root_to_go_through(table, catalog, found, existing or ())
+        destination = _name(root or table)
+        scope = partition_scope(source, table.relid) if root else None
+        weight = sum(size.get(relid, 0) for relid in table.leaves.values())
+        plan.rels.append(Rel(table, destination, scope, destination not in found, weight))
+    plan.findings += checks.source_tables(source, subscription, tables, catalog, set_identity)
+    plan.findings += checks.target_tables(source, target, subscription, [(r, found.get(r.target)) for r in plan.rels])
+    if any(rel.created for rel in plan.rels) or (existing is None and not tables):
+        wish = _wish(source, subscription, selected, plan.rels, existing, replica)
+        try:
+            entries = dump.read(endpoints, source, [catalog[relid] for relid in wish.left_out])
+        except Refused as error:
+            plan.findings.append(blocker(error.message, error.hint))
+        else:
+            planner = schema.Planner(source, target, entries, wish)
+            plan.todos = planner.todos()
+            plan.findings += [*planner.findings(), *schema.held_back(plan.todos)]
+    return plan
+
+
+def _name(table: SourceTable) -> TableName:
+    return TableName(table.schema, table.name)
+
+
+def _root_to_go_through(
+    table: SourceTable, catalog: dict[int, SourceTable], found: dict[TableName, TargetTable], existing: Sequence[Rel]
+) -> SourceTable | None:
+    """Where the target's partitions mirror the source's, a missing one is created instead."""
+    root = next((catalog[relid] for relid in table.ancestors if _name(catalog[relid]) in found), None)
+    if root is None or not found[_name(root)].partitioned:
+        return root
+    namesakes = {found[_name(t)].oid for t in catalog.values() if root.relid in t.ancestors and _name(t) in found}
+    mirrored = set(found[_name(root)].members[1:]) <= namesakes
+    return None if mirrored or any(rel.created and root.relid in rel.source.ancestors for rel in existing) else root
+
+
+def partition_scope(source: Session, relid: int) -> str:
+    constraint: str = source.value("SELECT pg_get_partition_constraintdef($1::oid)", relid) or "true"
+    return "" if "satisfies_hash_partition(" in constraint else constraint  # that names an OID of the source
+
+
+def _wish(
+    source: Session,
+    subscription: Subscription,
+    selected: Selection,
+    rels: list[Rel],
+    existing: Sequence[Rel] | None,
+    replica: bool,
+) -> schema.Wish:
+    catalog, definition = selected.catalog, subscription.definition
+    parents = defaultdict(list)
+    for child, parent in source.rows("SELECT inhrelid, inhparent FROM pg_inherits"):
+        parents[child].append(parent)
+
+    def with_parents(relids: set[int]) -> set[int]:
+        above = {parent for relid in relids for parent in parents[relid]} - relids
+        return with_parents(relids | above) if above else relids & catalog.keys()
+
+    everyone = [rel for rel in (*rels, *(existing or ())) if rel.relid in catalog]
+    units = defaultdict(set)
+    for rel in everyone:
+        for relid in selection.with_partitions({rel.relid}, catalog) if rel.source.kind == "p" else [rel.relid]:
+            for holder in (relid, *catalog[relid].ancestors):
+                units[holder].add(rel.relid)
+    create = selection.with_partitions({rel.relid for rel in rels if rel.created}, catalog)
+    schemas: set[str] | None = set()
+    if existing is None:  # what is selected and not streamed is created too, to be filled at cutover
+        create |= {r for r in selected.taken - units.keys() if catalog[r].readable and not catalog[r].in_extension}
+        narrowed = (
+            definition.tables or definition.schemas or (definition.publications and catalog.keys() - units.keys())
+        )
+        schemas = {catalog[relid].schema for relid in selected.taken} if narrowed else None
+    create = with_parents(create)
+    kept = with_parents(create | {relid for relid in units if catalog[relid].readable})
+    whole = len(publication.operations(source, definition.publications)) == 4 or not definition.publications
+    copies = existing is not None or not definition.no_copy_data
+    partial = {r.relid for r in everyone if r.source.row_filter or not whole or definition.no_copy_data}
+    left = {relid for relid, table in catalog.items() if relid not in kept and not table.in_extension}
+    return schema.Wish(create, left, schemas, units, replica, partial, copies)
+
+
+def create_early(target: Session, name: str) -> bool:
+    """Create some of the objects that come before any row, in the caller's transaction. Returns whether any remain."""
+    early = todos.read(target, name, Stage.EARLY)
+    target.set(local=True, check_function_bodies="off", search_path="", lock_timeout="10s")
+    for todo in early[:_EARLY_PER_TRANSACTION]:
+        todos.perform(target, name, todo)
+    return len(early) > _EARLY_PER_TRANSACTION
+
+
+def finish_early(target: Session, name: str) -> None:
+    remaining = True
+    while remaining:
+        with target.atomic():
+            remaining = create_early(target, name)

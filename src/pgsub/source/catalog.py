@@ -1,0 +1,159 @@
+"""The source's tables. Reading them locks none."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+from psycopg import sql
+
+from pgsub.db import Session
+from pgsub.source.types import BASE_TYPE, COLUMN, DOMAINS, Column
+
+USER_SCHEMA = "n.nspname !~ '^(pg_|information_schema$|pgsub$)'"
+
+
+@dataclass(frozen=True)
+class SourceColumn(Column):
+    attnum: int
+    version: int  # changes whenever the column's definition is written
+
+
+@dataclass(frozen=True)
+class SourceTable:
+    relid: int
+    schema: str
+    name: str
+    label: str  # schema and name, quoted where SQL needs it
+    kind: str  # r, p or f, as in pg_class
+    unlogged: bool
+    in_extension: bool
+    ancestors: list[int]  # the partitioned tables above it, nearest first
+    identity: str  # d, i, f or n, as in pg_class
+    key: list[str]  # the columns of the replica identity's index
+    spare_index: str | None  # a unique index that could be the replica identity
+    spare_key: list[str]  # its columns
+    columns: list[SourceColumn]
+    filenode: int
+    owner: str  # quoted where SQL needs it
+    owned: bool
+    readable: bool
+    rows_hidden: bool
+    forces_row_security: bool
+    # What the publications make of it:
+    published: list[str] = field(default_factory=list)
+    row_filter: str | None = None
+    memberships: list[int] = field(default_factory=list)  # the catalog rows that publish it
+    leaves: dict[str, int] = field(default_factory=dict)  # the label and relid of each table that holds its rows
+    leaf_key: list[str] | None = None  # published through its root: the columns that every leaf's old rows carry
+
+    @property
+    def identifier(self) -> sql.Identifier:
+        return sql.Identifier(self.schema, self.name)
+
+    @property
+    def has_identity(self) -> bool:
+        return self.identity == "f" or bool(self.key)
+
+    @property
+    def row_key(self) -> list[str]:
+        """Unique columns that every change carries, for its old row and its new one. Empty if there are none."""
+        if self.kind == "p":
+            key = self.spare_key if self.leaf_key in (None, sorted(self.spare_key)) else []
+        else:
+            key = self.spare_key if self.identity == "f" else self.key
+        return key if set(key) <= set(self.published) else []
+
+    @property
+    def published_columns(self) -> list[SourceColumn]:
+        return [column for column in self.columns if column.name in self.published]
+
+    def dump(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def load(cls, fields: dict[str, Any]) -> Self:
+        return cls(**{**fields, "columns": [SourceColumn(**column) for column in fields["columns"]]})
+
+
+_TABLES = f"""{DOMAINS},
+    columns AS MATERIALIZED (
+        SELECT a.attrelid, json_agg(row ORDER BY a.attnum) AS list
+        FROM pg_attribute a {BASE_TYPE}, LATERAL (SELECT {COLUMN}, a.attnum, a.xmin::text::int8 AS version) row
+        WHERE a.attnum > 0 AND NOT a.attisdropped AND a.attrelid IN (
+            SELECT oid FROM pg_class
+            WHERE oid >= 16384 AND relkind IN ('r', 'p', 'f') AND (oid = ANY ($1::oid[]) OR $2))
+        GROUP BY a.attrelid)
+    SELECT to_json(t)::text FROM (
+        SELECT c.oid::int8 AS relid, n.nspname AS schema, c.relname AS name,
+            format('%I.%I', n.nspname, c.relname) AS label, c.relkind AS kind, c.relpersistence = 'u' AS unlogged,
+            EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e')
+                AS in_extension,
+            ARRAY(SELECT relid::oid::int8 FROM pg_partition_ancestors(c.oid) WHERE c.relispartition AND relid <> c.oid)
+                AS ancestors,
+            c.relreplident AS identity,
+            ARRAY(SELECT a.attname FROM pg_index i, unnest(i.indkey) WITH ORDINALITY k (attnum, n), pg_attribute a
+                  WHERE i.indrelid = c.oid AND i.indisvalid AND i.indimmediate AND k.n <= i.indnkeyatts
+                    AND CASE c.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident END
+                    AND (a.attrelid, a.attnum) = (c.oid, k.attnum) ORDER BY k.n) AS key,
+            spare.name AS spare_index, coalesce(spare.key, '{{}}') AS spare_key,
+            coalesce(columns.list, '[]') AS columns, c.relfilenode::int8 AS filenode,
+            c.relowner::regrole::text AS owner, pg_has_role(c.relowner, 'USAGE') AS owned,
+            has_schema_privilege(n.oid, 'USAGE') AND has_any_column_privilege(c.oid, 'SELECT') AS readable,
+            c.relrowsecurity AND row_security_active(c.oid) AS rows_hidden,
+            c.relrowsecurity AND c.relforcerowsecurity AS forces_row_security
+        FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace LEFT JOIN columns ON attrelid = c.oid
+        LEFT JOIN LATERAL (
+            SELECT ic.relname AS name, array_agg(attname ORDER BY array_position(i.indkey::int2[], attnum)) AS key
+            FROM pg_index i JOIN pg_class ic ON ic.oid = i.indexrelid
+            JOIN pg_attribute ON attrelid = c.oid AND attnum = ANY (i.indkey[:i.indnkeyatts - 1])
+            WHERE i.indrelid = c.oid AND i.indisunique AND i.indisvalid AND i.indimmediate AND i.indpred IS NULL
+              AND i.indexprs IS NULL
+            GROUP BY ic.relname, i.indisprimary HAVING bool_and(attnotnull AND attgenerated = '')
+            ORDER BY i.indisprimary DESC, count(*), ic.relname LIMIT 1) spare ON true
+        WHERE c.relkind IN ('r', 'p', 'f') AND {USER_SCHEMA} AND (c.oid = ANY ($1::oid[]) OR $2)) t
+    ORDER BY schema, name"""
+
+
+def read_tables(source: Session, relids: list[int] | None = None) -> dict[int, SourceTable]:
+    """Every user table, or the given ones."""
+    found = source.column(_TABLES, relids or [], relids is None)
+    return {table.relid: table for table in (SourceTable.load(json.loads(text)) for text in found)}
+
+
+def sizes(source: Session, relids: list[int]) -> dict[int, int]:
+    """Bytes without indexes. A table that is locked against readers is estimated from its statistics."""
+    return dict(
+        source.rows(
+            """SELECT oid, coalesce(CASE WHEN oid NOT IN (SELECT relation FROM pg_locks
+                                                          WHERE mode = 'AccessExclusiveLock' AND relation IS NOT NULL)
+                                         THEN pg_table_size(oid) END, relpages * 8192::int8) AS size
+               FROM pg_class WHERE oid = ANY ($1::oid[])""",
+            relids,
+        )
+    )
+
+
+def column_default(source: Session, relid: int, column: SourceColumn) -> str | None:
+    default: str | None = source.value(
+        "SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = $1 AND adnum = $2", relid, column.attnum
+    )
+    return default
+
+
+def add_column_sql(source: Session, relid: int, column: SourceColumn, target_label: str) -> str:
+    """The ALTER that gives the target a column of the source, with the value that the source's older rows have."""
+    older = source.value(
+        """SELECT quote_literal(array_to_string(attmissingval, '')) FROM pg_attribute
+           WHERE attrelid = $1 AND attnum = $2""",
+        relid,
+        column.attnum,
+    )
+    statement = f"ALTER TABLE {target_label} ADD COLUMN {column.label} {column.type}"
+    default = column_default(source, relid, column)
+    if column.generated:
+        return f"{statement} GENERATED ALWAYS AS ({default}) {'STORED' if column.generated == 's' else 'VIRTUAL'};"
+    if older is not None:
+        statement += f" DEFAULT {older}{' NOT NULL' if column.not_null else ''}"
+    if default is not None and older not in (default.partition("::")[0], f"'{default}'"):
+        statement += f", ALTER COLUMN {column.label} SET DEFAULT {default}"
+    return statement + ";"

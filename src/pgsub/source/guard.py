@@ -1,0 +1,55 @@
+"""Makes pgsub's readers give way to the application.
+
+A reader's lock blocks only DDL. But everything else then queues behind that DDL, and the application is frozen.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from pgsub.db import Session
+from pgsub.errors import Error
+
+log = logging.getLogger(__name__)
+
+PATIENCE_SECONDS = 2.0
+_POLL_SECONDS = 0.5
+
+
+@contextmanager
+def giving_way(connect: Callable[[], Session], application: str) -> Iterator[set[int]]:
+    """End each connection with this application_name that keeps another session waiting. Yields their pids.
+
+    They are ended rather than cancelled, since a backend that is stuck sending rows does not notice a cancel.
+    """
+    ended: set[int] = set()
+    over = threading.Event()
+
+    def watch() -> None:
+        while not over.wait(_POLL_SECONDS):
+            with suppress(Error), connect() as session:
+                since: dict[int, float] = {}
+                while not over.is_set():
+                    since = {pid: since.get(pid, time.monotonic()) for pid in _blockers(session, application)}
+                    for pid in (pid for pid in since if time.monotonic() - since[pid] >= PATIENCE_SECONDS):
+                        log.info("giving way to a session on the %s that waits for a lock", session.side)
+                        ended.add(pid)
+                        session.run("SELECT pg_terminate_backend($1)", pid)
+                    over.wait(_POLL_SECONDS)
+
+    threading.Thread(target=watch, name="guard", daemon=True).start()
+    try:
+        yield ended
+    finally:
+        over.set()
+
+
+def _blockers(session: Session, application: str) -> list[int]:
+    return session.column(
+        """SELECT DISTINCT a.pid
+           FROM pg_locks waiting, unnest(pg_blocking_pids(waiting.pid)) blocker, pg_stat_activity a
+           WHERE NOT waiting.granted AND a.pid = blocker AND a.application_name = $1""",
+        application,
+    )

@@ -1,0 +1,200 @@
+"""pgsub's own publication, and what any publication sends of each table."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from psycopg import sql
+
+from pgsub.db import Session
+from pgsub.errors import Blocked
+from pgsub.findings import Finding, blocker, raise_blockers
+from pgsub.source.catalog import SourceTable, read_tables
+
+# From these minor versions on, a running stream notices every table that is added to its publication.
+_CACHE_FIXED = {13: 130021, 14: 140018, 15: 150013, 16: 160009, 17: 170005}
+
+
+def loses_added_tables(source: Session) -> bool:
+    return source.version < _CACHE_FIXED.get(source.major, 0)
+
+
+def absent(source: Session, names: Sequence[str]) -> list[str]:
+    return sorted(set(names) - set(source.column("SELECT pubname FROM pg_publication")))
+
+
+def operations(source: Session, names: Sequence[str]) -> set[str]:
+    """The operations that all of the publications send."""
+    query = """SELECT bool_and(pubinsert) AS insert, bool_and(pubupdate) AS update, bool_and(pubdelete) AS delete,
+                      bool_and(pubtruncate) AS truncate FROM pg_publication WHERE pubname = ANY ($1)"""
+    return {operation for operation, sent in source.rows(query, list(names))[0]._asdict().items() if sent}
+
+
+def create(source: Session, name: str) -> None:
+    if absent(source, [name]):
+        # Without this option, 18 fails the application's updates of a FULL table that has a generated column.
+        options = " WITH (publish_generated_columns = stored)" if source.major >= 18 else ""
+        source.run(sql.SQL("CREATE PUBLICATION {}{}").format(sql.Identifier(name), sql.SQL(options)))
+
+
+def drop(source: Session, name: str) -> None:
+    if not absent(source, [name]):
+        source.run(sql.SQL("DROP PUBLICATION IF EXISTS {}").format(sql.Identifier(name)))
+
+
+def members(source: Session, name: str) -> dict[int, int]:
+    """For each table in pgsub's own publication, the catalog row that puts it there."""
+    query = "SELECT prrelid, r.oid FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid"
+    return dict(source.rows(query + " WHERE pubname = $1", name))
+
+
+def identity_fix(table: SourceTable) -> str:
+    index = table.spare_index
+    how = sql.SQL("USING INDEX {}").format(sql.Identifier(index)) if index else sql.SQL("FULL")
+    return sql.SQL("ALTER TABLE {} REPLICA IDENTITY {};").format(sql.SQL(table.label), how).as_string()
+
+
+def check_identity(source: Session, table: SourceTable, set_identity: bool) -> list[Finding]:
+    """Whether pgsub can publish the table without making the application's writes fail."""
+    full = table.identity == "f" or (not table.has_identity and not table.spare_index)
+    unsent = [
+        column.name
+        for column in table.columns
+        if (column.generated == "v" and full) or (column.name in table.key and column.generated and source.major < 18)
+    ]
+    if unsent and full:
+        return [
+            blocker(
+                f"{table.label} has the virtual generated column {unsent[0]} and no key as its replica identity, "
+                "so publishing it would make the application's UPDATE and DELETE on it fail",
+                "Add a primary key and set REPLICA IDENTITY DEFAULT, or leave the table out with --exclude-table.",
+            )
+        ]
+    if unsent:
+        message = f"the replica identity of {table.label} has the generated column {unsent[0]}, which is never sent"
+        return [blocker(message, source=identity_fix(table))]
+    if table.has_identity or set_identity:
+        return []
+    return [
+        blocker(
+            f"{table.label} has no replica identity, so publishing it would make the application's UPDATE and DELETE "
+            "on it fail",
+            "Or add a primary key, pass --set-replica-identity, or leave the table out with --exclude-table.",
+            source=identity_fix(table),
+        )
+    ]
+
+
+def _lock(source: Session, table: SourceTable, mode: str) -> None:
+    """The first lock blocks no reader or writer, so it may wait long enough to push autovacuum aside."""
+    lock = sql.SQL("LOCK TABLE ONLY {} IN {} MODE")
+    source.run(lock.format(table.identifier, sql.SQL("SHARE UPDATE EXCLUSIVE")))
+    if mode:
+        source.set(local=True, lock_timeout="200ms")  # the application queues behind this one
+        source.run(lock.format(table.identifier, sql.SQL(mode)))
+
+
+def give_identity(source: Session, table: SourceTable) -> None:
+    """Raises Transient if the table's lock is not free soon, as `add` does."""
+    with source.atomic():
+        _lock(source, table, "ACCESS EXCLUSIVE")
+        if (now := read_tables(source, [table.relid]).get(table.relid)) and not now.has_identity:
+            source.run(identity_fix(now))
+
+
+def add(source: Session, name: str, table: SourceTable, *, streaming: bool) -> None:
+    """Publish one table in a transaction of its own. With `streaming`, a slot may be reading the publication."""
+    with source.atomic():
+        # An affected stream keeps missing a table that an open transaction wrote to while it was added.
+        affected = source.major == 13 or loses_added_tables(source)
+        _lock(source, table, "SHARE ROW EXCLUSIVE" if streaming and affected else "")
+        found = source.rows(
+            """SELECT oid = $2::oid AS same, relreplident = 'f' OR EXISTS (
+                   SELECT FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indimmediate
+                   AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END) AS identity
+               FROM pg_class c WHERE oid = $1::regclass""",
+            table.label,
+            table.relid,
+        )[0]
+        if not found.same:
+            raise Blocked(f"{table.label} has been replaced by another table", hint="Run: pgsub refresh")
+        if not found.identity:
+            raise_blockers(check_identity(source, read_tables(source, [table.relid])[table.relid], False), Blocked)
+        source.run(sql.SQL("ALTER PUBLICATION {} ADD TABLE ONLY {}").format(sql.Identifier(name), table.identifier))
+
+
+def remove(source: Session, name: str, relid: int) -> None:
+    if relid in members(source, name):
+        table = sql.SQL(source.value("SELECT $1::oid::regclass::text", relid))
+        source.run(sql.SQL("ALTER PUBLICATION {} DROP TABLE ONLY {}").format(sql.Identifier(name), table))
+
+
+def as_own(source: Session, name: str, tables: Iterable[SourceTable]) -> dict[int, SourceTable]:
+    """Tables as pgsub's own publication sends them, or will."""
+    rows = members(source, name)
+    sent = ("", "s") if source.major >= 18 else ("",)
+    return {
+        table.relid: replace(
+            table,
+            published=[column.name for column in table.columns if column.generated in sent],
+            memberships=[rows[table.relid]] if table.relid in rows else [],
+            leaves={table.label: table.relid},
+        )
+        for table in tables
+    }
+
+
+def as_defined(source: Session, names: Sequence[str], catalog: dict[int, SourceTable]) -> dict[int, SourceTable]:
+    """The tables that a user's publications send, each under the name that its changes arrive by."""
+    by_name = {(table.schema, table.name): table for table in catalog.values()}
+    listings = defaultdict(list)
+    for row in source.rows(
+        """SELECT schemaname, tablename, to_jsonb(t) -> 'attnames' AS columns, to_jsonb(t) ->> 'rowfilter' AS filter
+           FROM pg_publication_tables t WHERE pubname = ANY ($1) ORDER BY pubname""",
+        list(names),
+    ):
+        if table := by_name.get((row.schemaname, row.tablename)):
+            listings[table.relid].append(row)
+    rows = _memberships(source, names)
+    under = defaultdict(list)
+    for table in catalog.values():
+        for relid in (table.relid, *table.ancestors) if table.kind == "r" else ():
+            under[relid].append(table)
+
+    units = {}
+    for relid, listed in listings.items():
+        table = catalog[relid]
+        if any(ancestor in listings for ancestor in table.ancestors):
+            continue
+        if len({str(row.columns) for row in listed}) > 1:
+            raise Blocked(
+                f"the publications have different column lists for {table.label}",
+                hint="PostgreSQL cannot stream that. Give the table the same list in each.",
+            )
+        # Before 18 the view may list generated columns, which are never sent.
+        columns = [c.name for c in table.columns if source.major >= 18 or not c.generated]
+        filters = [row.filter for row in listed]
+        keys = [set(leaf.key) for leaf in under[relid] if leaf.identity != "f"] if table.kind == "p" else []
+        units[relid] = replace(
+            table,
+            published=[name for name in columns if listed[0].columns is None or name in listed[0].columns],
+            row_filter=" OR ".join(f"({each})" for each in sorted(set(filters))) if all(filters) else None,
+            memberships=sorted({row for holder in (0, relid, *table.ancestors) for row in rows[holder]}),
+            leaves={leaf.label: leaf.relid for leaf in under[relid]},
+            leaf_key=(sorted(keys[0]) if all(key == keys[0] for key in keys) else []) if keys else None,
+        )
+    return units
+
+
+def _memberships(source: Session, names: Sequence[str]) -> dict[int, list[int]]:
+    """By table, the catalog rows that publish it. Under zero, those that publish all tables."""
+    query = """WITH p AS (SELECT oid, puballtables FROM pg_publication WHERE pubname = ANY ($1))
+               SELECT 0::oid AS relid, oid FROM p WHERE puballtables
+               UNION ALL SELECT prrelid, r.oid FROM pg_publication_rel r JOIN p ON p.oid = prpubid"""
+    if source.major >= 15:
+        query += """ UNION ALL SELECT c.oid, s.oid FROM pg_publication_namespace s JOIN p ON p.oid = pnpubid
+                     JOIN pg_class c ON relnamespace = pnnspid AND relkind IN ('r', 'p')"""
+    rows = defaultdict(list)
+    for relid, oid in source.rows(query, list(names)):
+        rows[relid].append(oid)
+    return rows

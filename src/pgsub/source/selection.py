@@ -1,0 +1,112 @@
+"""Which tables a subscription is about."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from pgsub.db import Session
+from pgsub.errors import Usage
+from pgsub.source.catalog import SourceTable
+
+
+@dataclass(frozen=True)
+class Definition:
+    """What defines a subscription. It is stored at creation. Tables and schemas are patterns, as in pg_dump."""
+
+    tables: tuple[str, ...] = ()
+    schemas: tuple[str, ...] = ()
+    exclude_tables: tuple[str, ...] = ()
+    publications: tuple[str, ...] = ()
+    no_copy_data: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("tables", "schemas", "exclude_tables", "publications"):
+            object.__setattr__(self, name, tuple(sorted(set(getattr(self, name)))))
+        if self.publications and (self.tables or self.schemas or self.exclude_tables):
+            raise Usage("--publication cannot be combined with --table, --schema or --exclude-table")
+        for pattern in self.tables + self.exclude_tables:
+            parse_pattern(pattern, 2)
+        for pattern in self.schemas:
+            parse_pattern(pattern, 1)
+
+    def flags(self) -> dict[str, tuple[str, ...]]:
+        return {
+            "--table": self.tables,
+            "--schema": self.schemas,
+            "--exclude-table": self.exclude_tables,
+            "--publication": self.publications,
+            "--no-copy-data": ("",) * self.no_copy_data,
+        }
+
+
+def parse_pattern(pattern: str, most: int) -> list[re.Pattern[str]]:
+    """One expression for each dotted part. Outside double quotes, letters fold and * and ? are wildcards."""
+    parts = [""]
+    for token in re.findall(r'"(?:[^"]|"")*"|\[\]|.', pattern, re.DOTALL):
+        if token == ".":
+            parts.append("")
+        elif token == '"':
+            raise Usage(f"the pattern {pattern} has an unclosed quote")
+        elif token.startswith('"'):
+            parts[-1] += re.escape(token[1:-1].replace('""', '"'))
+        else:
+            folded = token.lower() if token.isascii() else token
+            parts[-1] += {"*": ".*", "?": ".", "$": r"\$", "[]": r"\[\]"}.get(token, folded)
+    if len(parts) > most:
+        raise Usage(f"the pattern {pattern} has too many dots", hint="Put a name that holds a dot in double quotes.")
+    try:
+        return [re.compile(part, re.DOTALL) for part in parts]
+    except re.error as error:
+        raise Usage(f"{pattern} is not a valid pattern: {error.msg}", hint="Put the name in double quotes.") from None
+
+
+def search_path(source: Session) -> list[str]:
+    """The schemas in which an unqualified pattern looks."""
+    with source.atomic():
+        source.run("SET LOCAL search_path TO DEFAULT")
+        return list(source.value("SELECT current_schemas(false)::text[]"))
+
+
+def match(pattern: str, tables: Iterable[SourceTable], path: Sequence[str]) -> set[int]:
+    *schema, name = parse_pattern(pattern, 2)
+    named = [table for table in tables if name.fullmatch(table.name)]
+    if schema:
+        return {table.relid for table in named if schema[0].fullmatch(table.schema)}
+    # As in SQL, the first schema of the path hides the same name in later ones.
+    return set({t.name: t.relid for each in reversed(path) for t in named if t.schema == each}.values())
+
+
+def with_partitions(relids: set[int], catalog: dict[int, SourceTable]) -> set[int]:
+    return {table.relid for table in catalog.values() if not relids.isdisjoint([table.relid, *table.ancestors])}
+
+
+def no_match(pattern: str) -> Usage:
+    return Usage(
+        f"no table matches {pattern}",
+        hint="Give the schema unless it is on the search_path, and put names with capitals in double quotes.",
+    )
+
+
+def select(definition: Definition, catalog: dict[int, SourceTable], path: Sequence[str], strict: bool) -> set[int]:
+    """The tables of every kind that the patterns take. With `strict`, a pattern that takes none is an error."""
+    taken = set() if definition.tables or definition.schemas else set(catalog)
+    for pattern in definition.tables:
+        if not (found := match(pattern, catalog.values(), path)) and strict:
+            raise no_match(pattern)
+        taken |= with_partitions(found, catalog)
+    for pattern in definition.schemas:
+        (schema,) = parse_pattern(pattern, 1)
+        if not (found := {table.relid for table in catalog.values() if schema.fullmatch(table.schema)}) and strict:
+            raise Usage(f"no schema with tables matches {pattern}")
+        taken |= with_partitions(found, catalog)
+    for pattern in definition.exclude_tables:
+        taken -= with_partitions(match(pattern, catalog.values(), path), catalog)
+    return taken
+
+
+def why_not_streamed(table: SourceTable) -> str | None:
+    if table.kind == "f":
+        return "a foreign table"
+    if table.in_extension:
+        return "part of an extension"
+    return "unlogged" if table.unlogged else None

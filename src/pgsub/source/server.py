@@ -1,0 +1,71 @@
+"""Facts about the source server as a whole."""
+
+import re
+from dataclasses import dataclass
+
+from pgsub.db import Session
+from pgsub.errors import Refused
+from pgsub.protocol.lsn import Lsn
+
+POSITION = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END"
+
+
+@dataclass(frozen=True)
+class Identity:
+    system: str
+    database: str
+
+
+def identity(session: Session) -> Identity:
+    query = "SELECT system_identifier::text AS system, current_database() AS database FROM pg_control_system()"
+    return session.records(Identity, query)[0]
+
+
+def require_identity(source: Session, expected: Identity) -> None:
+    if (found := identity(source)) != expected:
+        raise Refused(
+            "this is not the source that the subscription was created for",
+            f"It was created for database {expected.database} of system {expected.system}, "
+            f"and this is database {found.database} of system {found.system}.",
+            "Correct --source, or use another --name for a new subscription.",
+        )
+
+
+def is_standby(source: Session) -> bool:
+    return bool(source.value("SELECT pg_is_in_recovery()"))
+
+
+def position(source: Session) -> Lsn:
+    """The end of the WAL that the source can send."""
+    return Lsn(source.value(f"SELECT {POSITION}"))
+
+
+def now(source: Session) -> Lsn:
+    """A position past every commit so far. The message's commit flushes asynchronous commits before it."""
+    if not is_standby(source):
+        source.run("SELECT pg_logical_emit_message(true, 'pgsub', '')")
+    return position(source)
+
+
+def synchronous_match(source: Session, applications: list[str]) -> str | None:
+    """The value of synchronous_standby_names, if it would make one of these connections a synchronous standby."""
+    setting: str = source.value("SHOW synchronous_standby_names")
+    names = {name.strip('"').lower() for name in re.findall(r'"[^"]*"|[^\s,()]+', setting)}
+    return setting if names & {"*", *applications} else None
+
+
+@dataclass(frozen=True)
+class Room:
+    slots: int
+    walsenders: int
+
+
+def room(source: Session, disregarding: str = "") -> Room:
+    """How many slots and walsenders are free, less the walsenders with one application_name."""
+    return source.records(
+        Room,
+        """SELECT current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots) AS slots,
+                  current_setting('max_wal_senders')::int - (SELECT count(*) FROM pg_stat_replication
+                                                             WHERE application_name <> $1 OR $1 = '') AS walsenders""",
+        disregarding,
+    )[0]

@@ -1,0 +1,115 @@
+"""Replication slots."""
+
+import time
+from dataclasses import dataclass
+
+from psycopg import sql
+
+from pgsub.db import Endpoints, Session
+from pgsub.errors import Error, Refused, Transient
+from pgsub.protocol.lsn import Lsn
+from pgsub.source.server import POSITION
+
+_MISSING, _IN_USE = "42704", "55006"
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    confirmed: Lsn | None  # None while it is being created
+    retained: int | None
+    pid: int | None
+    lost: bool
+    waiting_for: str | None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Can be imported until the connection that created its slot runs another command."""
+
+    position: Lsn
+    name: str
+
+
+def connect(endpoints: Endpoints, role: str, encoding: str = "UTF8") -> Session:
+    """A replication connection."""
+    return endpoints.source(role, replication="database", client_encoding=encoding)
+
+
+def read(source: Session, prefix: str) -> dict[str, Slot]:
+    """The slots whose names start with a prefix."""
+    slots = source.records(
+        Slot,
+        f"""SELECT slot_name AS name, confirmed_flush_lsn AS confirmed, ({POSITION} - restart_lsn)::int8 AS retained,
+                active_pid AS pid,
+                coalesce(wal_status = 'lost' OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL
+                         OR (to_jsonb(s) ->> 'conflicting')::bool, false) AS lost,
+                CASE WHEN confirmed_flush_lsn IS NULL THEN (
+                    SELECT string_agg(CASE WHEN blocker = 0 THEN 'a prepared transaction (see pg_prepared_xacts)'
+                        ELSE format('the open transaction of pid %s (user %s, database %s%s)', blocker, a.usename,
+                                    a.datname, ', since ' || date_trunc('second', a.xact_start)) END, ' and ')
+                    FROM unnest(pg_blocking_pids(active_pid)) blocker LEFT JOIN pg_stat_activity a ON a.pid = blocker)
+                END AS waiting_for
+            FROM pg_replication_slots s WHERE starts_with(slot_name, $1) ORDER BY slot_name""",
+        prefix,
+    )
+    return {slot.name: slot for slot in slots}
+
+
+def fault(name: str, slot: Slot | None, stored: Lsn) -> Refused | None:
+    """Why the slot cannot continue from a stored position, if it cannot."""
+    if slot is None:
+        return Refused(f"the replication slot {name} is missing on the source")
+    if slot.lost:
+        return Refused(
+            f"the replication slot {name} is lost: the source has invalidated it",
+            "The usual cause is that it fell further behind than max_slot_wal_keep_size.",
+        )
+    if slot.confirmed is not None and slot.confirmed > stored:
+        return Refused(
+            f"the replication slot {name} was moved: it is at {slot.confirmed}, ahead of the target's {stored}",
+            "Something else has read, advanced or recreated it, or the target was restored from a backup.",
+        )
+    return None
+
+
+def create(replication: Session, name: str, *, temporary: bool = False, export: bool = True) -> Snapshot:
+    """Waits for the source's open transactions, for as long as they take. That blocks nobody."""
+    replication.set(lock_timeout="0")
+    command = sql.SQL("CREATE_REPLICATION_SLOT {} {} LOGICAL pgoutput {}").format(
+        sql.Identifier(name),
+        sql.SQL("TEMPORARY" if temporary else ""),
+        sql.SQL("EXPORT_SNAPSHOT" if export else "NOEXPORT_SNAPSHOT"),
+    )
+    try:
+        (made,) = replication.rows(command)
+    except Error as error:
+        raise error.within(f"cannot create the replication slot {name}") from None
+    return Snapshot(Lsn.parse(made.consistent_point), made.snapshot_name)
+
+
+def release(source: Session, name: str) -> None:
+    """End a walsender that an earlier worker left on a slot. The caller holds the lock that makes the slot its own."""
+    deadline = time.monotonic() + 10
+    while source.column(
+        """SELECT pg_terminate_backend(pid) FROM pg_replication_slots JOIN pg_stat_activity ON pid = active_pid
+           WHERE slot_name = $1 AND usename = session_user AND starts_with(application_name, 'pgsub ')""",
+        name,
+    ):
+        if time.monotonic() > deadline:
+            raise Transient(f"the replication slot {name} is still in use")
+        time.sleep(0.01)
+
+
+def drop(source: Session, name: str) -> None:
+    for last in (*[False] * 50, True):
+        try:
+            source.run("SELECT pg_drop_replication_slot($1)", name)
+        except Error as error:
+            if error.sqlstate == _IN_USE and not last:
+                release(source, name)
+                time.sleep(0.01)
+                continue
+            if error.sqlstate != _MISSING:
+                raise
+        return

@@ -1,0 +1,67 @@
+"""A transaction that the source streams while it is in progress, kept on disk until it commits."""
+
+import tempfile
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from pgsub.errors import Blocked
+from pgsub.protocol.walsender import frame
+
+
+class Spool:
+    """The file has no name, so it is gone once it is closed or the process dies."""
+
+    def __init__(self, xid: int) -> None:
+        self.xid = xid
+        self._size = 0
+        # Where each run of a subtransaction's changes starts. Arrays, since there may be one for every row.
+        self._subxids, self._offsets = array("I"), array("Q")
+        with _disk():
+            self._file = tempfile.TemporaryFile(prefix="pgsub-spool-")  # noqa: SIM115
+
+    def append(self, subxid: int, block: bytes) -> None:
+        if subxid != self.xid and (not self._subxids or self._subxids[-1] != subxid):
+            self._subxids.append(subxid)
+            self._offsets.append(self._size)
+        with _disk():
+            self._size += self._file.write(frame(block))
+
+    def abort(self, subxid: int) -> None:
+        """Everything since a subtransaction's first change belongs to it or to one inside it."""
+        if subxid in self._subxids:
+            first = self._subxids.index(subxid)
+            self._size = self._offsets[first]
+            del self._subxids[first:], self._offsets[first:]
+            with _disk():
+                self._file.truncate(self._size)
+                self._file.seek(self._size)
+
+    def blocks(self, size: int) -> Iterator[bytes]:
+        with _disk():
+            self._file.seek(0)
+            parts: list[bytes] = []
+            held = 0
+            while length := int.from_bytes(self._file.read(4)):
+                parts.append(self._file.read(length))
+                held += length
+                if held >= size:
+                    yield b"".join(parts)
+                    parts, held = [], 0
+            yield b"".join(parts)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+
+
+@contextmanager
+def _disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Blocked(
+            f"cannot spool a large transaction in {tempfile.gettempdir()}: {error.strerror}",
+            "Nothing is lost: the source sends the transaction again.",
+            "Free space there, or start pgsub with TMPDIR set to a larger disk.",
+        ) from None

@@ -1,0 +1,254 @@
+"""The reader: a thread that takes a slot's messages off the socket, and hands them on in commit order.
+
+It drops no change and knows no table. It cuts the stream at commits, spools transactions that are streamed while in
+progress, and keeps the walsender alive while the writer is busy.
+"""
+
+import select
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from psycopg import sql
+from psycopg.errors import Diagnostic
+
+from pgsub.db import Session
+from pgsub.errors import Error, Refused, Transient, explain
+from pgsub.failpoints import Failpoint
+from pgsub.protocol import loop
+from pgsub.protocol.lsn import NOWHERE, Lsn
+from pgsub.protocol.pgoutput import (
+    Begin,
+    Keepalive,
+    StreamAbort,
+    StreamCommit,
+    StreamStart,
+    StreamStop,
+    damaged,
+    decode,
+    encode_begin,
+    encode_commit,
+)
+from pgsub.protocol.walsender import frame, status_update, unframe
+from pgsub.source import publication, slots
+from pgsub.source.spool import Spool
+
+BLOCK_BYTES = 1 << 20
+QUEUE_BYTES = 16 << 20
+LARGE_TRANSACTION_BYTES = 2 << 20
+FEEDBACK_SECONDS = 1.0
+SILENCE_SECONDS = 60.0
+_GULP_SECONDS = 0.003
+
+
+class Piece(NamedTuple):
+    """A block of messages. One that is not whole is part of a transaction too large to hold back."""
+
+    block: bytes
+    whole: bool
+
+
+class Stream:
+    def __init__(self, replication: Session, arrived: threading.Event) -> None:
+        """Takes over the connection. `arrived` is set whenever there is something to take."""
+        self._session = replication
+        self._arrived = arrived
+        self._thread = threading.Thread(target=self._run, name="reader", daemon=True)
+        self._changed = threading.Condition()
+        self._hangup, self._hung_up = socket.socketpair()  # wakes the reader from its poll
+        self._pieces: deque[Piece] = deque()
+        self._queued = 0
+        self._failure: Error | None = None
+        self._closing = False
+        self._confirmed = self._received = NOWHERE
+        self._feedback_due = 0.0
+        # The reader's place in the stream:
+        self._held: list[bytes] = []  # of a transaction whose Commit has not come
+        self._held_bytes = 0
+        self._large = False
+        self._spools: dict[int, Spool] = {}
+        self._streaming: Spool | None = None
+
+    def start(self, source: Session, slot: str, stored: Lsn, publications: Sequence[str], binary: bool) -> None:
+        """Stream from the position stored on the target. The server would start from a later one without a word."""
+
+        def check_slot() -> None:
+            if fault := slots.fault(slot, slots.read(source, slot).get(slot), stored):
+                raise fault
+
+        try:
+            if absent := publication.absent(source, publications):
+                raise Refused(f"the publication {absent[0]} is missing on the source")
+            check_slot()
+            slots.release(source, slot)
+            self._request(slot, stored, publications, binary)
+            check_slot()  # again, now that nobody else can move it, and before any feedback does
+        except BaseException:
+            self.close()
+            raise
+        self._thread.start()
+
+    def _request(self, slot: str, start: Lsn, publications: Sequence[str], binary: bool) -> None:
+        session = self._session
+        names = ",".join(sql.Identifier(name).as_string() for name in publications).replace("'", "''")
+        options = "proto_version '1'" if session.major < 14 else "proto_version '2', streaming 'on'"
+        options += ", binary 'true'" if binary else ""
+        session.conn.add_notice_handler(self._notice)
+        session.set(lock_timeout="0", wal_sender_timeout=f"{SILENCE_SECONDS:.0f}s")
+        command = "START_REPLICATION SLOT {} LOGICAL {} ({}, publication_names '{}')"
+        session.start_copy(sql.SQL(command).format(sql.Identifier(slot), *map(sql.SQL, (str(start), options, names))))
+
+    def peek(self, seconds: float | None) -> Piece | None:
+        """The next piece, if one comes in time. Raises the reader's error once all before it has been taken."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._pieces or self._failure, seconds)
+            if not self._pieces and self._failure:
+                raise self._failure
+            return self._pieces[0] if self._pieces else None
+
+    def pop(self) -> None:
+        with self._changed:
+            self._queued -= len(self._pieces.popleft().block)
+            self._changed.notify_all()
+
+    def confirm(self, position: Lsn) -> None:
+        """Let the source forget what lies before a position, which must be durable on the target."""
+        if position > self._confirmed:
+            self._confirmed, self._feedback_due = position, 0.0
+
+    def close(self) -> None:
+        """Sends the last confirmation and hangs up. Ending the COPY politely would wait for a whole transaction."""
+        with self._changed:
+            self._closing = True
+            self._changed.notify_all()
+        self._hangup.send(b"!")
+        if self._thread.is_alive():
+            self._thread.join()
+        for each in (self._session, self._hangup, self._hung_up):
+            each.close()
+
+    def _notice(self, notice: Diagnostic) -> None:
+        if notice.sqlstate == "55000":  # 18 only warns of a missing publication, and leaves its changes out
+            self._failure = Refused(f"the source is leaving changes out: {notice.message_primary}")
+
+    def _run(self) -> None:
+        failure: Error = Transient("the stream is closed")
+        try:
+            with self._session.errors():
+                self._read()
+        except Exception as error:
+            failure = explain(error)
+        for spool in self._spools.values():
+            spool.close()
+        self._session.close()  # at once, so that neither the slot nor the source's shutdown waits for the writer
+        with self._changed:
+            self._failure = self._failure or failure
+            self._changed.notify_all()
+        self._arrived.set()
+
+    def _read(self) -> None:
+        heard = time.monotonic()
+        poller = select.poll()
+        for descriptor in (self._session.pgconn.socket, self._hung_up.fileno()):
+            poller.register(descriptor, select.POLLIN)
+        while not self._closing:
+            block, _, ended = loop.pull(self._session.pgconn, True, BLOCK_BYTES)
+            if self._failure:
+                return
+            self._digest(block)
+            if ended:
+                self._session.finish()
+                raise Transient("the source has ended the stream")
+            if block:
+                heard = time.monotonic()
+            elif time.monotonic() - heard > SILENCE_SECONDS:
+                raise Transient(f"the source has sent nothing for {SILENCE_SECONDS:.0f} s")
+            self._feedback()
+            if not block:
+                poller.poll(200)
+            elif len(block) < BLOCK_BYTES and (len(block) > 8192 or self._queued > len(block)):
+                # Waking for each message costs both ends more than the message does.
+                time.sleep(_GULP_SECONDS)
+        self._feedback()
+
+    def _feedback(self) -> None:
+        if time.monotonic() >= self._feedback_due:
+            self._feedback_due = time.monotonic() + FEEDBACK_SECONDS
+            self._session.put_copy(status_update(self._received, self._confirmed, True))
+
+    def _digest(self, block: bytes) -> None:
+        at = 0
+        while at < len(block):
+            start = at
+            if self._streaming:
+                run, subxid, at = loop.unstream(block, at)
+                if run:
+                    self._streaming.append(subxid, run)
+            else:
+                at, committed = loop.scan(block, at)
+                if committed >= 0:
+                    self._put(b"".join([*self._held, block[start:committed]]), not self._large)
+                    self._held, self._held_bytes, self._large = [], 0, False
+                self._hold(block[max(start, committed) : at])
+            if at == start:
+                message, at = unframe(block, at)
+                self._control(message)
+
+    def _hold(self, block: bytes) -> None:
+        if block:
+            self._held.append(block)
+            self._held_bytes += len(block)
+            if self._large or self._held_bytes > LARGE_TRANSACTION_BYTES:
+                self._put(b"".join(self._held), False)
+                self._held, self._held_bytes, self._large = [], 0, True
+
+    def _control(self, data: bytes) -> None:
+        between = not self._held and not self._large
+        match decode(data):
+            case Keepalive(wal_end, _, reply_requested):
+                self._received = max(self._received, wal_end)
+                if reply_requested:
+                    # A source that is shutting down waits until a flush position reaches its end, unless it has none.
+                    self._session.put_copy(status_update(self._received, NOWHERE, False))
+                if between:
+                    self._put(frame(data), True)
+            case StreamStart(xid, first) if between and first != (xid in self._spools):
+                self._streaming = self._spools[xid] = Spool(xid) if first else self._spools[xid]
+            case StreamStop():
+                self._streaming = None
+                Failpoint.SPOOL_WRITTEN.reach()
+            case StreamAbort(xid, subxid):
+                if xid in self._spools and xid == subxid:
+                    self._spools.pop(xid).close()
+                elif xid in self._spools:
+                    self._spools[xid].abort(subxid)
+            case StreamCommit(xid, commit) if between and xid in self._spools:
+                self._put(frame(encode_begin(Begin(commit.final_lsn, commit.time, xid))), False)
+                for block in self._spools[xid].blocks(BLOCK_BYTES):
+                    self._put(block, False)
+                self._put(frame(encode_commit(commit)), False)
+                self._spools.pop(xid).close()
+            case _ if self._streaming and data.startswith(b"O"):
+                pass  # an Origin
+            case _:
+                raise damaged()
+
+    def _put(self, block: bytes, whole: bool) -> None:
+        while block:
+            with self._changed:
+                if self._changed.wait_for(lambda: self._queued < QUEUE_BYTES or self._closing, FEEDBACK_SECONDS):
+                    if self._closing:
+                        return
+                    self._pieces.append(Piece(block, whole))
+                    self._queued += len(block)
+                    self._changed.notify_all()
+                    break
+            # A walsender that cannot send holds up its server's shutdown, and says nothing of it.
+            if self._session.is_shutting_down():
+                raise Transient("the source is shutting down")
+            self._feedback()
+        self._arrived.set()
+        self._feedback()

@@ -1,0 +1,1 @@
+"""What pgsub reads and keeps on the target: its tables, and the state of each subscription."""

@@ -1,0 +1,98 @@
+"""Whether a target table can hold a source table's rows as they are."""
+
+from collections.abc import Iterator
+from enum import Enum, auto
+
+from psycopg.postgres import types as builtin
+
+from pgsub.db import Session
+from pgsub.findings import Finding, blocker, warning
+from pgsub.source.catalog import SourceTable, add_column_sql
+from pgsub.source.types import Column
+from pgsub.target.catalog import TargetTable
+
+
+class Loss(Enum):
+    SILENT = auto()  # the target would round or drop part of ordinary values, with no error
+    POSSIBLE = auto()  # only extreme values are affected, or those that do not fit raise an error
+
+
+_INTEGERS = ("int2", "int4", "int8")
+_CLOCKS = ("time", "timetz", "timestamp", "timestamptz", "interval")
+_SIZED = ("varchar", "bpchar", "bit", "varbit")
+_DROPS_PART = {
+    "float8": ("float4", "money"),
+    "float4": ("money",),
+    "numeric": ("float4", "float8", "money"),
+    "timestamptz": ("timestamp", "date", "time", "timetz"),
+    "timestamp": ("date", "time", "timetz"),
+    "timetz": ("time",),
+    **dict.fromkeys(("text", "varchar"), ("name", '"char"')),
+}
+_HOLDS_ALL = {
+    "int2": ("int4", "int8", "float4", "float8", "numeric"),
+    "int4": ("int8", "float8", "numeric"),
+    "int8": ("numeric",),
+    "float4": ("float8", "numeric"),
+    "float8": ("numeric",),
+    "date": ("timestamp",),
+}
+
+
+def _name(oid: int) -> str:
+    """Of a built-in type, or of an array's element."""
+    return info.name if (info := builtin.get(oid)) else ""
+
+
+def _scale(typmod: int) -> int:
+    return (((typmod - 4) & 0x7FF) ^ 1024) - 1024
+
+
+def _fraction_digits(typmod: int) -> int:
+    return 6 if typmod < 0 else min(6, typmod & 0xFFFF)
+
+
+def loss(type_oid: int, typmod: int, column: Column) -> Loss | None:
+    """What may happen to a value of a source type on its way into a column."""
+    have, get, limit = _name(type_oid), _name(column.base_oid), column.typmod
+    if not have or not get or (have, typmod) == (get, limit):
+        return None
+    if get in _DROPS_PART.get(have, ()):
+        return Loss.SILENT
+    if have in _CLOCKS and get in _CLOCKS:
+        fewer_fields = get == "interval" and limit >= 0 and limit >> 16 not in (0x7FFF, typmod >> 16)
+        if fewer_fields or _fraction_digits(limit) < _fraction_digits(typmod):
+            return Loss.SILENT
+        return None if have == get else Loss.POSSIBLE
+    if get == "numeric" and limit >= 0:
+        if have in _INTEGERS:
+            return Loss.SILENT if _scale(limit) < 0 else Loss.POSSIBLE
+        if have != "numeric" or typmod < 0 or _scale(limit) < _scale(typmod):
+            return Loss.SILENT
+        return Loss.POSSIBLE if (limit >> 16) - _scale(limit) < (typmod >> 16) - _scale(typmod) else None
+    if get in _SIZED and limit >= 0:
+        return None if have == get and 0 <= typmod <= limit else Loss.POSSIBLE
+    return None if get in (have, "text", "varchar", *_HOLDS_ALL.get(have, ())) else Loss.POSSIBLE
+
+
+def check_columns(source: Session, table: SourceTable, target: TargetTable) -> Iterator[Finding]:
+    for column in table.columns:
+        found, where = target.columns.get(column.name), f"column {column.label} of {target.label}"
+        alter = f"ALTER TABLE {target.label} ALTER COLUMN {column.label}"
+        if column.name not in table.published:
+            if column.generated and found and not found.generated:
+                yield blocker(
+                    f"{where} is generated on the source and not on the target, and the source does not send it",
+                    "Make it a generated column on the target too.",
+                )
+        elif found is None:
+            yield blocker(f"the target lacks {where}", target=add_column_sql(source, table.relid, column, target.label))
+        elif found.generated and not column.generated:
+            message = f"{where} is generated on the target, so it cannot take the source's values"
+            yield blocker(message, target=f"{alter} DROP EXPRESSION;")
+        elif lost := loss(column.base_oid, column.typmod, found):
+            message = f"{where} is {found.type} on the target and {column.type} on the source"
+            if lost is Loss.SILENT:
+                yield blocker(f"{message}, so values would be rounded or cut", target=f"{alter} TYPE {column.type};")
+            else:
+                yield warning(f"{message}, so some values may not fit", target=f"{alter} TYPE {column.type};")

@@ -1,0 +1,96 @@
+"""Schema objects that the target is still to get. Each is deleted in the transaction that creates it."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from enum import StrEnum, auto
+
+from pgsub.db import Session
+from pgsub.errors import Error
+
+
+class Stage(StrEnum):
+    EARLY = auto()  # before any row
+    TABLE = auto()  # by the worker of the one table that it needs, after the copy
+    LATE = auto()  # between the apply worker's batches, once the tables that it needs are ready
+    VALIDATE = auto()  # a foreign key that has been added NOT VALID
+    CUTOVER = auto()  # held back, since it would act on replicated rows
+
+
+@dataclass(frozen=True)
+class Todo:
+    stage: str
+    needs: list[int]
+    title: str
+    identity: str | None  # as OBJECTS gives it
+    statement: str
+    validation: str | None = None
+    number: int = 0
+
+
+# Every object that a user has made, by catalog and OID, with a name that means the same on any server.
+OBJECTS = """
+    SELECT classid, objid, found.type || ' ' || found.identity AS identity
+    FROM (SELECT DISTINCT classid, objid FROM pg_catalog.pg_depend WHERE objid >= 16384
+          UNION SELECT tableoid, oid FROM pg_catalog.pg_namespace
+          UNION SELECT tableoid, oid FROM pg_catalog.pg_extension
+          UNION SELECT tableoid, oid FROM pg_catalog.pg_language
+          UNION SELECT tableoid, oid FROM pg_catalog.pg_foreign_data_wrapper) made,
+         pg_catalog.pg_identify_object(classid, objid, 0) found"""
+
+_EXISTS_ALREADY = ("42P06", "42P07", "42710", "42723")
+
+
+def insert(target: Session, name: str, todos: Sequence[Todo]) -> None:
+    target.run(
+        """INSERT INTO pgsub.todo (subscription, stage, needs, title, identity, statement, validation)
+           SELECT $1, stage, needs, title, identity, statement, validation
+           FROM unnest($2::json[]) WITH ORDINALITY each (fields, n), json_populate_record(NULL::pgsub.todo, fields)
+           ORDER BY n""",
+        name,
+        [json.dumps(asdict(todo), ensure_ascii=False) for todo in todos],
+    )
+
+
+def read(target: Session, name: str, *stages: Stage, needing: Sequence[int] | None = None) -> list[Todo]:
+    return target.records(
+        Todo,
+        """SELECT stage, needs, title, identity, statement, validation, number FROM pgsub.todo
+           WHERE subscription = $1 AND stage = ANY ($2) AND (needs && $3::oid[] OR $4) ORDER BY number""",
+        name,
+        [str(stage) for stage in stages],
+        list(needing or ()),
+        needing is None,
+    )
+
+
+def perform(target: Session, name: str, todo: Todo) -> None:
+    """Inside the caller's transaction. An object that a user has made meanwhile is left as it is."""
+    validating = todo.stage == Stage.VALIDATE
+    row = "WHERE subscription = $1 AND number = $2"
+    if todo.validation and not validating:
+        claimed = target.run(f"UPDATE pgsub.todo SET stage = 'validate' {row} AND stage = 'late'", name, todo.number)
+    else:
+        claimed = target.run(f"DELETE FROM pgsub.todo {row}", name, todo.number)
+    if not claimed:
+        return
+    try:
+        target.run(f"SAVEPOINT todo; {todo.validation if validating else todo.statement}\n; RELEASE todo")
+    except Error as error:
+        if error.sqlstate in (*_EXISTS_ALREADY, "42P16", "42704"):
+            target.run("ROLLBACK TO todo")
+            exists = target.value(f"SELECT $1 IN (SELECT identity FROM ({OBJECTS}) objects)", todo.identity)
+            if exists != validating:  # made by hand, or a foreign key that was dropped by hand
+                return
+        raise error.within(f"cannot {'validate' if validating else 'create'} {todo.title}") from None
+
+
+def outstanding(target: Session, name: str) -> int:
+    """How many are still to come before cutover. Those of a table that was removed wait for it to be added again."""
+    return int(
+        target.value(
+            """SELECT count(*) FROM pgsub.todo WHERE subscription = $1 AND stage <> 'cutover'
+               AND needs <@ ARRAY(SELECT relid FROM pgsub.rel WHERE subscription = $1)""",
+            name,
+        )
+    )

@@ -1,0 +1,121 @@
+"""The current error of each worker, and the conflicts that they meet."""
+
+import time
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum, auto
+
+from pgsub.db import Session
+from pgsub.errors import Blocked, Error
+from pgsub.protocol.lsn import Lsn
+from pgsub.protocol.pgoutput import Begin
+
+# Beside the tables' relids, errors are stored under these.
+STREAM, SCHEMA, VALIDATION, CATALOG, REQUESTS = range(5)
+
+
+@dataclass(frozen=True)
+class StoredError:
+    relid: int
+    needs_person: bool
+    message: str
+    detail: str
+    hint: str
+    at: datetime
+
+
+def record_error(target: Session, name: str, relid: int, error: Error, began: float) -> None:
+    """`began` is when the failed attempt did, by `time.monotonic`. So `wait` can tell if a fix came before it."""
+    target.run(
+        """INSERT INTO pgsub.error SELECT $1, $2, $3, $4, $5, $6, clock_timestamp() - $7 * interval '1 s'
+           FROM pgsub.subscription WHERE name = $1
+           ON CONFLICT (subscription, relid) DO UPDATE SET (needs_person, message, detail, hint, at)
+               = (excluded.needs_person, excluded.message, excluded.detail, excluded.hint, excluded.at)""",
+        name,
+        relid,
+        isinstance(error, Blocked),
+        *(text.encode(target.codec, "replace").decode(target.codec) for text in error.args[:3]),
+        time.monotonic() - began,
+    )
+
+
+def errors(target: Session, name: str) -> list[StoredError]:
+    query = "SELECT relid, needs_person, message, detail, hint, at FROM pgsub.error WHERE subscription = $1 ORDER BY 1"
+    return target.records(StoredError, query, name)
+
+
+class ConflictKind(StrEnum):
+    DUPLICATE_KEY = auto()
+    UPDATE_MISSING = auto()
+    DELETE_MISSING = auto()
+    REJECTED = auto()  # by the target, for any other reason
+
+
+class Resolution(StrEnum):
+    SOURCE = auto()
+    TARGET = auto()
+    SKIP = auto()
+
+
+@dataclass(frozen=True)
+class Conflict:
+    """One that a worker stands before."""
+
+    table_name: str
+    kind: str
+    key: str | None
+    xid: int
+    final_lsn: Lsn
+    resolution: str | None
+    blocks: int
+
+
+def blocking(target: Session, name: str) -> list[Conflict]:
+    return target.records(
+        Conflict,
+        """SELECT table_name, kind, key, xid, final_lsn, resolution, blocks FROM pgsub.conflict
+           WHERE subscription = $1 AND blocks IS NOT NULL ORDER BY blocks""",
+        name,
+    )
+
+
+def record_blocking(
+    target: Session, name: str, worker: int, label: str, kind: ConflictKind, key: str | None, begin: Begin
+) -> None:
+    """A retry that meets the same transaction again keeps what a person has decided about it meanwhile."""
+    target.run(
+        """INSERT INTO pgsub.conflict AS c (subscription, blocks, table_name, kind, key, xid, final_lsn)
+           VALUES ($1, $2, $3, $4, $5, $6, $7)
+           ON CONFLICT (subscription, blocks) WHERE blocks IS NOT NULL DO UPDATE
+           SET (table_name, kind, key, xid, final_lsn, resolution) = (excluded.table_name, excluded.kind, excluded.key,
+               excluded.xid, excluded.final_lsn, CASE WHEN c.final_lsn = excluded.final_lsn THEN c.resolution END)""",
+        *(name, worker, label, str(kind), key, begin.xid, begin.final_lsn),
+    )
+
+
+def decide(target: Session, name: str, conflict: Conflict, resolution: Resolution) -> None:
+    target.run(
+        "UPDATE pgsub.conflict SET resolution = $4 WHERE subscription = $1 AND blocks = $2 AND final_lsn = $3",
+        *(name, conflict.blocks, conflict.final_lsn, str(resolution)),
+    )
+
+
+def unblock(target: Session, name: str, workers: list[int]) -> None:
+    """Close the conflicts that these workers stood before. One that a policy has settled is recorded already."""
+    target.run(
+        """DELETE FROM pgsub.conflict c WHERE subscription = $1 AND blocks = ANY ($2::oid[]) AND EXISTS (
+               SELECT FROM pgsub.conflict WHERE subscription = $1 AND number > c.number AND final_lsn = c.final_lsn
+                 AND blocks IS NULL AND (table_name, kind) = (c.table_name, c.kind))""",
+        name,
+        workers,
+    )
+    target.run(
+        """UPDATE pgsub.conflict SET blocks = NULL, resolution = coalesce(resolution, 'mended')
+           WHERE subscription = $1 AND blocks = ANY ($2::oid[])""",
+        name,
+        workers,
+    )
+
+
+def conflict_counts(target: Session, name: str) -> dict[str, int]:
+    return dict(target.rows("SELECT kind, count(*) FROM pgsub.conflict WHERE subscription = $1 GROUP BY 1", name))

@@ -1,0 +1,1 @@
+"""The processes: a launcher, one apply worker, and tablesync workers."""

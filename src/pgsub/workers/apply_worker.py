@@ -1,0 +1,217 @@
+"""The apply worker: creates or resumes the subscription, applies the main slot, and directs the tablesync workers."""
+
+import logging
+import signal
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from pgsub import sync
+from pgsub.db import Endpoints, Reconnecting, Session, wire_encoding
+from pgsub.errors import Error, Refused, backoff, explain
+from pgsub.failpoints import Failpoint
+from pgsub.findings import raise_blockers
+from pgsub.protocol.lsn import FOREVER, Lsn
+from pgsub.setup import checks, creation, drift
+from pgsub.source import server
+from pgsub.sync import State
+from pgsub.target import layout, locks, requests, store, todos, troubles
+from pgsub.target.store import Subscription
+from pgsub.target.troubles import REQUESTS, SCHEMA, STREAM
+from pgsub.target.writer import Writer
+from pgsub.workers.channel import Channel, Connected, Ended, Letter
+from pgsub.workers.chores import Chore, create_late_objects, serve_requests
+from pgsub.workers.context import Context
+from pgsub.workers.monitors import Described, Monitors, Nudge
+from pgsub.workers.options import Options
+from pgsub.workers.syncs import Syncs
+
+log = logging.getLogger(__name__)
+
+
+def main(channel: Channel, endpoints: Endpoints, options: Options, token: str, known: Subscription | None) -> None:
+    """`known` is the subscription that an earlier apply worker of this run has worked on."""
+    try:
+        worker = _start(channel, endpoints, options, token, known)
+        if not worker or worker.run():
+            channel.send(Ended(None))
+    except Exception as error:
+        channel.send(Ended(explain(error)))
+
+
+def _start(
+    channel: Channel, endpoints: Endpoints, options: Options, token: str, known: Subscription | None
+) -> "ApplyWorker | None":
+    name, source = endpoints.name, Reconnecting(lambda: endpoints.source("control"))
+    source()
+    with endpoints.target("setup") as target:
+        raise_blockers(list(checks.versions(source(), target)))
+        raise_blockers(list(checks.same_database(source(), target)))
+        if options.endpos == "now":
+            options = replace(options, endpos=server.now(source()))
+        endpos = options.endpos if isinstance(options.endpos, Lsn) else None
+        if not known and (known := store.find(target, name)):
+            if known.dropping:
+                raise Refused(f"subscription {name} is half dropped", hint=f"Finish that: {known.command('drop')}")
+            creation.require_same(known, options.definition)
+            server.require_identity(source(), known.source)
+        channel.send(Connected(known, endpos))
+
+        writer = Writer(endpoints, f"apply {token}", wire_encoding(source().server_encoding, target.server_encoding))
+        subscription = _take_over(writer, target, name, known)
+        if known and (not subscription or subscription.id != known.id or subscription.dropping):
+            creation.remove_from_source(source(), known)  # in case a worker made a slot while `drop` was at work
+            log.info("subscription %s has been dropped", name)
+            return None
+        if subscription:
+            creation.require_same(subscription, options.definition)
+            with target.atomic():
+                layout.install(target)
+        else:
+            subscription = creation.create(endpoints, source(), target, options.definition, options.set_identity)
+        channel.send(Connected(subscription, endpos))
+        began = time.monotonic()
+        monitors = Monitors(channel, endpoints, options, subscription, writer.value("SELECT pg_backend_pid()"))
+        try:
+            server.require_identity(source(), subscription.source)
+            raise_blockers(list(checks.on_every_run(endpoints, source(), target)))
+            position = creation.complete(endpoints, source(), target, subscription, options.set_identity)
+        except Error as error:
+            with suppress(Error):
+                troubles.record_error(target, name, STREAM, error, began)
+            raise
+    return ApplyWorker(Context(channel, endpoints, options, subscription, writer, source, position), monitors)
+
+
+def _take_over(writer: Writer, target: Session, name: str, known: Subscription | None) -> Subscription | None:
+    """Wait for the runner's lock, and only then read the subscription. Gives up on one that is being dropped."""
+    since, told = time.monotonic(), False
+    while not locks.try_runner(writer, name):
+        locks.end_runner(writer, name, writer.value("SHOW application_name"))  # this run's own, whose process is dead
+        if known and (not (found := store.find(target, name)) or found.dropping):
+            return None
+        if not told and time.monotonic() - since > 0.5:
+            log.info("another runner has subscription %s: waiting as a standby, to take over when it ends", name)
+            told = True
+        time.sleep(0.25 if told else 0.02)
+    if told:
+        log.info("taking over subscription %s", name)
+    return store.find(target, name)
+
+
+class ApplyWorker:
+    def __init__(self, context: Context, monitors: Monitors) -> None:
+        self._context, self._monitors, self._engine = context, monitors, context.engine
+        self._syncs = syncs = Syncs(context)
+        self._requests = Chore(context, REQUESTS, lambda: serve_requests(context, syncs))
+        self._late_objects = Chore(context, SCHEMA, self._create_late_objects)
+        self._stopping = self._nudged = False
+        self._failures = 0
+        self._retry_at = self._attempt_began = time.monotonic()
+        monitors.activity = lambda: {
+            relid: facts for each in list(syncs.activity.values()) for relid, facts in each.items()
+        }
+
+    def run(self) -> bool:
+        """Returns True at the end position, and False when told to stop."""
+        context, wake = self._context, self._context.channel.wake
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_stopping", True))
+        log.info("applying from %s", self._engine.position)
+        while not self._stopping:
+            wake.clear()
+            self._read_inbox()
+            if self._syncs.handing_over:
+                self._syncs.cancel_overdue()
+                wake.wait(0.1)
+                continue
+            self._requests.run()
+            moved = self._step()
+            self._syncs.tend()
+            self._promote()
+            self._late_objects.run()
+            if self._at_end():
+                log.info("reached the end position, at %s", self._engine.position)
+                break
+            if not moved:
+                wake.wait(0.1)
+        self._engine.store(durable=True)
+        self._engine.stop()
+        context.writer.close()
+        return not self._stopping
+
+    def _read_inbox(self) -> None:
+        inbox = self._context.channel.inbox
+        while not inbox.empty():
+            match inbox.get():
+                case Letter(worker, message):
+                    self._syncs.receive(worker, message)
+                case Described(relids):
+                    self._context.reload([relid for relid in relids if relid not in self._syncs.busy])
+                case Nudge(retry):
+                    self._nudged = True
+                    self._requests.request(retry=retry)
+                    if retry:
+                        self._retry_at = 0.0
+                        self._syncs.look_again(retry=True)
+                        self._late_objects.request(retry=True)
+
+    @property
+    def _limit(self) -> Lsn:
+        endpos = self._context.options.endpos
+        return max(endpos, self._context.last_handover) if isinstance(endpos, Lsn) else FOREVER
+
+    def _step(self) -> bool:
+        """A failure of the stream leaves the tablesync workers running, and requests are still served."""
+        context, engine = self._context, self._engine
+        if self._failures and not engine.running:
+            if time.monotonic() < self._retry_at:
+                return False
+            self._attempt_began = time.monotonic()
+        try:
+            moved = engine.step(self._limit)
+        except Refused as error:
+            error = Refused(error.message, error.detail, error.hint or drift.start_again(context.subscription))
+            troubles.record_error(context.writer, context.name, STREAM, error, time.monotonic())
+            raise error from None
+        except Error as error:
+            context.report([STREAM], error, self._attempt_began)
+            self._failures += 1
+            self._retry_at = time.monotonic() + backoff(self._failures)
+            return False
+        if engine.sound:
+            if self._failures:
+                log.info("the stream goes on, at %s", engine.position)
+            self._failures = 0
+            context.errors.clear(context.writer, STREAM)
+        if self._nudged:
+            self._nudged = False
+            engine.store()
+        return moved
+
+    def _promote(self) -> None:
+        context, position = self._context, self._engine.position
+        due = [relid for relid, lsn in context.syncdone.items() if sync.becomes_ready(State.SYNCDONE, lsn, position)]
+        if due and (due := list(set(due) - self._syncs.busy)):  # so that its slot is gone when a table is ready
+            self._engine.store()
+            store.update_rels(context.writer, context.name, due, state=State.READY)
+            Failpoint.READY_STORED.reach()
+            context.reload(due)
+            self._late_objects.request()
+            for relid in due:
+                log.info("%s: ready", context.rels[relid].label)
+
+    def _create_late_objects(self) -> None:
+        try:
+            create_late_objects(self._context)
+        finally:
+            if todos.read(self._context.writer, self._context.name, todos.Stage.VALIDATE):
+                self._monitors.validate.set()
+
+    def _at_end(self) -> bool:
+        context = self._context
+        return (
+            self._engine.position >= self._limit
+            and all(rel.state is State.READY for rel in context.rels.values())
+            and not todos.outstanding(context.writer, context.name)
+            and not requests.pending(context.writer, context.name)
+        )

@@ -1,0 +1,107 @@
+"""What the apply worker does between batches: it serves requests, and creates what has waited for ready tables."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from pgsub.errors import LOCK_NOT_AVAILABLE, Error, backoff
+from pgsub.failpoints import Failpoint
+from pgsub.source import publication
+from pgsub.sync import State
+from pgsub.target import requests, store, todos, troubles
+from pgsub.target.requests import Kind, Request
+from pgsub.target.store import Rel
+from pgsub.target.todos import Stage
+from pgsub.workers.context import Context
+from pgsub.workers.syncs import Syncs
+
+log = logging.getLogger(__name__)
+
+
+class Chore:
+    """Something that is done when it is due, and tried again with back-off while it fails."""
+
+    def __init__(self, context: Context, key: int, work: Callable[[], None]) -> None:
+        self._context, self._key, self._work = context, key, work
+        self._failures = 0
+        self._due_at: float | None = 0.0
+
+    def request(self, *, retry: bool = False) -> None:
+        if retry or self._due_at is None:
+            self._due_at = 0.0
+
+    def run(self) -> None:
+        began = time.monotonic()
+        if self._due_at is None or began < self._due_at:
+            return
+        try:
+            self._work()
+        except Error as error:
+            self._failures += 1
+            if error.sqlstate != LOCK_NOT_AVAILABLE or self._failures > 5:
+                self._context.report([self._key], error, began)
+            self._due_at = time.monotonic() + backoff(self._failures)
+        else:
+            self._failures, self._due_at = 0, None
+            self._context.errors.clear(self._context.writer, self._key)
+
+
+def serve_requests(context: Context, syncs: Syncs) -> None:
+    for request in requests.pending(context.writer, context.name):
+        _serve(context, syncs, request)
+        Failpoint.REQUEST_SERVED.reach()
+
+
+def _serve(context: Context, syncs: Syncs, request: Request) -> None:
+    writer, name = context.writer, context.name
+    added = [Rel.load(fields) for fields in request.body.get("rels", ())]
+    relids = [rel.relid for rel in added] or [relid for relid in request.body["relids"] if relid in context.rels]
+    if request.kind is not Kind.ADD:
+        syncs.cancel(relids)
+    with writer.atomic(durable=True):
+        if request.kind is Kind.ADD:
+            store.insert_rels(writer, name, added)
+        else:
+            store.delete_for(writer, name, relids, "chunk", "error")
+            troubles.unblock(writer, name, relids)
+        if request.kind is Kind.RESYNC:
+            fresh = {"lsn": None, "slot": None, "replace": True, "copied_rows": 0, "copied_bytes": 0}
+            store.update_rels(writer, name, relids, state=State.INIT, **fresh)
+        if request.kind is Kind.REMOVE:
+            store.delete_for(writer, name, relids, "rel")
+        else:
+            requests.delete(writer, name, request.number)
+    for rel in added or map(context.rels.__getitem__, relids):
+        log.info(
+            "%s: %s", rel.label, {Kind.ADD: "added", Kind.REMOVE: "removed"}.get(request.kind, "to be copied again")
+        )
+    context.reload(relids)
+    syncs.look_again()
+
+    if request.kind is Kind.REMOVE:  # the request stays until the source has been told, so a crash cannot skip that
+        for relid in request.body["relids"] if context.subscription.own_publication else ():
+            source = context.source()
+            source.set(lock_timeout="200ms")  # the stream waits for this
+            publication.remove(source, context.subscription.slot, relid)
+        requests.delete(writer, name, request.number)
+
+
+def create_late_objects(context: Context) -> None:
+    """Tables that are ready stand at the same position here, so a foreign key among them holds."""
+    writer = context.writer
+    ready = {relid for relid, rel in context.rels.items() if rel.state is State.READY}
+    failure = None
+    for todo in todos.read(writer, context.name, Stage.LATE):
+        if ready.issuperset(todo.needs):
+            try:
+                with writer.atomic():
+                    writer.set(local=True, lock_timeout="200ms", enable_seqscan="on", check_function_bodies="off")
+                    todos.perform(writer, context.name, todo)
+            except Error as error:
+                if error.sqlstate == LOCK_NOT_AVAILABLE or writer.lost:
+                    raise
+                failure = failure or error
+            if todo.validation:
+                Failpoint.FOREIGN_KEY_ADDED.reach()
+    if failure:
+        raise failure

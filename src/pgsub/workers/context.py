@@ -1,0 +1,83 @@
+"""What the parts of the apply worker share."""
+
+import logging
+from collections.abc import Iterable
+
+from pgsub import sync
+from pgsub.apply.engine import Engine
+from pgsub.db import Endpoints, Reconnecting, Session
+from pgsub.errors import Error
+from pgsub.protocol.lsn import Lsn
+from pgsub.sync import State
+from pgsub.target import store, troubles
+from pgsub.target.store import Rel, Subscription
+from pgsub.target.writer import Writer
+from pgsub.workers.channel import Channel
+from pgsub.workers.options import Options
+
+log = logging.getLogger(__name__)
+
+
+class Errors:
+    """Stores errors where `status` finds them, and logs each once for as long as it stays the same."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._logged: dict[int, str] = {}
+
+    def record(self, target: Session, keys: Iterable[int], error: Error, began: float) -> None:
+        keys = list(keys)
+        if any(self._logged.get(key) != error.message for key in keys):
+            log.error("%s", error)
+        for key in keys:
+            self._logged[key] = error.message
+            troubles.record_error(target, self._name, key, error, began)
+
+    def clear(self, target: Session, key: int) -> None:
+        if self._logged.get(key) != "":
+            store.delete_for(target, self._name, [key], "error")
+            self._logged[key] = ""
+
+
+class Context:
+    """Only the apply worker's main thread uses this, and only between batches."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        endpoints: Endpoints,
+        options: Options,
+        subscription: Subscription,
+        writer: Writer,
+        source: Reconnecting,
+        position: Lsn,
+    ) -> None:
+        self.channel, self.endpoints, self.options, self.name = channel, endpoints, options, endpoints.name
+        self.subscription, self.writer, self.source = subscription, writer, source
+        self.engine = Engine(endpoints, subscription, writer, options.policy, subscription.slot, position, channel.wake)
+        self.errors = Errors(self.name)
+        self.rels: dict[int, Rel] = {}
+        self.syncdone: dict[int, Lsn] = {}  # S of each table that is handed over and not yet ready
+        self.last_handover = Lsn(0)
+        self.reload(None)
+
+    def reload(self, relids: list[int] | None) -> None:
+        """Read some tables' rows again, or all. This is the only way in which a table's owner changes."""
+        found = store.read_rels(self.writer, self.name, relids)
+        stale = set(self.rels if relids is None else relids)
+        self.rels = {relid: rel for relid, rel in self.rels.items() if relid not in stale} | found
+        since = {relid: rel.lsn for relid, rel in self.rels.items() if sync.handed_over(rel.state) and rel.lsn}
+        self.syncdone = {relid: lsn for relid, lsn in since.items() if self.rels[relid].state is State.SYNCDONE}
+        self.last_handover = max(since.values(), default=Lsn(0))
+        self.engine.own(self.rels, since)
+
+    def report(self, keys: Iterable[int], error: Error, began: float) -> None:
+        """Go on after an error, unless the run is to end at the first, or the target is gone."""
+        if self.writer.lost:
+            raise error
+        self.writer.rollback()
+        if not self.options.loop:
+            for key in keys:
+                troubles.record_error(self.writer, self.name, key, error, began)
+            raise error
+        self.errors.record(self.writer, keys, error, began)

@@ -1,0 +1,147 @@
+"""The process that `pgsub run` is. Like the postmaster, it forks every worker and does no other work.
+
+It has no connection and no thread, which makes it safe to fork from, with every module loaded already.
+"""
+
+import gc
+import logging
+import multiprocessing
+import secrets
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+
+from setproctitle import setproctitle
+
+from pgsub.control.status import Status
+from pgsub.db import Endpoints
+from pgsub.errors import Error, Refused, Transient, backoff
+from pgsub.target.store import Subscription
+from pgsub.workers import apply_worker, tablesync
+from pgsub.workers.channel import APPLY, Channel, Connected, Ended, Exited, Kill, Launch, Letter
+from pgsub.workers.options import Options
+
+log = logging.getLogger(__name__)
+
+_GRACE_SECONDS = 2.0
+
+
+@dataclass
+class _Child:
+    process: BaseProcess
+    connection: Connection
+
+
+class Launcher:
+    def __init__(self, endpoints: Endpoints, options: Options, show: Callable[[Status], None] | None) -> None:
+        self._endpoints, self._options, self._show = endpoints, replace(options, reports=bool(show)), show
+        self._children: dict[int, _Child] = {}
+        self._token = secrets.token_hex(4)  # by which an apply worker knows its predecessor's connection
+        self._connected = False
+        self._subscription: Subscription | None = None
+        self._ended: Ended | None = None
+
+    def run(self, stop: threading.Event) -> None:
+        """Returns when told to stop, or when the run is over. Raises the error that ends it."""
+        failures = 0
+        try:
+            while not stop.is_set():
+                began = time.monotonic()
+                error = self._supervise(stop)
+                if error is None or stop.is_set():
+                    return
+                if isinstance(error, Refused) or not self._options.loop or (self._ended and not self._connected):
+                    raise error
+                failures = 1 if time.monotonic() - began > 10 else failures + 1
+                log.error("%s", error)
+                stop.wait(backoff(failures))
+        finally:
+            self._end_all()
+
+    def _supervise(self, stop: threading.Event) -> Error | None:
+        """One life of the apply worker."""
+        self._ended = None
+        self._fork(APPLY, apply_worker.main, self._options, self._token, self._subscription)
+        apply = self._children[APPLY].process
+        while APPLY in self._children and not stop.is_set():
+            self._receive(0.1)
+        self._end_all()
+        if self._ended:
+            return self._ended.error
+        return Transient(f"the apply worker {tablesync.how_it_ended(apply.exitcode)}")
+
+    def _receive(self, seconds: float) -> None:
+        numbers = {child.connection: number for number, child in self._children.items()}
+        for connection in wait(list(numbers), seconds):
+            assert isinstance(connection, Connection)
+            try:
+                message = connection.recv()
+            except (EOFError, OSError):
+                child = self._children.pop(numbers[connection])
+                child.process.join()
+                connection.close()
+                self._send(APPLY, Letter(numbers[connection], Exited(child.process.exitcode)))
+            else:
+                self._handle(numbers[connection], message)
+
+    def _handle(self, sender: int, message: object) -> None:
+        match message:
+            case logging.LogRecord(name=name):
+                logging.getLogger(name).handle(message)
+            case Letter(worker, content):
+                self._send(worker, Letter(sender, content))
+            case Launch(worker):
+                self._fork(worker, tablesync.main, self._options, message)
+            case Kill(worker) if worker in self._children:
+                self._children[worker].process.kill()
+            case Connected(subscription, endpos):
+                self._connected, self._subscription = True, subscription
+                self._options = replace(self._options, endpos=endpos)
+            case Ended():
+                self._ended = message
+            case Status() if self._show:
+                self._show(message)
+
+    def _send(self, worker: int, message: object) -> None:
+        if worker in self._children:
+            with suppress(OSError):  # its death is noticed on reading
+                self._children[worker].connection.send(message)
+
+    def _fork(self, number: int, main: Callable[..., None], *args: object) -> None:
+        ours, theirs = multiprocessing.Pipe()
+
+        def start() -> None:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            setproctitle(f"pgsub: {self._endpoints.name} {'sync' if number else 'apply'}")
+            for connection in (ours, *(child.connection for child in self._children.values())):
+                connection.close()  # or a sibling would not notice the launcher's death
+            gc.freeze()
+            sys.setswitchinterval(0.001)
+            channel, logger = Channel(theirs), logging.getLogger("pgsub")
+            logger.handlers, logger.propagate = [channel], False
+            main(channel, self._endpoints, *args)
+
+        process = multiprocessing.get_context("fork").Process(target=start)
+        process.start()
+        theirs.close()
+        self._children[number] = _Child(process, ours)
+
+    def _end_all(self) -> None:
+        """The apply worker gets a moment to confirm its position."""
+        deadline = time.monotonic() + _GRACE_SECONDS
+        if APPLY in self._children:
+            self._children[APPLY].process.terminate()
+        while APPLY in self._children and time.monotonic() < deadline:
+            self._receive(0.05)
+        while self._children:
+            _, child = self._children.popitem()
+            child.process.kill()
+            child.process.join()
+            child.connection.close()

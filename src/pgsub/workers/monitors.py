@@ -1,0 +1,167 @@
+"""The apply worker's threads beside the stream. Each has connections of its own, so none delays a batch."""
+
+import json
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from psycopg import sql
+
+from pgsub.control import status
+from pgsub.db import Endpoints, Reconnecting
+from pgsub.errors import Blocked, Error, Refused, Transient, explain
+from pgsub.setup import checks, drift, membership
+from pgsub.source import server
+from pgsub.target import locks, requests, store, todos
+from pgsub.target.store import Subscription
+from pgsub.target.todos import Stage
+from pgsub.target.troubles import CATALOG, VALIDATION
+from pgsub.workers.channel import Channel, Ended
+from pgsub.workers.context import Errors
+from pgsub.workers.options import Options
+
+log = logging.getLogger(__name__)
+
+INSPECT_SECONDS = 3.0
+STALL_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Nudge:
+    retry: bool
+
+
+@dataclass(frozen=True)
+class Described:
+    """The stored descriptions of these tables have changed."""
+
+    relids: list[int]
+
+
+class Monitors:
+    def __init__(
+        self, channel: Channel, endpoints: Endpoints, options: Options, subscription: Subscription, backend: int
+    ) -> None:
+        """`backend` is the pid that holds the runner's lock."""
+        self._channel, self._endpoints, self._options = channel, endpoints, options
+        self._subscription, self._name, self._backend = subscription, subscription.name, backend
+        self._errors = Errors(self._name)
+        self._beat = time.monotonic()
+        self._inspect, self.validate = threading.Event(), threading.Event()
+        self.activity: Callable[[], object] = dict
+        self._target = endpoints.target("monitor")
+        self._target.set(synchronous_commit="off")
+        self._target.run(sql.SQL("LISTEN {}").format(sql.Identifier(requests.channel(self._name))))
+        self._heartbeat()
+        for work in (self._listen, self._watch, self._keep_inspecting, self._keep_validating):
+            threading.Thread(target=self._guarded, args=[work], name=work.__name__, daemon=True).start()
+
+    def _guarded(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:
+            self._die(explain(error))
+
+    def _die(self, error: Error) -> NoReturn:
+        """Not through the main thread, which may be waiting for something that will never come."""
+        self._channel.send(Ended(error))
+        os._exit(1)
+
+    def _heartbeat(self) -> None:
+        if locks.runner(self._target, self._name) != self._backend:
+            raise Transient("the apply worker's connection to the target has been ended")
+        self._target.run(
+            """INSERT INTO pgsub.runner VALUES ($1, $2, $3, now(), $4) ON CONFLICT (subscription) DO UPDATE
+               SET (host, pid, heartbeat, activity) = (excluded.host, excluded.pid, now(), excluded.activity)""",
+            *(self._name, socket.gethostname(), os.getppid(), json.dumps(self.activity())),
+        )
+        self._beat = time.monotonic()
+
+    def _listen(self) -> None:
+        source, interval = Reconnecting(lambda: self._endpoints.source("monitor")), 0.3 if self._options.reports else 1
+        while True:
+            with self._target.errors():
+                seconds = max(0.001, self._beat + interval - time.monotonic())
+                payloads = [notice.payload for notice in self._target.conn.notifies(timeout=seconds, stop_after=1)]
+            if payloads:
+                self._channel.post(Nudge(requests.RETRY in payloads))
+            if requests.RETRY in payloads:
+                self._inspect.set()
+                self.validate.set()
+            if time.monotonic() - self._beat >= interval:
+                self._heartbeat()
+                if self._options.reports:
+                    self._channel.send(status.read(source, self._target, self._subscription, compare=False))
+
+    def _watch(self) -> None:
+        """A connection through a stalled proxy never fails by itself."""
+        while time.monotonic() - self._beat < STALL_SECONDS:
+            time.sleep(1)
+        raise Transient(f"the target has not answered for {STALL_SECONDS:.0f} s")
+
+    def _keep_inspecting(self) -> None:
+        source = Reconnecting(lambda: self._endpoints.source("monitor"))
+        target = Reconnecting(lambda: self._endpoints.target("monitor"))
+        pause, known = INSPECT_SECONDS, set[str]()
+        while True:
+            self._inspect.wait(pause)
+            self._inspect.clear()
+            began = time.monotonic()
+            try:
+                if blockers := list(checks.synchronous_standby(self._endpoints, source())):
+                    self._die(Refused(blockers[0].message, hint=blockers[0].fix))
+                known = self._compare(source, target, known)
+                self._errors.clear(target(), CATALOG)
+            except Transient as error:
+                log.debug("cannot compare the catalogs: %s", error.message)
+            except Blocked as error:
+                self._record(target, CATALOG, error, began)
+            pause = max(INSPECT_SECONDS, 20 * (time.monotonic() - began))  # a twentieth of the time at most
+
+    def _compare(self, source: Reconnecting, target: Reconnecting, known: set[str]) -> set[str]:
+        """Returns the drift that has been logged."""
+        subscription = store.require(target(), self._name)
+        server.require_identity(source(), subscription.source)
+        found = drift.compare(source(), target(), subscription)
+        for finding in found.drift:
+            if finding.message not in known:
+                log.warning("%s", finding)
+        if found.accepted:
+            store.store_descriptions(target(), self._name, found.accepted)
+            self._channel.post(Described([rel.relid for rel in found.accepted]))
+        if found.new_partitions:
+            tables, set_identity = found.new_partitions, self._options.set_identity
+            try:
+                membership.add(self._endpoints, source(), target(), subscription, found.selected, tables, set_identity)
+            except Blocked as error:
+                raise error.within("cannot add a new partition") from None
+        return {finding.message for finding in found.drift}
+
+    def _keep_validating(self) -> None:
+        """Validation reads both tables whole, under a lock that lets the stream go on."""
+        target = Reconnecting(lambda: self._endpoints.target("validate"))
+        pause = None
+        while True:
+            self.validate.wait(pause)
+            self.validate.clear()
+            began, pause = time.monotonic(), None
+            try:
+                for todo in todos.read(target(), self._name, Stage.VALIDATE):
+                    with target().atomic():
+                        todos.perform(target(), self._name, todo)
+                self._errors.clear(target(), VALIDATION)
+            except Error as error:
+                pause = max(5.0, 10 * (time.monotonic() - began))
+                self._record(target, VALIDATION, error, began)
+            target.close()
+            self._channel.wake.set()
+
+    def _record(self, target: Reconnecting, key: int, error: Error, began: float) -> None:
+        self._errors.record(target(), [key], error, began)
+        if not self._options.loop:
+            self._die(error)

@@ -1,0 +1,21 @@
+"""What may differ from one run to the next."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pgsub.apply.policy import Policy
+from pgsub.protocol.lsn import Lsn
+from pgsub.source.selection import Definition
+
+DEFAULT_JOBS = 4
+
+
+@dataclass(frozen=True)
+class Options:
+    definition: Definition = field(default_factory=Definition)
+    policy: Policy = field(default_factory=Policy)
+    jobs: int = DEFAULT_JOBS
+    loop: bool = True
+    set_identity: bool = False
+    endpos: Lsn | Literal["now"] | None = None
+    reports: bool = False  # whether the launcher is to be sent the status, to show it

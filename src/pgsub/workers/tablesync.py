@@ -1,0 +1,223 @@
+"""A tablesync worker: copies its tables, builds their indexes, catches up, and hands them over.
+
+It usually has one table. Many small ones share a worker and its slot, and each keeps its own state and fails alone.
+"""
+
+import logging
+import queue
+import signal
+import threading
+import time
+from contextlib import suppress
+from functools import partial
+
+from setproctitle import setproctitle
+
+from pgsub.apply.engine import Engine
+from pgsub.copy import indexes
+from pgsub.copy.tables import Copier, Progress
+from pgsub.db import Endpoints, Reconnecting
+from pgsub.errors import Blocked, Error, Refused, explain
+from pgsub.failpoints import Failpoint
+from pgsub.protocol.lsn import FOREVER, Lsn
+from pgsub.setup import creation
+from pgsub.source import publication, server, slots
+from pgsub.sync import State
+from pgsub.target import locks, store, todos, troubles
+from pgsub.target.store import Rel
+from pgsub.target.todos import Stage
+from pgsub.target.writer import Writer
+from pgsub.workers.channel import APPLY, Activity, Catchup, Channel, Failed, Launch, Letter, Share, SyncDone, SyncWait
+from pgsub.workers.options import Options
+
+log = logging.getLogger(__name__)
+
+CLOSE_SECONDS = 0.5  # apply waits during CATCHUP, so it is asked only once the backlog takes less than this
+
+
+def how_it_ended(code: int | None) -> str:
+    return f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with code {code}"
+
+
+def main(channel: Channel, endpoints: Endpoints, options: Options, launch: Launch) -> None:
+    worker = Tablesync(channel, endpoints, options, launch)
+    try:
+        worker.run()
+    except Exception as error:
+        worker.fail_all(explain(error))
+
+
+class Tablesync:
+    def __init__(self, channel: Channel, endpoints: Endpoints, options: Options, launch: Launch) -> None:
+        self._channel, self._endpoints, self._options, self._launch = channel, endpoints, options, launch
+        self._subscription, self._name, self._slot = launch.subscription, endpoints.name, launch.slot
+        self._source = Reconnecting(lambda: endpoints.source("tablesync"))
+        self._relids = list(launch.relids)  # those that have not failed
+        self._doing = "starting"
+        self._copying: tuple[int, Progress, float] | None = None
+        self._offers: queue.SimpleQueue[Lsn] = queue.SimpleQueue()
+        self.jobs = launch.jobs
+
+    def run(self) -> None:
+        threading.Thread(target=self._correspond, name="letters", daemon=True).start()
+        self._writer = writer = Writer(self._endpoints, "sync", self._launch.encoding)
+        locks.take_tables(writer, self._subscription.id, self._relids)
+        rels = self._read(State.INIT, State.DATASYNC, State.FINISHEDCOPY)
+        self._relids = [rel.relid for rel in rels]
+        if not rels:
+            return
+        self._title(rels[0])
+        if len(rels) > 1:
+            writer.set(lock_timeout="1s")  # a table that has to wait gets a worker of its own
+        if uncopied := [rel for rel in rels if rel.state is not State.FINISHEDCOPY]:
+            self._publish(uncopied)
+            if uncopied := [rel for rel in uncopied if rel.relid in self._relids]:
+                self._doing = "creating its slot"
+                Copier(self._endpoints, self._subscription, writer, self._slot, self).run(uncopied)
+        self._build_indexes({rel.relid for rel in uncopied})
+        if rels := self._read(State.FINISHEDCOPY):
+            self._catch_up(rels)
+
+    def _read(self, *states: State) -> list[Rel]:
+        return [rel for rel in store.read_rels(self._writer, self._name, self._relids).values() if rel.state in states]
+
+    def _title(self, rel: Rel) -> None:
+        setproctitle(f"pgsub: {self._name} sync {rel.label}")
+
+    def copying(self, rel: Rel) -> Progress:
+        self._title(rel)
+        self._doing, self._copying = "copying", (rel.relid, Progress(), time.monotonic())
+        return self._copying[1]
+
+    def failed(self, rel: Rel, error: Error) -> None:
+        if self._writer.lost:
+            raise error
+        self._writer.rollback()
+        self._relids.remove(rel.relid)
+        self._channel.send(Letter(APPLY, Failed([rel.relid], error)))
+
+    def fail_all(self, error: Error) -> None:
+        self._channel.send(Letter(APPLY, Failed(self._relids, error)))
+
+    def _correspond(self) -> None:
+        reported = time.monotonic()
+        while True:
+            with suppress(queue.Empty):
+                match self._channel.inbox.get(timeout=0.25):
+                    case Letter(message=Catchup(position)):
+                        self._offers.put(position)
+                    case Letter(message=Share(jobs)):
+                        self.jobs = jobs
+            if time.monotonic() - reported >= 0.25:
+                reported = time.monotonic()
+                self._channel.send(Letter(APPLY, Activity(self._activity())))
+
+    def _activity(self) -> dict[int, dict[str, object]]:
+        tables: dict[int, dict[str, object]] = {relid: {"doing": self._doing, "rows": 0} for relid in self._relids[:]}
+        if self._copying and self._copying[0] in tables:
+            relid, progress, began = self._copying
+            gained = progress.done - progress.kept
+            left = round((time.monotonic() - began) * max(0, 1 - progress.done) / gained, 1) if gained > 0 else None
+            tables[relid] |= {
+                "rows": progress.rows,
+                "bytes": progress.bytes,
+                "done": progress.done,
+                "seconds_left": left,
+            }
+        return tables
+
+    def _publish(self, rels: list[Rel]) -> None:
+        """Before the slot is created, which then waits for any transaction that began without the table published."""
+        if not (own := self._subscription.own_publication):
+            return
+        source = self._source()
+        server.require_identity(source, self._subscription.source)
+        published = publication.members(source, own)
+        for rel in (rel for rel in rels if rel.relid not in published):
+            self._doing = "waiting for its lock on the source"
+            try:
+                if table := self._subscription.published(source, [rel.relid]).get(rel.relid):
+                    publish = partial(creation.publish, source, own, table, self._options.set_identity, streaming=True)
+                    publish() if len(rels) > 1 else creation.patiently(table, publish)
+            except Error as error:
+                self.failed(rel, error)
+
+    def _build_indexes(self, copied: set[int]) -> None:
+        self._doing = "building indexes"
+        pending = todos.read(self._writer, self._name, Stage.TABLE, needing=self._relids)
+        for rel in self._read(State.FINISHEDCOPY):
+
+            def another(relid: int = rel.relid) -> Writer:
+                writer = Writer(self._endpoints, "sync", self._launch.encoding)
+                locks.join_table(writer, self._subscription.id, relid)
+                return writer
+
+            own = [todo for todo in pending if rel.relid in todo.needs]
+            try:
+                if own or rel.relid in copied:
+                    indexes.build(self._writer, self._name, rel, own, another, lambda: self.jobs)
+            except Error as error:
+                self.failed(rel, error.within(rel.label))
+
+    def _catch_up(self, rels: list[Rel]) -> None:
+        writer, name, relids = self._writer, self._name, [rel.relid for rel in rels]
+        since = {rel.relid: rel.lsn for rel in rels if rel.lsn is not None}
+        arrived = threading.Event()
+        engine = Engine(
+            self._endpoints, self._subscription, writer, self._options.policy, self._slot, min(since.values()), arrived
+        )
+        engine.own({rel.relid: rel for rel in rels}, since)
+        others = "SELECT lsn FROM pgsub.rel WHERE subscription = $1 AND slot = $2 AND relid <> ALL ($3::oid[])"
+        engine.floor = min(
+            filter(None, writer.column(others + " AND state = 'f'", name, self._slot, relids)), default=FOREVER
+        )
+        cleared = False
+
+        def advance(goal: Lsn) -> None:
+            nonlocal cleared
+            while engine.position < goal:
+                arrived.clear()
+                if not engine.step(goal):
+                    arrived.wait(0.2)
+                if engine.sound and not cleared:
+                    store.delete_for(writer, name, relids, "error")
+                    cleared = True
+
+        try:
+            self._doing = "catching up"
+            engine.start()
+            while True:
+                began = time.monotonic()
+                advance(max(server.position(self._source()), *since.values()))
+                if time.monotonic() - began < CLOSE_SECONDS:
+                    break
+            store.update_rels(writer, name, relids, handover=State.SYNCWAIT)
+            Failpoint.SYNCWAIT.reach()
+            self._doing = "handing over"
+            self._channel.send(Letter(APPLY, SyncWait(engine.position)))
+            offered = self._offers.get()
+            store.update_rels(writer, name, relids, handover=State.CATCHUP)
+            Failpoint.CATCHUP.reach()
+            advance(offered)
+        except Error as error:
+            engine.stop()
+            if engine.culprit:
+                self.failed(engine.culprit, error)
+                return
+            if isinstance(error, Refused):  # for this table, not for the run
+                resync = self._subscription.command(f"resync {' '.join(rel.argument for rel in rels)}")
+                raise Blocked(error.message, error.detail, error.hint or f"Copy it again: {resync}") from None
+            raise
+
+        # The slot is dropped only once S is on the disk. A crash between the two leaves it for the apply worker.
+        with writer.atomic(durable=True):
+            store.update_rels(writer, name, relids, state=State.SYNCDONE, handover=None, lsn=engine.position, slot=None)
+            store.delete_for(writer, name, relids, "error")
+            troubles.unblock(writer, name, relids)
+        Failpoint.SYNCDONE_STORED.reach()
+        self._relids = []
+        self._channel.send(Letter(APPLY, SyncDone()))
+        engine.stop()
+        if engine.floor == FOREVER:
+            slots.drop(self._source(), self._slot)
+        Failpoint.SYNC_SLOT_DROPPED.reach()
