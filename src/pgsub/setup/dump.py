@@ -18,7 +18,7 @@ PROGRAMS = ("pg_dump", "pg_restore")
 
 _HEADER = re.compile(
     r"^--\n-- TOC entry (\d+) \(class (\d+) OID (\d+)\)\n(?:-- Dependencies:([ \d]*)\n)?"
-    r"-- Name: (.*); Type: ([A-Z ]+); Schema: (.*); Owner: (.*)\n--\n",
+    r"-- Name: (.*); Type: ([A-Z ]+); Schema: (.*); Owner: (.*)\n(?:-- Data Pos: .*\n)?--\n",
     re.MULTILINE,
 )
 _FOOTER = "\n-- Completed on "
@@ -58,6 +58,8 @@ def read(endpoints: Endpoints, source: Session, leaving_out: Sequence[SourceTabl
     parameters = {**info.get_parameters(), "host": info.host, "port": str(info.port), "application_name": application}
     for name in ("service", "hostaddr", "client_encoding"):
         parameters.pop(name, None)
+    if parameters.get("sslcertmode") == "allow":  # the default, which an older libpq does not know by name
+        del parameters["sslcertmode"]
     with tempfile.TemporaryFile() as service, giving_way(lambda: endpoints.source("guard"), application):
         service.write("".join(["[source]\n", *(f"{name}={value}\n" for name, value in parameters.items())]).encode())
         service.seek(0)

@@ -43,7 +43,7 @@ class Planner:
     def _choose(self) -> list[Entry]:
         wish, chosen = self._wish, set()
         table_of, gone = self._table_of(), self._dependents(wish.left_out)
-        inherited = self._inherited_from_existing()
+        inherited, extensions = self._inherited_from_existing(), self._extensions_used()
 
         def require(entry: Entry) -> None:
             if entry.id not in chosen and not self._exists(entry) and entry.address not in inherited:
@@ -54,7 +54,7 @@ class Planner:
 
         for entry in self._entries.values():
             table = entry.address[1] if entry.type in _TABLES else table_of.get(entry.address)
-            if entry.type in _TABLES and table in wish.create:
+            if (entry.type in _TABLES and table in wish.create) or entry.address in extensions:
                 require(entry)
             elif not entry.address[1] or entry.address in gone or entry.type == "ROW SECURITY":
                 continue
@@ -92,6 +92,20 @@ class Planner:
                    JOIN edges e ON (fromclass, fromid) = (g.classid, g.objid))
                TABLE gone""",
             list(tables),
+        )
+        return {(catalog, oid) for catalog, oid in rows}
+
+    def _extensions_used(self) -> set[Address]:
+        """The archive does not say that a constraint needs an extension's operator class."""
+        rows = self._source.rows(
+            """WITH RECURSIVE parts (classid, objid) AS (
+                   SELECT 'pg_class'::regclass::oid, unnest($1::oid[])
+                   UNION SELECT d.classid, d.objid FROM parts p
+                   JOIN pg_depend d ON (refclassid, refobjid) = (p.classid, p.objid) AND deptype IN ('a', 'i'))
+               SELECT DISTINCT member.refclassid, member.refobjid FROM parts JOIN pg_depend used USING (classid, objid)
+               JOIN pg_depend member ON (member.classid, member.objid) = (used.refclassid, used.refobjid)
+               WHERE member.deptype = 'e'""",
+            list(self._wish.create),
         )
         return {(catalog, oid) for catalog, oid in rows}
 

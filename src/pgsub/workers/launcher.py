@@ -56,13 +56,18 @@ class Launcher:
                 error = self._supervise(stop)
                 if error is None or stop.is_set():
                     return
-                if isinstance(error, Refused) or not self._options.loop or (self._ended and not self._connected):
+                if self._is_final(error):
                     raise error
                 failures = 1 if time.monotonic() - began > 10 else failures + 1
                 log.error("%s", error)
                 stop.wait(backoff(failures))
         finally:
             self._end_all()
+
+    def _is_final(self, error: Error) -> bool:
+        if isinstance(error, Transient):
+            return not self._options.loop or bool(self._ended and not self._connected)
+        return not self._options.loop or isinstance(error, Refused) or not self._subscription
 
     def _supervise(self, stop: threading.Event) -> Error | None:
         """One life of the apply worker."""

@@ -1,0 +1,230 @@
+"""A source and a target database, and pgsub between them as real processes."""
+
+import json
+import os
+import signal
+import subprocess
+import threading
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psycopg
+
+import pgsub
+from pgsub.sandbox import processes
+from pgsub.sandbox.server import digests
+
+DATASETS = Path(__file__).parents[2] / "shared" / "datasets"
+SETTINGS = {
+    "max_prepared_transactions": 10,
+    "logical_decoding_work_mem": "1MB",
+    "max_replication_slots": 20,
+    "max_wal_senders": 20,
+    "bgwriter_delay": "10s",  # it logs running transactions, which would move positions that tests pin
+    "autovacuum": "off",
+}
+
+
+def until(condition, what="the condition", seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.01)
+    return found
+
+
+class Db:
+    def __init__(self, server, name, options=""):
+        self.server, self.name, self.user = server, name, "postgres"
+        with server.connect() as conn:
+            conn.execute(f"CREATE DATABASE {name} {options}")
+            self.major = conn.info.server_version // 10000
+
+    @property
+    def conninfo(self):
+        return self.server.conninfo(self.name, self.user)
+
+    def connect(self, user="postgres"):
+        return self.server.connect(self.name, user)
+
+    def sql(self, *statements, user="postgres"):
+        """Each argument is one transaction."""
+        with self.connect(user) as conn:
+            for statement in statements:
+                conn.execute(statement)
+
+    def psql(self, script, user="postgres"):
+        command = [self.server.bin / "psql", "-XqAt", "-v", "ON_ERROR_STOP=1", self.server.conninfo(self.name, user)]
+        environment = {**os.environ, "PGCLIENTENCODING": "UTF8"}
+        done = subprocess.run(command, input=script, text=True, capture_output=True, env=environment)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def rows(self, query, *params):
+        with self.connect() as conn:
+            return conn.execute(query, params or None).fetchall()
+
+    def column(self, query, *params):
+        return [row[0] for row in self.rows(query, *params)]
+
+    def value(self, query, *params):
+        return self.rows(query, *params)[0][0]
+
+    def digests(self):
+        with self.connect() as conn:
+            return digests(conn)
+
+    def schema(self, folder):
+        command = [folder / "pg_dump", "-s", "-N", "pgsub", "--no-publications", "--restrict-key=x", self.conninfo]
+        lines = subprocess.run(command, text=True, capture_output=True, check=True).stdout.splitlines()
+        return [line for line in lines if line and not line.startswith("--")]
+
+    @contextmanager
+    def holding(self, statement):
+        """An open transaction, which commits at the end."""
+        with self.connect() as conn, conn.transaction():
+            conn.execute(statement)
+            yield conn
+
+    @contextmanager
+    def writing(self, *statements, pause=0.002):
+        """An application that keeps running these statements. It must meet no error. Yields its latencies."""
+        stop, latencies, errors = threading.Event(), [], []
+
+        def write():
+            try:
+                with self.connect() as conn:
+                    while not stop.wait(pause):
+                        for statement in statements:
+                            began = time.monotonic()
+                            conn.execute(statement)
+                            latencies.append(time.monotonic() - began)
+            except psycopg.Error as error:
+                errors.append(error)
+
+        thread = threading.Thread(target=write)
+        thread.start()
+        try:
+            yield latencies
+        finally:
+            stop.set()
+            thread.join()
+        assert not errors
+
+
+class Lab:
+    def __init__(self, source, target, folder):
+        self.source, self.target, self.folder = source, target, folder
+        self.env = {"PGSUB_FAILPOINTS": str(folder)}
+        self.runners = []
+
+    @property
+    def api(self):
+        return pgsub.Subscriber(self.source.conninfo, self.target.conninfo)
+
+    def both(self, *statements):
+        self.source.sql(*statements)
+        self.target.sql(*statements)
+
+    def environment(self):
+        return processes.environment(self.source.conninfo, self.target.conninfo) | self.env
+
+    def cli(self, *args, code=0):
+        done = subprocess.run(
+            processes.command(*args),
+            env=self.environment(),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=90,
+        )
+        assert done.returncode == code, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr
+        return done
+
+    def json(self, *args, code=0):
+        return json.loads(self.cli(*args, "--json", code=code).stdout)
+
+    def run(self, *flags):
+        with (self.folder / "log").open("ab") as log:
+            runner = subprocess.Popen(
+                processes.command("run", *flags), env=self.environment(), stderr=log, start_new_session=True
+            )
+        self.runners.append(runner)
+        return runner
+
+    def start(self, *flags):
+        runner = self.run(*flags)
+        self.wait()
+        return runner
+
+    def stop(self, how=signal.SIGTERM):
+        """Returns the last runner's exit code."""
+        for runner in self.runners:
+            with suppress(ProcessLookupError):
+                os.killpg(runner.pid, how)
+        codes = [runner.wait(15) for runner in self.runners]
+        self.runners.clear()
+        return codes[-1] if codes else None
+
+    @property
+    def log(self):
+        path = self.folder / "log"
+        return path.read_text(errors="replace") if path.exists() else ""
+
+    def workers(self):
+        return {title: pid for pid, title in processes.workers(self.runners[-1].pid).items()}
+
+    def wait(self, seconds=30):
+        return self.api.wait(seconds)
+
+    def blocked(self):
+        """The error with which `wait` gives up."""
+        try:
+            self.wait()
+        except pgsub.Blocked as error:
+            return error
+        raise AssertionError("nothing is blocked")
+
+    def problems(self):
+        return " ".join(f"{p.message} {p.detail} {p.hint}" for p in self.api.status().problems)
+
+    def assert_equal(self):
+        self.wait()
+        expected, found = self.source.digests(), self.target.digests()
+        assert {table: found.get(table) for table in expected} == expected
+
+    def states(self):
+        try:
+            return dict(self.target.rows("SELECT table_name, state FROM pgsub.subscription_rel"))
+        except psycopg.errors.UndefinedTable:
+            return {}
+
+    def reaches(self, table, state):
+        until(lambda: self.states().get(f"public.{table}") == state, f"{table} to reach {state}")
+
+    def slots(self):
+        return self.source.column("SELECT slot_name FROM pg_replication_slots WHERE database = current_database()")
+
+    def arm(self, point, action):
+        (self.folder / f"{point}.hit").unlink(missing_ok=True)
+        (self.folder / "arming").write_text(action)
+        (self.folder / "arming").rename(self.folder / point)
+
+    def hit(self, point):
+        until((self.folder / f"{point}.hit").exists, f"the failpoint {point}")
+
+    def release(self, point):
+        (self.folder / point).unlink()
+
+    def close(self):
+        self.stop(signal.SIGKILL)
+        for db in (self.source, self.target):
+            with suppress(psycopg.OperationalError), db.server.connect() as conn:
+                mine = "FROM pg_replication_slots WHERE database = %s"
+                while conn.execute(f"SELECT pg_terminate_backend(active_pid) {mine} AND active", [db.name]).fetchall():
+                    time.sleep(0.01)
+                conn.execute(f"SELECT pg_drop_replication_slot(slot_name) {mine}", [db.name])
+                with suppress(psycopg.errors.ObjectInUse):
+                    conn.execute(f"DROP DATABASE IF EXISTS {db.name} WITH (FORCE)")

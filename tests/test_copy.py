@@ -1,0 +1,131 @@
+"""Large tables: chunks, resuming, and giving way."""
+
+import signal
+import threading
+
+import psycopg
+import pytest
+from lab import until
+
+# About four chunks. `note` is stored out of line for some rows, so that updates leave it out.
+BIG = """CREATE TABLE big (id int {key}, code int, pad text, note text) WITH (fillfactor = 10);
+         ALTER TABLE big ALTER note SET STORAGE EXTERNAL;
+         INSERT INTO big SELECT g, g, repeat('x', 300), CASE WHEN g % 50 = 0 THEN repeat('n', 3000) END
+         FROM generate_series(1, 30000) g; CREATE UNIQUE INDEX ON big (code); CREATE INDEX ON big (pad)"""
+CHURN = (
+    "UPDATE big SET id = -id WHERE code = (SELECT 50 * floor(random() * 600)::int)",
+    "UPDATE big SET pad = md5(random()::text) WHERE code = (SELECT floor(random() * 30000)::int)",
+    "DELETE FROM big WHERE code = (SELECT floor(random() * 30000)::int)",
+    "INSERT INTO big SELECT max(code) + 1, max(code) + 1 FROM big",
+)
+
+
+def finished_chunks(lab):
+    return lab.target.value("SELECT count(copied_rows) FROM pgsub.chunk")
+
+
+def pause_after_first_chunk(lab, key="PRIMARY KEY"):
+    lab.source.sql(BIG.format(key=key))
+    lab.arm("chunk_committed", "pause")
+    lab.run("--jobs", "1", "--set-replica-identity")
+    lab.hit("chunk_committed")
+
+
+@pytest.mark.parametrize("major", [13, 18])
+def test_finished_chunks_survive_kills_under_key_changing_updates(make_lab, major):
+    lab = make_lab(major, 18)
+    pause_after_first_chunk(lab)
+    first = lab.target.value("SELECT min(xmin::text) FROM big")
+    with lab.source.writing(*CHURN) as writes:
+        for point in ("repair_written", "chunk_written", "repair_committed", "chunk_committed"):
+            seen = len(writes)
+            until(lambda seen=seen: len(writes) > seen + 100)
+            lab.stop(signal.SIGKILL)
+            (lab.folder / "chunk_committed").unlink(missing_ok=True)
+            lab.arm(point, "pause")
+            lab.run("--jobs", "1")
+            lab.hit(point)
+            lab.stop(signal.SIGKILL)
+            lab.release(point)
+        assert finished_chunks(lab) == 2
+        lab.start()
+    lab.assert_equal()
+    assert lab.target.value("SELECT count(*) FROM big WHERE xmin::text = %s", first) > 3000
+    assert "starts over" not in lab.log
+
+
+def test_chunks_and_indexes_run_in_parallel_within_jobs(lab):
+    lab.source.sql(BIG.format(key="PRIMARY KEY"))
+    sessions = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'pgsub default sync'"
+    lab.arm("chunk_written", "pause")
+    lab.run("--jobs", "3")
+    until(lambda: lab.target.value(sessions + " AND state = 'idle in transaction'") == 3)
+    assert lab.target.value(sessions) == 3
+    lab.release("chunk_written")
+    lab.assert_equal()
+    assert lab.target.schema(lab.target.server.bin) == lab.source.schema(lab.target.server.bin)
+
+
+def test_a_table_with_no_key_starts_over(lab):
+    pause_after_first_chunk(lab, key="")
+    lab.stop(signal.SIGKILL)
+    lab.release("chunk_committed")
+    lab.source.sql("DELETE FROM big WHERE id < 10")
+    lab.start()
+    lab.assert_equal()
+    assert "starts over: it has no key" in lab.log
+
+
+@pytest.mark.parametrize(
+    "ddl", ["ALTER TABLE big ALTER code TYPE int USING code + 1", "TRUNCATE big; INSERT INTO big VALUES (1)"]
+)
+def test_a_rewrite_during_the_copy_starts_it_over(lab, ddl):
+    pause_after_first_chunk(lab)
+    lab.source.sql(ddl)
+    lab.release("chunk_committed")
+    lab.assert_equal()
+    assert "was rewritten" in lab.log
+
+
+def test_a_table_that_has_rows_is_copied_in_one_transaction_and_keeps_them(lab):
+    lab.source.sql(BIG.format(key="PRIMARY KEY"))
+    lab.target.sql("CREATE TABLE big (id int PRIMARY KEY, code int, pad text, note text); INSERT INTO big VALUES (0)")
+    lab.arm("chunk_written", "kill")
+    lab.start()
+    assert lab.target.value("SELECT count(*) FROM big") == 30001
+
+
+def test_a_stalled_copy_gives_way_to_the_applications_ddl(lab):
+    lab.source.sql(
+        "CREATE TABLE big (id int PRIMARY KEY, pad text)",
+        "INSERT INTO big SELECT g, repeat('x', 900) FROM generate_series(1, 30000) g",
+    )
+    lab.target.sql("CREATE TABLE big (id int PRIMARY KEY, pad text)")
+    with lab.target.holding("INSERT INTO big VALUES (2)") as holder:  # which the copy has to wait for, in mid-chunk
+        lab.run()
+        until(lambda: lab.target.value("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+        assert lab.source.value("SELECT count(*) FROM pg_locks WHERE relation = 'big'::regclass")
+        ddl = threading.Thread(target=lab.source.sql, args=["ALTER TABLE big ALTER pad SET DEFAULT ''"])
+        ddl.start()
+        until(lambda: not ddl.is_alive(), "the application's DDL")
+        lab.source.sql("UPDATE big SET pad = '' WHERE id = 1")
+        assert holder.info.transaction_status == psycopg.pq.TransactionStatus.INTRANS
+        raise psycopg.Rollback
+    lab.assert_equal()
+    assert "giving way" in lab.log
+
+
+def test_workers_leave_two_slots_free(make_lab, own_server):
+    lab = make_lab(own_server(max_replication_slots=5))
+    lab.source.sql(
+        *(
+            f"CREATE TABLE t{n} AS SELECT generate_series(1, {n} * 999) id; ALTER TABLE t{n} ADD PRIMARY KEY (id)"
+            for n in range(5)
+        )
+    )
+    lab.arm("finishedcopy_stored", "pause")
+    lab.run("--jobs", "5")
+    until(lambda: list(lab.states().values()).count("f") == 2)
+    assert {table for table, state in lab.states().items() if state != "i"} == {"public.t4", "public.t3"}  # the largest
+    lab.release("finishedcopy_stored")
+    lab.assert_equal()

@@ -1,0 +1,166 @@
+"""`status` never says healthy while something is wrong."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+
+import pytest
+from lab import until
+
+from pgsub.sandbox import processes
+
+
+@pytest.fixture
+def lab(lab):
+    lab.source.sql("CREATE TABLE t (id int PRIMARY KEY, a int, b numeric(6, 2)); INSERT INTO t VALUES (1, 1, 1)")
+    return lab
+
+
+def test_healthy_then_dead_with_lag(lab):
+    lab.start()
+    status = lab.json("status")
+    assert status["healthy"] and status["runner"]["pid"] == lab.runners[0].pid
+    assert [(table["name"], table["state"], table["copied_rows"]) for table in status["tables"]] == [
+        ("public.t", "r", 1)
+    ]
+    lab.stop(signal.SIGKILL)
+    lab.source.sql("INSERT INTO t SELECT generate_series(2, 9999)")
+    until(lambda: "no runner is alive" in lab.problems())
+    status = lab.json("status", code=3)
+    assert (
+        status["lag_bytes"] > 500_000 and status["lag_seconds"] > 0 and status["slots"][0]["retained_bytes"] > 500_000
+    )
+
+
+def test_watch_prints_until_it_is_interrupted(lab):
+    lab.start()
+    with subprocess.Popen(
+        processes.command("status", "--watch", "--json"), env=lab.environment(), stdout=subprocess.PIPE
+    ) as watch:
+        assert all(json.loads(watch.stdout.readline())["healthy"] for _ in range(2))
+        watch.send_signal(signal.SIGINT)
+    assert watch.returncode == 0
+
+
+def test_a_suspended_runner_or_a_stuck_writer_is_unhealthy(lab):
+    lab.start()
+    with lab.target.holding("LOCK t") as holder:
+        lab.source.sql("UPDATE t SET a = 2")
+        until(lambda: lab.target.value("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+        os.killpg(lab.runners[0].pid, signal.SIGSTOP)
+        until(lambda: "silent" in lab.problems() and f"lock of pid {holder.info.backend_pid}" in lab.problems())
+
+
+def test_slot_creation_says_what_it_waits_for_and_blocks_nobody(make_lab, own_server):
+    lab = make_lab(own_server())
+    lab.source.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    with lab.source.holding("INSERT INTO t VALUES (1)") as holder:
+        lab.run()
+        until(lab.states)
+        until(
+            lambda: any(f"pid {holder.info.backend_pid}" in (slot.waiting_for or "") for slot in lab.api.status().slots)
+        )
+        lab.source.sql("INSERT INTO t VALUES (2)")
+    lab.assert_equal()
+
+
+@pytest.mark.parametrize(
+    ("harm", "said"),
+    [
+        ("SELECT pg_drop_replication_slot('{}')", "is missing"),
+        ("SELECT pg_replication_slot_advance('{}', pg_current_wal_flush_lsn())", "was moved"),
+        ("DROP PUBLICATION {}", "publication"),
+    ],
+)
+def test_a_slot_that_cannot_continue_stops_the_run(lab, harm, said):
+    lab.cli("run", "--endpos", "now")
+    (slot,) = lab.slots()
+    until(lambda: not lab.source.value("SELECT active FROM pg_replication_slots WHERE slot_name = %s", slot))
+    lab.source.sql("UPDATE t SET a = 2", harm.format(slot))
+    assert said in lab.problems()
+    assert said in lab.cli("run", code=3).stderr
+    assert lab.slots() == ([] if said == "is missing" else [slot])
+    lab.cli("drop", "--yes")
+    assert lab.slots() == []
+
+
+def test_an_invalidated_slot_is_lost(make_lab, own_server):
+    lab = make_lab(own_server(max_slot_wal_keep_size="1MB"))
+    lab.source.sql("CREATE TABLE t (id int)", "ALTER TABLE t REPLICA IDENTITY FULL")
+    lab.cli("run", "--endpos", "now")
+    lab.source.sql(*["INSERT INTO t VALUES (1)", "SELECT pg_switch_wal()", "CHECKPOINT"] * 4)
+    assert "is lost" in lab.problems()
+    assert "is lost" in lab.cli("run", code=3).stderr
+
+
+@pytest.mark.parametrize(
+    "column", ["c text", "c text NOT NULL DEFAULT 'it''s'", '"C c" timestamptz DEFAULT now()', "c int[] DEFAULT '{1}'"]
+)
+def test_a_new_column_stops_the_stream_with_the_alter_that_lets_it_go_on(lab, column):
+    lab.start()
+    lab.source.sql(f"ALTER TABLE t ADD {column}")
+    assert "ADD COLUMN" in lab.problems()  # though the stream has said nothing yet
+    lab.source.sql("INSERT INTO t VALUES (2)")
+    lab.target.sql(re.search("ALTER TABLE.*;", lab.blocked().hint)[0])
+    until(lambda: lab.target.value("SELECT count(*) FROM t") == 2)
+    lab.assert_equal()
+    assert lab.api.status().healthy
+
+
+@pytest.mark.parametrize(
+    ("ddl", "resync"),
+    [
+        ("ALTER TABLE t DROP a", False),
+        ("ALTER TABLE t RENAME a TO z", False),
+        ("ALTER TABLE t RENAME TO u", False),
+        ("ALTER TABLE t ALTER b TYPE numeric(9, 2)", False),
+        ("ALTER TABLE t ALTER b TYPE numeric(9, 4)", True),
+        ("ALTER TABLE t ALTER a TYPE int USING a + 1", True),
+        ("ALTER TABLE t ADD r float8 DEFAULT random()", True),
+        ("ALTER TABLE t DROP b, ADD b numeric(6, 2)", True),
+        ("ALTER PUBLICATION {0} DROP TABLE t; UPDATE t SET a = 9; ALTER PUBLICATION {0} ADD TABLE t", True),
+    ],
+)
+def test_drift_is_unhealthy_until_its_fix_has_run(lab, ddl, resync):
+    lab.start()
+    lab.source.sql(ddl.format(*lab.slots()))
+    hint = lab.blocked().hint
+    lab.cli("status", code=3)
+    lab.target.sql(*re.findall("ALTER TABLE.*;", hint))
+    assert ("pgsub resync public.t" in hint) == resync
+    if resync:
+        lab.api.resync("t")
+    lab.wait()
+    lab.source.sql(f"INSERT INTO {'u' if 'TO u' in ddl else 't'} VALUES (2)")
+    lab.assert_equal()
+    assert lab.problems() == ""
+
+
+def test_maintenance_is_no_drift(lab):
+    lab.start()
+    lab.both("ALTER TABLE t ADD c int DEFAULT 1")
+    for statement in (
+        "VACUUM FULL t",
+        "CLUSTER t USING t_pkey",
+        "CREATE INDEX ON t (a)",
+        "ALTER TABLE t ALTER a SET DEFAULT 1",
+        "TRUNCATE t",
+    ):
+        until(lambda: lab.wait() and lab.target.value("SELECT description::text LIKE '%\"c\"%' FROM pgsub.rel"))
+        lab.source.sql(statement)
+        assert lab.problems() == ""
+
+
+def test_a_new_partition_is_picked_up(lab):
+    lab.source.sql(
+        "CREATE TABLE p (id int PRIMARY KEY, t int REFERENCES t) PARTITION BY LIST (id); CREATE INDEX ON p (t)",
+        "CREATE TABLE p1 PARTITION OF p FOR VALUES IN (1)",
+    )
+    lab.start()
+    lab.source.sql("CREATE TABLE p2 PARTITION OF p FOR VALUES IN (2); INSERT INTO p VALUES (2, 1)")
+    lab.reaches("p2", "r")
+    lab.source.sql("CREATE TABLE p3 PARTITION OF p FOR VALUES IN (3); INSERT INTO p VALUES (3, 1)")
+    lab.assert_equal()
+    assert lab.target.schema(lab.target.server.bin) == lab.source.schema(lab.target.server.bin)
