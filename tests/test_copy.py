@@ -119,7 +119,7 @@ def test_workers_leave_two_slots_free(make_lab, own_server):
     lab = make_lab(own_server(max_replication_slots=5))
     lab.source.sql(
         *(
-            f"CREATE TABLE t{n} AS SELECT generate_series(1, {n} * 999) id; ALTER TABLE t{n} ADD PRIMARY KEY (id)"
+            f"CREATE TABLE t{n} AS SELECT generate_series(1, {n} * 9999) id; ALTER TABLE t{n} ADD PRIMARY KEY (id)"
             for n in range(5)
         )
     )

@@ -1,0 +1,153 @@
+"""What is measured. All data is a function of row numbers, so every run and every peer gets the same."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Backlog:
+    title: str
+    schema: str  # with the first rows, on both sides
+    transaction: str  # number n of the backlog
+    count: int
+    bare: str | None = None  # the same net effect, written on the target alone
+    goal: float | None = None
+    round_trip: float = 0.0  # between pgsub and the target
+    target_only: str = ""
+    peers: bool = True
+
+
+@dataclass(frozen=True)
+class Copy:
+    title: str
+    schema: str
+    rows: str
+    indexes: str = ""
+    goal: float | None = None
+    floor_table: str | None = None
+
+
+def pick(salt: int, among: int) -> str:
+    return f"(1 + abs(hashint8(n * 8 + {salt})::int8) % {among})::int"
+
+
+def items(rows: int) -> str:
+    return f"""CREATE TABLE items (id int PRIMARY KEY, n int NOT NULL, note text);
+               INSERT INTO items SELECT n, 0, md5(n::text) FROM generate_series(1, {rows}) n"""
+
+
+def tpcb(count: int, **more: object) -> Backlog:
+    account, teller, branch, delta = pick(0, 1_000_000), pick(1, 100), pick(2, 10), pick(3, 10_000)
+    moves = {"accounts": account, "tellers": teller, "branches": branch}
+    history = f"INSERT INTO history SELECT {teller}, {branch}, {account}, {delta}, '2030-01-01'"
+    every = f"FROM generate_series(1, {count}) n"
+    return Backlog(
+        f"backlog of {count:,} TPC-B transactions, scale 10",
+        """CREATE TABLE accounts (id int PRIMARY KEY, branch int, balance int, filler char(84));
+           CREATE TABLE tellers (id int PRIMARY KEY, branch int, balance int, filler char(84));
+           CREATE TABLE branches (id int PRIMARY KEY, balance int, filler char(88));
+           CREATE TABLE history (teller int, branch int, account int, delta int, at timestamp, filler char(22));
+           ALTER TABLE history REPLICA IDENTITY FULL;
+           INSERT INTO accounts SELECT n, n / 100000, 0, '' FROM generate_series(1, 1000000) n;
+           INSERT INTO tellers SELECT n, n / 10, 0 FROM generate_series(1, 100) n;
+           INSERT INTO branches SELECT n, 0 FROM generate_series(1, 10) n""",
+        "".join(f"UPDATE {table} SET balance = balance + {delta} - 5000 WHERE id = {key};" for table, key in moves.items())
+        + history,
+        count,
+        "".join(
+            f"""UPDATE {table} t SET balance = balance + u.delta
+                FROM (SELECT {key} AS id, sum({delta} - 5000) AS delta {every} GROUP BY 1) u WHERE t.id = u.id;"""
+            for table, key in moves.items()
+        )
+        + f"{history} {every}",
+        **more,
+    )
+
+
+def inserts(count: int, **more: object) -> Backlog:
+    insert = "INSERT INTO items SELECT g, g % 1000, md5(g::text) FROM generate_series({}) g"
+    title = f"{count * 100:,} inserts, 100 a transaction"
+    return Backlog(title, items(0), insert.format("n * 100 - 99, n * 100"), count, insert.format(f"1, {count * 100}"), **more)
+
+
+def one_update(rows: int, **more: object) -> Backlog:
+    update = "UPDATE items SET n = items.n + 1"
+    return Backlog(f"one update of {rows:,} rows", items(rows), update, 1, update, **more)
+
+
+def events(rows: int, title: str, indexes: str = "", goal: float | None = None) -> Copy:
+    return Copy(
+        f"empty target to ready: {rows:,} rows, {title}",
+        "CREATE TABLE events (id bigint, account int, amount numeric(10, 2), at timestamptz, note text)",
+        f"""INSERT INTO events SELECT n, {pick(0, 100_000)}, {pick(1, 100_000)} / 100.0,
+            timestamptz '2030-01-01' + n * interval '1 s', md5(n::text) FROM generate_series(1, {rows}::int8) n""",
+        f"ALTER TABLE events ADD PRIMARY KEY (id); {indexes}",
+        goal,
+        "events",
+    )
+
+
+def each_table(count: int, statement: str) -> str:
+    return f"DO $$ BEGIN FOR t IN 1..{count} LOOP EXECUTE format($f${statement}$f$, t); END LOOP; END $$"
+
+
+SMALL_TABLE = "CREATE TABLE t%s (id int PRIMARY KEY, n int, note text)"
+SMALL_ROWS = "INSERT INTO t%s SELECT n, n, md5(n::text) FROM generate_series(1, {}) n"
+RANDOM_UPDATE = f"UPDATE items SET n = items.n + 1 WHERE id = {pick(0, 1_000_000)}"
+REPLICA_TRIGGER = """CREATE FUNCTION nothing() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+                     CREATE TRIGGER nothing AFTER UPDATE ON items FOR EACH ROW EXECUTE FUNCTION nothing();
+                     ALTER TABLE items ENABLE REPLICA TRIGGER nothing"""
+
+MAIN: dict[str, Backlog | Copy] = {
+    "tpcb": tpcb(200_000, goal=2.0),
+    "updates": Backlog(
+        "400,000 one-row updates, random over 1,000,000 rows",
+        items(1_000_000),
+        RANDOM_UPDATE,
+        400_000,
+        f"""UPDATE items t SET n = t.n + u.times FROM (SELECT {pick(0, 1_000_000)} AS id, count(*) AS times
+            FROM generate_series(1, 400000) n GROUP BY 1) u WHERE t.id = u.id""",
+        goal=1.7,
+    ),
+    "inserts": inserts(15_000, goal=1.25),
+    "one-update": one_update(1_000_000, goal=1.0),
+    "copy": events(3_000_000, "primary key only", goal=2.5),
+    "copy-indexes": events(3_000_000, "three indexes", "CREATE INDEX ON events (account); CREATE INDEX ON events (note)", 4.0),
+    "small-tables": Copy(
+        "empty target to ready: 500 tables of 200 rows", each_table(500, SMALL_TABLE), each_table(500, SMALL_ROWS.format(200)), goal=1.0
+    ),
+}
+
+CLIFFS: dict[str, Backlog | Copy] = {
+    "far": tpcb(200_000, round_trip=0.02),
+    "ordered": Backlog(
+        "100,000 one-row updates, with a replica trigger", items(1_000_000), RANDOM_UPDATE, 100_000, target_only=REPLICA_TRIGGER
+    ),
+    "far-ordered": Backlog(
+        "100,000 one-row updates, with a replica trigger",
+        *(items(1_000_000), RANDOM_UPDATE, 100_000),
+        round_trip=0.02,
+        target_only=REPLICA_TRIGGER,
+    ),
+    "keyless": Backlog(
+        "2,000 one-row updates over 100,000 rows, FULL and no key",
+        items(100_000) + "; ALTER TABLE items DROP CONSTRAINT items_pkey, REPLICA IDENTITY FULL",
+        f"UPDATE items SET n = items.n + 1 WHERE ctid = format('(%s,%s)', n % 800, 1 + n / 800)::tid",
+        2000,
+    ),
+    "many-tables": Backlog(
+        "200,000 one-row updates over 200 tables",
+        f"{each_table(200, SMALL_TABLE)}; {each_table(200, SMALL_ROWS.format(5000))}",
+        f"EXECUTE format('UPDATE t%s SET n = n + 1 WHERE id = %s', {pick(0, 200)}, {pick(1, 5000)})",
+        200_000,
+    ),
+    "large-values": Backlog(
+        "5,000 inserts and updates of 100 kB values",
+        items(0) + "; ALTER TABLE items ALTER note SET STORAGE EXTERNAL",
+        "INSERT INTO items VALUES (n, 0, repeat(md5(n::text), 3200)); UPDATE items SET n = 1 WHERE id = work.n - 7",
+        5000,
+    ),
+    "inserts-x10": inserts(150_000),
+    "copy-x10": events(30_000_000, "primary key only"),
+    "memory-tenth": one_update(500_000, peers=False),
+    "memory": one_update(5_000_000, peers=False),
+}
