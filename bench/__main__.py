@@ -12,7 +12,9 @@ WORKLOADS = MAIN | CLIFFS
 parser = argparse.ArgumentParser(prog="python -m bench", description="pgsub beside its peers, on PostgreSQL 18.")
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"cliffs, latency, {', '.join(WORKLOADS)}")
 parser.add_argument("--rounds", type=int, default=3)
-parser.add_argument("--quick", action="store_true", help="only the default built-in subscriber as a peer, and no floors")
+parser.add_argument(
+    "--quick", action="store_true", help="only the default built-in subscriber as a peer, and no floors"
+)
 args = parser.parse_args()
 names = [each for name in args.names or [*MAIN, "latency"] for each in (CLIFFS if name == "cliffs" else [name])]
 if unknown := set(names) - {*WORKLOADS, "latency"}:

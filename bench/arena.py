@@ -69,5 +69,8 @@ class Arena:
 
 @contextmanager
 def arena(folder: Path) -> Iterator[Arena]:
-    with Server(folder, SETTINGS) as source, Server(folder, SETTINGS | {"fsync": "on", "wal_level": "replica"}) as target:
+    with (
+        Server(folder, SETTINGS) as source,
+        Server(folder, SETTINGS | {"fsync": "on", "wal_level": "replica"}) as target,
+    ):
         yield Arena(source, target)

@@ -22,7 +22,9 @@ def pgsub(arena: Arena, database: str) -> Usage:
 def builtin(options: str, arena: Arena, database: str) -> Usage:
     """It needs the schema first, indexes included."""
     script = '"$1/pg_dump" --schema-only --no-publications "$2" | "$1/psql" -Xq -v ON_ERROR_STOP=1 "$3"'
-    usage = shell("sh", "-c", script, "sh", arena.source.bin, arena.source.conninfo("work"), arena.target.conninfo(database))
+    usage = shell(
+        "sh", "-c", script, "sh", arena.source.bin, arena.source.conninfo("work"), arena.target.conninfo(database)
+    )
     arena.subscribe(database, "copy_data = true" + options)
     arena.until(database, "SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel")
     return usage
@@ -37,10 +39,14 @@ def dump_and_restore(arena: Arena, database: str) -> Usage:
 
 
 def pgcopydb(arena: Arena, database: str) -> Usage:
-    source, target = (f"postgresql://postgres@127.0.0.1:{s.port}/{d}" for s, d in ((arena.source, "work"), (arena.target, database)))
+    source, target = (
+        f"postgresql://postgres@127.0.0.1:{s.port}/{d}" for s, d in ((arena.source, "work"), (arena.target, database))
+    )
     with tempfile.TemporaryDirectory() as folder:
         environment = {"PATH": f"{arena.source.bin}:/usr/bin:/bin", "HOME": folder}
-        return shell(shutil.which("pgcopydb"), "clone", "--dir", folder, "--source", source, "--target", target, env=environment)
+        return shell(
+            shutil.which("pgcopydb"), "clone", "--dir", folder, "--source", source, "--target", target, env=environment
+        )
 
 
 PEERS: dict[str, Callable[[Arena, str], Usage]] = {
@@ -71,7 +77,14 @@ def run(arena: Arena, work: Copy, rounds: int, names: list[str], floors: bool) -
     if work.floor_table and floors:
         file, database = target.home / "rows", arena.new_target()
         read = partial(arena.sql, source, "work", f"COPY {work.floor_table} TO '{file}' (FORMAT binary)")
-        write = partial(arena.sql, target, database, work.schema, f"COPY {work.floor_table} FROM '{file}' (FORMAT binary)", work.indexes)
+        write = partial(
+            arena.sql,
+            target,
+            database,
+            work.schema,
+            f"COPY {work.floor_table} FROM '{file}' (FORMAT binary)",
+            work.indexes,
+        )
         samples["floor: reading alone"].append(measure(source, target, read))
         samples["floor: bare writes alone"].append(measure(source, target, write))
     return samples

@@ -29,7 +29,12 @@ def run(arena: Arena) -> None:
     for server, database in ((arena.source, "work"), *((arena.target, each) for each in databases.values())):
         subprocess.run([pgbench, "-iq", "-s10", server.conninfo(database)], check=True, capture_output=True)
         arena.sql(server, database, "CREATE TABLE probe (id int PRIMARY KEY, n int); INSERT INTO probe VALUES (1, 0)")
-    arena.sql(arena.source, "work", "ALTER TABLE pgbench_history REPLICA IDENTITY FULL", "CREATE PUBLICATION everything FOR ALL TABLES")
+    arena.sql(
+        arena.source,
+        "work",
+        "ALTER TABLE pgbench_history REPLICA IDENTITY FULL",
+        "CREATE PUBLICATION everything FOR ALL TABLES",
+    )
     arena.subscribe(databases["built-in"], "copy_data = false, enabled = false")
     arena.pgsub(databases["pgsub"], "run", "--no-copy-data", "--endpos", "now")
 

@@ -34,7 +34,9 @@ def server_cpu(server: Server) -> float:
 
 def shell(*command: object, env: dict[str, str] | None = None) -> tuple[float, float]:
     """Returns the command's CPU seconds and peak megabytes."""
-    with subprocess.Popen(list(map(str, command)), env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+    with subprocess.Popen(
+        list(map(str, command)), env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as process:
         said = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = status
@@ -62,6 +64,8 @@ def report(title: str, samples: dict[str, list[Sample]], goal: float | None) -> 
     base = next(iter(samples.values()))
     for name, rounds in samples.items():
         ratio = median(first.seconds / each.seconds for first, each in zip(base, rounds, strict=False))
-        seconds, source, client, target, megabytes = (median(getattr(each, key) for each in rounds) for key in vars(rounds[0]))
+        seconds, source, client, target, megabytes = (
+            median(getattr(each, key) for each in rounds) for key in vars(rounds[0])
+        )
         memory = f"{megabytes:9.0f}" if megabytes else f"{'-':>9}"
         print(f"  {name:26}{ratio:6.2f}{seconds:9.2f}{source:14.2f}{client:8.2f}{target:8.2f}{memory}", flush=True)

@@ -50,7 +50,9 @@ def tpcb(count: int, **more: object) -> Backlog:
            INSERT INTO accounts SELECT n, n / 100000, 0, '' FROM generate_series(1, 1000000) n;
            INSERT INTO tellers SELECT n, n / 10, 0 FROM generate_series(1, 100) n;
            INSERT INTO branches SELECT n, 0 FROM generate_series(1, 10) n""",
-        "".join(f"UPDATE {table} SET balance = balance + {delta} - 5000 WHERE id = {key};" for table, key in moves.items())
+        "".join(
+            f"UPDATE {table} SET balance = balance + {delta} - 5000 WHERE id = {key};" for table, key in moves.items()
+        )
         + history,
         count,
         "".join(
@@ -66,7 +68,9 @@ def tpcb(count: int, **more: object) -> Backlog:
 def inserts(count: int, **more: object) -> Backlog:
     insert = "INSERT INTO items SELECT g, g % 1000, md5(g::text) FROM generate_series({}) g"
     title = f"{count * 100:,} inserts, 100 a transaction"
-    return Backlog(title, items(0), insert.format("n * 100 - 99, n * 100"), count, insert.format(f"1, {count * 100}"), **more)
+    return Backlog(
+        title, items(0), insert.format("n * 100 - 99, n * 100"), count, insert.format(f"1, {count * 100}"), **more
+    )
 
 
 def one_update(rows: int, **more: object) -> Backlog:
@@ -111,16 +115,25 @@ MAIN: dict[str, Backlog | Copy] = {
     "inserts": inserts(15_000, goal=1.25),
     "one-update": one_update(1_000_000, goal=1.0),
     "copy": events(3_000_000, "primary key only", goal=2.5),
-    "copy-indexes": events(3_000_000, "three indexes", "CREATE INDEX ON events (account); CREATE INDEX ON events (note)", 4.0),
+    "copy-indexes": events(
+        3_000_000, "three indexes", "CREATE INDEX ON events (account); CREATE INDEX ON events (note)", 4.0
+    ),
     "small-tables": Copy(
-        "empty target to ready: 500 tables of 200 rows", each_table(500, SMALL_TABLE), each_table(500, SMALL_ROWS.format(200)), goal=1.0
+        "empty target to ready: 500 tables of 200 rows",
+        each_table(500, SMALL_TABLE),
+        each_table(500, SMALL_ROWS.format(200)),
+        goal=1.0,
     ),
 }
 
 CLIFFS: dict[str, Backlog | Copy] = {
     "far": tpcb(200_000, round_trip=0.02),
     "ordered": Backlog(
-        "100,000 one-row updates, with a replica trigger", items(1_000_000), RANDOM_UPDATE, 100_000, target_only=REPLICA_TRIGGER
+        "100,000 one-row updates, with a replica trigger",
+        items(1_000_000),
+        RANDOM_UPDATE,
+        100_000,
+        target_only=REPLICA_TRIGGER,
     ),
     "far-ordered": Backlog(
         "100,000 one-row updates, with a replica trigger",

@@ -1,24 +1,14 @@
 """A PostgreSQL logical-replication subscriber that runs outside the server."""
 
-from pgsub.api import Subscriber
-from pgsub.control.conflicts import Decision
-from pgsub.control.dropping import Dropped
-from pgsub.control.status import Problem, Runner, SlotStatus, Status, TableStatus
-from pgsub.control.tables import TableChanges
-from pgsub.errors import Blocked, Error, Transient, Usage
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Blocked",
-    "Decision",
-    "Dropped",
-    "Error",
-    "Problem",
-    "Runner",
-    "SlotStatus",
-    "Status",
-    "Subscriber",
-    "TableChanges",
-    "TableStatus",
-    "Transient",
-    "Usage",
-]
+if TYPE_CHECKING:
+    from pgsub.api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        """The library is loaded on first use, which lets the command line choose how."""
+        if not name[0].isupper() and name != "__all__":
+            raise AttributeError(name)
+        return getattr(import_module("pgsub.api"), name)

@@ -9,17 +9,32 @@ from pgsub.apply.policy import OnConflict, OnMissing, Policy
 from pgsub.control import conflicts, dropping, status, tables, waiting
 from pgsub.control.conflicts import Decision
 from pgsub.control.dropping import Dropped
-from pgsub.control.status import Status
+from pgsub.control.status import Problem, Runner, SlotStatus, Status, TableStatus
 from pgsub.control.tables import TableChanges
 from pgsub.db import Endpoints, Reconnecting, Session
-from pgsub.errors import Refused, Usage
+from pgsub.errors import Blocked, Error, Refused, Transient, Usage
 from pgsub.protocol.lsn import Lsn
 from pgsub.source import server
 from pgsub.source.selection import Definition
 from pgsub.target import layout, store
 from pgsub.target.troubles import Resolution
-from pgsub.workers.launcher import Launcher
 from pgsub.workers.options import DEFAULT_JOBS, Options
+
+__all__ = [
+    "Blocked",
+    "Decision",
+    "Dropped",
+    "Error",
+    "Problem",
+    "Runner",
+    "SlotStatus",
+    "Status",
+    "Subscriber",
+    "TableChanges",
+    "TableStatus",
+    "Transient",
+    "Usage",
+]
 
 MOST_JOBS = 64
 
@@ -61,6 +76,8 @@ class Subscriber:
             set_replica_identity,
             None if endpos is None else "now" if endpos.lower() == "now" else Lsn.parse(endpos),
         )
+        from pgsub.workers.launcher import Launcher  # the other commands start sooner without the workers
+
         Launcher(self._endpoints, options, on_status).run(stop or threading.Event())
 
     def wait(self, timeout: float | None = None) -> str:

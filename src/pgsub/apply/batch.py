@@ -16,10 +16,24 @@ from pgsub.apply.segments import Segment, SegmentWriter
 from pgsub.errors import Error
 from pgsub.protocol import loop
 from pgsub.protocol.lsn import Lsn
-from pgsub.protocol.pgoutput import Begin, Keepalive, Kind, Message, Origin, Relation, Truncate, Type, damaged, decode
+from pgsub.protocol.pgoutput import (
+    Begin,
+    Keepalive,
+    Kind,
+    Message,
+    Origin,
+    Relation,
+    StreamCommit,
+    StreamStart,
+    Truncate,
+    Type,
+    damaged,
+    decode,
+    encode_begin,
+)
 from pgsub.protocol.rows import Route
 from pgsub.protocol.walsender import unframe
-from pgsub.source.stream import Stream
+from pgsub.source.stream import Stream, TooEarly
 from pgsub.sync import owns
 
 SEGMENT_MESSAGES = 100_000
@@ -35,6 +49,7 @@ class Batcher:
         self._route = Route(start)
         self._block, self._at = b"", 0
         self._bytes = 0
+        self._early = False
         # About the batch that was run last:
         self.tally: Tally = Counter()
         self.opened = False  # whether the target's transaction is open
@@ -118,6 +133,18 @@ class Batcher:
                 if owned := [r for r in relids if r in route.owned and owns(route.owned[r][0], route.final_lsn)]:
                     self._flush()
                     self._truncate(message, owned)
+            case StreamStart(xid) if not route.final_lsn:
+                # Its commit's position is not known yet, only that it is not below this one.
+                if any(since > route.position for since, _ in route.owned.values()):
+                    raise TooEarly
+                self._early, route.final_lsn, route.room = True, route.position, route.room - 1
+                route.log.append(encode_begin(Begin(self.position, 0, xid)))
+            case StreamCommit(_, commit) if self._early:
+                if commit.final_lsn >= route.limit:
+                    raise TooEarly
+                route.final_lsn = 0
+                self._flush()
+                self._early, route.position, route.time = False, commit.end_lsn, commit.time
             case Type() | Origin() | Message():
                 pass
             case _:
@@ -139,7 +166,7 @@ class Batcher:
                 if self._skips:
                     record_skipped(self._pipeline.writer, self._name, self.last_begin.final_lsn, segment, self.segments)
                 else:
-                    self.segments.write(segment, self._policy)
+                    self.segments.write(segment, self._policy, self._early)
             except Rejection as rejection:
                 self._reject(rejection)
 
@@ -168,6 +195,8 @@ class Batcher:
         return not self._rejection
 
     def _reject(self, rejection: Rejection) -> None:
+        if self._early:
+            raise TooEarly
         if not self._alone:
             raise rejection
         self._pipeline.rollback()

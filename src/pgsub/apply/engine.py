@@ -22,7 +22,7 @@ from pgsub.failpoints import Failpoint
 from pgsub.protocol.lsn import FOREVER, NOWHERE, Lsn
 from pgsub.protocol.walsender import timestamp
 from pgsub.source import server, slots
-from pgsub.source.stream import Stream
+from pgsub.source.stream import Stream, TooEarly
 from pgsub.target import troubles
 from pgsub.target.store import Rel, Subscription
 from pgsub.target.troubles import STREAM, Resolution
@@ -32,7 +32,7 @@ FLUSH_SECONDS = 1.0
 IDLE_STORE_SECONDS = 5.0
 # A batch waits for more in proportion to the size of the last. So it grows only when changes come about as fast as
 # they can be written, and is not delayed otherwise.
-LINGER_PER_CHANGE, MOST_LINGER = 20e-6, 0.25
+LINGER_PER_CHANGE, MOST_LINGER = 20e-6, 0.1
 _NO_BINARY_OUTPUT = "42883"
 
 _STORE_STREAM = b"UPDATE pgsub.progress SET lsn = $2, as_of = coalesce($3, as_of) WHERE subscription = $1"
@@ -65,7 +65,7 @@ class Engine:
         self._rels: dict[int, Rel] = {}
         self._since: Mapping[int, Lsn] = {}
         self._suspects: _Suspects | None = None
-        self._text_only = False
+        self._text_only, self._bets = False, True
         self._linger = 0.0
         self._stored_at = self._flushed_at = 0.0
         self._sound_from = FOREVER
@@ -104,6 +104,8 @@ class Engine:
             return self._batch(self._batcher or self.start(), limit)
         except Rejection as rejection:
             self._rejected(rejection)
+        except TooEarly:
+            self._bets = False  # on a busy source the bet is always lost, and each loss costs writes
         except NeedsText:
             self._text_only = True
         except Error as error:
@@ -145,11 +147,17 @@ class Engine:
             segments.binary = source.major >= 14 and not (self._suspects or self._text_only) and segments.binary_fits()
             self._sound_from = min(Lsn(self.position + 1), server.position(source))
             replication = slots.connect(self._endpoints, role, self._writer.encoding)
-            stream = Stream(replication, self._arrived)
+            stream = Stream(replication, self._arrived, self._worth_applying_early)
             stream.start(source, self._slot, self.stored, self._subscription.publications, segments.binary)
         self._batcher = Batcher(stream, self._pipeline, segments, name, self.stored)
         self._batcher.own(self._since)
         return self._batcher
+
+    def _worth_applying_early(self, xid: int) -> bool:
+        if not self._bets or self._suspects:
+            return False
+        with self._endpoints.source("reader") as source:
+            return server.has_committed(source, xid)
 
     def _batch(self, batcher: Batcher, limit: Lsn) -> bool:
         suspects = self._suspects

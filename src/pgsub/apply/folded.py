@@ -8,7 +8,7 @@ from functools import partial
 from psycopg import sql
 from psycopg.postgres import types as builtin
 
-from pgsub.apply.binding import Binding, Field, equals, same_row
+from pgsub.apply.binding import Binding, Field, equals, same_row, stored
 from pgsub.apply.pipeline import Pipeline, Statement
 from pgsub.apply.statements import rows_of
 from pgsub.db import commas
@@ -18,6 +18,9 @@ from pgsub.protocol.rows import Net, last_row
 from pgsub.target.writer import BINARY_HEADER, BINARY_TRAILER, copy_from
 
 _INT4_ARRAY = builtin["int4"].array_oid
+_INTEGER_KEYS = [[builtin[name].oid] for name in ("int2", "int4", "int8")]
+_DENSE_ROWS, _DENSE_GAP = 1000, 4
+Step = tuple[Statement, int | None]
 
 
 @dataclass
@@ -25,8 +28,8 @@ class Plan:
     """The folded writes of one segment. Every statement comes with the row count that it must have, if any."""
 
     copy_from_rows: int  # fewer inserts than this are not worth COPY's two round trips
-    removals: list[tuple[Statement, int | None]] = field(default_factory=list)
-    changes: list[tuple[Statement, int | None]] = field(default_factory=list)
+    removals: list[Step] = field(default_factory=list)
+    changes: list[Step] = field(default_factory=list)
     copies: list[tuple[Binding, list[bytes]]] = field(default_factory=list)
 
     def add(self, binding: Binding, messages: list[bytes], inserts_only: bool) -> bool:
@@ -48,10 +51,17 @@ class Plan:
             if rows:
                 query = binding.cached((verb,), partial(_by_key, binding, verb))
                 self.removals.append((_with_arrays(binding, query, binding.key, _in_key_order(rows)), count))
+        span = _dense_span(binding, net.updated)
         for sent, messages in _by_columns_sent(binding, net):
             fields = [*binding.key, *(each for each in sent if each not in binding.key)]
-            query = binding.cached(("UPDATE", *_places(fields)), partial(_update, binding, fields))
-            self.changes.append((_with_arrays(binding, query, fields, messages), len(messages)))
+            dense = bool(span) and len(messages) == len(net.updated)
+            query = binding.cached(("UPDATE", dense, *_places(fields)), partial(_update, binding, fields, dense))
+            update = _with_arrays(binding, query, fields, messages)
+            if dense:
+                update = _extended(update, span, binding.key[0].column.base_oid, binary=True)
+                self.changes += _planned_with(update, len(messages), "enable_nestloop", "off", "on")
+            else:
+                self.changes.append((update, len(messages)))
         self._insert(binding, list(net.inserted.values()))
 
     def _add_keyless(self, binding: Binding, messages: list[bytes]) -> bool:
@@ -74,14 +84,9 @@ class Plan:
             probes = [f for f in binding.key if f.column.equality and all(row[f.place] is not None for row in gone)]
             rows = [encode_insert(0, row) for row in gone]
             sets = _with_arrays(binding, binding.encode(_delete_keyless(binding, probes)), binding.key, rows)
-            delete = sets._replace(
-                params=[*sets.params, b"{%s}" % b",".join(b"%d" % count for count in gone.values())],
-                types=(*sets.types, _INT4_ARRAY),
-                formats=[*(sets.formats or ()), 0],
-                prepare=False,  # whether one scan of the table or an index is best depends on the number of rows
-            )
-            scans = (Statement(b"SET LOCAL enable_seqscan = " + how, role=binding.role) for how in (b"on", b"off"))
-            self.removals += [(next(scans), None), (delete, gone.total()), (next(scans), None)]
+            delete = _extended(sets, [b"{%s}" % b",".join(b"%d" % n for n in gone.values())], _INT4_ARRAY, binary=False)
+            # Whether one scan of the table or an index is best depends on the number of rows.
+            self.removals += _planned_with(delete, gone.total(), "enable_seqscan", "on", "off")
         self._insert(binding, [encode_insert(0, row) for row in come.elements()])
         return True
 
@@ -108,9 +113,35 @@ class Plan:
         return not self.copies or _counts_hold(pipeline, last)
 
 
-def _counts_hold(pipeline: Pipeline, steps: Sequence[tuple[Statement, int | None]]) -> bool:
+def _counts_hold(pipeline: Pipeline, steps: Sequence[Step]) -> bool:
     counts = pipeline.execute([statement for statement, _ in steps])
     return all(expected in (None, count) for (_, expected), count in zip(steps, counts, strict=True))
+
+
+def _extended(statement: Statement, params: list[bytes], oid: int, binary: bool) -> Statement:
+    return statement._replace(
+        params=[*statement.params, *params],
+        types=statement.types + (oid,) * len(params),
+        formats=[*(statement.formats or ()), *[int(binary)] * len(params)],
+    )
+
+
+def _planned_with(statement: Statement, count: int, setting: str, during: str, after: str) -> list[Step]:
+    """A statement that is planned for its very parameters, under a setting of the planner."""
+    first, last = (
+        Statement(f"SET LOCAL {setting} = {value}".encode(), role=statement.role) for value in (during, after)
+    )
+    return [(first, None), (statement._replace(prepare=False), count), (last, None)]
+
+
+def _dense_span(binding: Binding, rows: dict[bytes, bytes]) -> list[bytes]:
+    """The lowest and highest key, if they are integers with so few gaps that scanning between them beats probing."""
+    if len(rows) >= _DENSE_ROWS and binding.binary and [each.column.base_oid for each in binding.key] in _INTEGER_KEYS:
+        ends = [min(rows)[4:], max(rows)[4:]]
+        low, high = (int.from_bytes(end, signed=True) for end in ends)
+        if 0 < high - low < _DENSE_GAP * len(rows):  # where the signs differ, it is negative
+            return ends
+    return []
 
 
 def _places(fields: Sequence[Field]) -> list[int]:
@@ -164,12 +195,16 @@ def _by_key(binding: Binding, verb: str) -> bytes:
     )
 
 
-def _update(binding: Binding, fields: list[Field]) -> bytes:
+def _update(binding: Binding, fields: list[Field], dense: bool) -> bytes:
     rows, values = _unnest(binding, fields)
+    joins = _joins(binding, values)
+    if dense:
+        span = sql.SQL(f"{{}} BETWEEN ${len(fields) + 1} AND ${len(fields) + 2}").format(stored(fields[0]))
+        joins = [equals(fields[0], values[fields[0]]), span]
     rest = fields[len(binding.key) :]
     # An identity cannot be set, so one that has changed must make the count come out wrong.
     unmoved = [equals(each, values[each]) for each in rest if each.column.always_identity]
-    condition = binding.within_scope([*_joins(binding, values), *unmoved])
+    condition = binding.within_scope([*joins, *unmoved])
     settings = [sql.SQL("{} = {}").format(f.identifier, values[f]) for f in rest if not f.column.always_identity]
     if not settings:
         return binding.encode(sql.SQL("SELECT FROM {} t, {} WHERE {}").format(binding.table.only, rows, condition))

@@ -13,6 +13,7 @@ from pgsub.apply.policy import Policy, Rejection
 from pgsub.errors import Blocked, Error
 from pgsub.protocol import loop
 from pgsub.protocol.pgoutput import Begin, Kind, Relation, Truncate, damaged
+from pgsub.source.stream import TooEarly
 from pgsub.target.catalog import STAMP, TableName, TargetTable
 from pgsub.target.store import Rel
 
@@ -58,8 +59,8 @@ class SegmentWriter:
         self.relations[relation.relid] = relation
         self._bindings.pop(relation.relid, None)
 
-    def write(self, segment: Segment, policy: Policy) -> None:
-        """Inside the target's transaction."""
+    def write(self, segment: Segment, policy: Policy, early: bool) -> None:
+        """Inside the target's transaction. An early one can only be folded: a conflict needs its position."""
         folds = True
         self._pipeline.defer("SAVEPOINT segment")
         while True:
@@ -72,6 +73,8 @@ class SegmentWriter:
             ordered: Mapping[int, Binding] | None = bindings
             if folds and not any(table.reactions for table in tables):
                 ordered = self._write_folded(segment, bindings, unaltered)
+            if ordered and early:
+                raise TooEarly
             if ordered:
                 OrderedWriter(self._pipeline, self._subscription, policy).write(segment.log, ordered)
             if ordered == {} or (ordered and self._pipeline.execute([unaltered]) == [1]):

@@ -1,5 +1,6 @@
 """The commands. Each calls the library and prints what it returns."""
 
+import re
 import signal
 import sys
 import threading
@@ -33,7 +34,7 @@ from pgsub.cli.options import (
 from pgsub.control.conflicts import Decision
 from pgsub.control.status import Status
 from pgsub.control.tables import TableChanges
-from pgsub.errors import Blocked, Transient
+from pgsub.errors import Blocked, Transient, Usage, explain
 from pgsub.protocol import loop
 from pgsub.workers.options import DEFAULT_JOBS
 
@@ -265,3 +266,16 @@ def drop(
         return
     left = ["-- The target was still to get these objects:", *dropped.never_created] if dropped.never_created else []
     output.result(dropped, "\n".join([f"dropped subscription {name}", *left]), as_json)
+
+
+def execute() -> int:
+    """Run the command in `sys.argv`. Returns the exit code."""
+    try:
+        return int(app(prog_name="pgsub", standalone_mode=False) or 0)
+    except (KeyboardInterrupt, typer.Abort, BrokenPipeError):
+        return 1
+    except Exception as error:
+        if hasattr(error, "format_message"):  # the parser's, which may quote a misplaced connection string
+            message = re.sub(r"(?<=password=)('.*'|\S+)|(?<=:)(?!//)\S*(?=@)", "***", error.format_message())
+            error = Usage(message, hint="See: pgsub --help")
+        return output.fail(explain(error))

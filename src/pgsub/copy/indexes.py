@@ -12,31 +12,35 @@ from pgsub.target.store import Rel
 from pgsub.target.todos import Todo
 from pgsub.target.writer import Writer
 
-LARGE_BYTES = 16 << 20
+DEFAULT_BUILDS = 4  # other tables' workers may be building too
 
 # A sort is given up to the table's size. All builds together stay within a quarter of what the server takes its cache
-# to be, unless its own setting is higher.
-_MEMORY = """
+# to be, unless its own setting is higher. Their parallel workers count as jobs.
+_RESOURCES = """
     SELECT pg_catalog.set_config('maintenance_work_mem', greatest(
-        pg_catalog.pg_size_bytes(pg_catalog.current_setting('maintenance_work_mem')),
-        least($1::int8, 1 << 30, pg_catalog.pg_size_bytes(pg_catalog.current_setting('effective_cache_size')) / 4 / $2)
-    ) / 1024 || 'kB', true)"""
+               pg_catalog.pg_size_bytes(pg_catalog.current_setting('maintenance_work_mem')),
+               least($1::int8, 1 << 30,
+                     pg_catalog.pg_size_bytes(pg_catalog.current_setting('effective_cache_size')) / 4 / $2)
+           ) / 1024 || 'kB', true),
+           pg_catalog.set_config(name, least(pg_catalog.current_setting(name)::int, $3)::text, true)
+    FROM (VALUES ('max_parallel_maintenance_workers')) setting (name)"""
 
 
 def build(
     writer: Writer, name: str, rel: Rel, pending: list[Todo], another: Callable[[], Writer], jobs: Callable[[], int]
 ) -> None:
-    large = rel.size > LARGE_BYTES
+    large = rel.size > todos.LARGE_BYTES
+    # A bare CREATE INDEX shares its lock with others of its kind. Everything else needs the table to itself.
+    shared = [todo for todo in pending if large and todo.statement.startswith("CREATE") and ";\n" not in todo.statement]
 
     def perform(session: Writer, todo: Todo) -> None:
         with session.atomic():
             if large:
-                session.run(_MEMORY, rel.size, jobs())
+                at_once = min(jobs(), len(shared)) if todo in shared else 1
+                session.run(_RESOURCES, rel.size, max(DEFAULT_BUILDS, at_once), jobs() // at_once - 1)
             todos.perform(session, name, todo)
         Failpoint.INDEX_BUILT.reach()
 
-    # A bare CREATE INDEX shares its lock with others of its kind. Everything else needs the table to itself.
-    shared = [todo for todo in pending if large and todo.statement.startswith("CREATE") and ";\n" not in todo.statement]
     with ExitStack() as opened:
         in_parallel(perform, shared, writer, lambda: opened.enter_context(another()), jobs)
     for todo in pending:

@@ -18,7 +18,7 @@ from pgsub.target.catalog import TargetTable
 from pgsub.target.writer import Writer, copy_from
 
 T = TypeVar("T")
-_GULP_BYTES = 1 << 20
+_GULP_BYTES = 128 << 10
 
 
 @dataclass(frozen=True)

@@ -150,8 +150,9 @@ def _wish(
     whole = len(publication.operations(source, definition.publications)) == 4 or not definition.publications
     copies = existing is not None or not definition.no_copy_data
     partial = {r.relid for r in everyone if r.source.row_filter or not whole or definition.no_copy_data}
+    large = {rel.relid for rel in rels if rel.size > todos.LARGE_BYTES}
     left = {relid for relid, table in catalog.items() if relid not in kept and not table.in_extension}
-    return schema.Wish(create, left, schemas, units, replica, partial, copies)
+    return schema.Wish(create, left, schemas, units, replica, partial, copies, large)
 
 
 def create_early(target: Session, name: str) -> bool:

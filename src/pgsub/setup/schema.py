@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pgsub.db import Session
 from pgsub.findings import Finding, blocker, some, warning
@@ -27,6 +27,7 @@ class Wish:
     replica: bool  # whether the target's role can silence triggers and foreign keys
     partial: set[int]  # subscribed tables of which the target does not get every row
     copies: bool
+    large: set[int]
 
 
 class Planner:
@@ -169,7 +170,24 @@ class Planner:
                 statement, validation = statement.removesuffix(";") + " NOT VALID;", key.validation
             identity = self._identity.get(entry.address)
             todos[entry.id] = Todo(stage, sorted(needs), entry.title, identity, statement, validation)
-        return list(todos.values())
+        return [step for number, todo in todos.items() for step in self._in_steps(self._entries[number], todo)]
+
+    def _in_steps(self, entry: Entry, todo: Todo) -> list[Todo]:
+        """A large table's key is built as a bare index, beside its other indexes, and then made the constraint."""
+        if entry.type != "CONSTRAINT" or todo.stage != Stage.TABLE or self._wish.large.isdisjoint(todo.needs):
+            return [todo]
+        for index, identity, constraint, definition in self._source.rows(
+            """SELECT pg_get_indexdef(conindid) AS index, 'index ' || conindid::regclass AS identity,
+                      format('ALTER TABLE ONLY %s ADD CONSTRAINT %I %s USING INDEX %2$I;', conrelid::regclass, conname,
+                             CASE contype WHEN 'p' THEN 'PRIMARY KEY' ELSE 'UNIQUE' END) AS constraint,
+                      pg_get_constraintdef(k.oid) AS definition
+               FROM pg_constraint k JOIN pg_class t ON t.oid = conrelid JOIN pg_index ON indexrelid = conindid
+               WHERE k.oid = $1 AND contype IN ('p', 'u') AND relkind = 'r' AND indimmediate AND NOT indisexclusion""",
+            entry.address[1],
+        ):
+            if todo.statement.endswith(f" {definition};") and ";\n" not in todo.statement:
+                return [replace(todo, identity=identity, statement=f"{index};"), replace(todo, statement=constraint)]
+        return [todo]
 
     def _acting_on_replicas(self) -> set[Address]:
         """Triggers and rules that replica mode does not silence. What they did on the source arrives in the stream."""

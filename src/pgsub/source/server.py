@@ -47,6 +47,13 @@ def now(source: Session) -> Lsn:
     return position(source)
 
 
+def has_committed(source: Session, xid: int) -> bool:
+    """The stream's xids lack the epoch, which is that of the nearest xid."""
+    query = """SELECT CASE WHEN age BETWEEN 1 AND 2147483647 THEN txid_status(next - age) = 'committed' END
+               FROM txid_snapshot_xmax(txid_current_snapshot()) next, LATERAL (SELECT (next - $1) & 4294967295) a (age)"""
+    return bool(source.value(query, xid))
+
+
 def synchronous_match(source: Session, applications: list[str]) -> str | None:
     """The value of synchronous_standby_names, if it would make one of these connections a synchronous standby."""
     setting: str = source.value("SHOW synchronous_standby_names")

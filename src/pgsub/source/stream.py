@@ -2,6 +2,9 @@
 
 It drops no change and knows no table. It cuts the stream at commits, spools transactions that are streamed while in
 progress, and keeps the walsender alive while the writer is busy.
+
+A streamed transaction that is known to have committed need not be spooled: it can be passed on early, between its
+StreamStart and its StreamCommit, on the bet that no other commit comes before its own and no part of it was undone.
 """
 
 import select
@@ -9,7 +12,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from psycopg import sql
@@ -41,7 +44,9 @@ QUEUE_BYTES = 16 << 20
 LARGE_TRANSACTION_BYTES = 2 << 20
 FEEDBACK_SECONDS = 1.0
 SILENCE_SECONDS = 60.0
-_GULP_SECONDS = 0.003
+# The walsender sends each message by itself. While the reader sleeps, TCP joins them into large packets, which halves
+# the source's work. The sleep is in proportion to the last gulp, so it grows only when messages come in a flood.
+_NAP_PER_MESSAGE, _LONGEST_NAP = 20e-6, 0.025
 
 
 class Piece(NamedTuple):
@@ -51,9 +56,22 @@ class Piece(NamedTuple):
     whole: bool
 
 
+class TooEarly(Transient):
+    """A transaction that was passed on early cannot be applied that way. It must be read again, and spooled."""
+
+    def __init__(self, *_: str) -> None:
+        super().__init__("a large transaction was applied too early")
+
+
 class Stream:
-    def __init__(self, replication: Session, arrived: threading.Event) -> None:
-        """Takes over the connection. `arrived` is set whenever there is something to take."""
+    def __init__(
+        self, replication: Session, arrived: threading.Event, early: Callable[[int], bool] = lambda _: False
+    ) -> None:
+        """Takes over the connection.
+
+        `arrived` is set whenever there is something to take. `early` says of an xid whether to pass it on early.
+        """
+        self._may_be_early = early
         self._session = replication
         self._arrived = arrived
         self._thread = threading.Thread(target=self._run, name="reader", daemon=True)
@@ -70,7 +88,8 @@ class Stream:
         self._held_bytes = 0
         self._large = False
         self._spools: dict[int, Spool] = {}
-        self._streaming: Spool | None = None
+        self._streaming: int | None = None  # the xid of the block that is being streamed
+        self._early: int | None = None
 
     def start(self, source: Session, slot: str, stored: Lsn, publications: Sequence[str], binary: bool) -> None:
         """Stream from the position stored on the target. The server would start from a later one without a word."""
@@ -150,12 +169,12 @@ class Stream:
         self._arrived.set()
 
     def _read(self) -> None:
-        heard = time.monotonic()
+        heard, gulp = time.monotonic(), 0
         poller = select.poll()
         for descriptor in (self._session.pgconn.socket, self._hung_up.fileno()):
             poller.register(descriptor, select.POLLIN)
         while not self._closing:
-            block, _, ended = loop.pull(self._session.pgconn, True, BLOCK_BYTES)
+            block, count, ended = loop.pull(self._session.pgconn, True, BLOCK_BYTES)
             if self._failure:
                 return
             self._digest(block)
@@ -167,11 +186,12 @@ class Stream:
             elif time.monotonic() - heard > SILENCE_SECONDS:
                 raise Transient(f"the source has sent nothing for {SILENCE_SECONDS:.0f} s")
             self._feedback()
-            if not block:
+            gulp += count
+            if not gulp:
                 poller.poll(200)
-            elif len(block) < BLOCK_BYTES and (len(block) > 8192 or self._queued > len(block)):
-                # Waking for each message costs both ends more than the message does.
-                time.sleep(_GULP_SECONDS)
+            elif len(block) < BLOCK_BYTES:
+                time.sleep(min(_LONGEST_NAP, gulp * _NAP_PER_MESSAGE))
+                gulp = 0
         self._feedback()
 
     def _feedback(self) -> None:
@@ -185,10 +205,14 @@ class Stream:
             start = at
             if self._streaming:
                 run, subxid, at = loop.unstream(block, at)
-                if run:
-                    self._streaming.append(subxid, run)
+                if self._early:
+                    self._put(run, False)
+                elif run:
+                    self._spools[self._streaming].append(subxid, run)
             else:
                 at, committed = loop.scan(block, at)
+                if self._early and at > start:
+                    raise TooEarly
                 if committed >= 0:
                     self._put(b"".join([*self._held, block[start:committed]]), not self._large)
                     self._held, self._held_bytes, self._large = [], 0, False
@@ -206,7 +230,7 @@ class Stream:
                 self._held, self._held_bytes, self._large = [], 0, True
 
     def _control(self, data: bytes) -> None:
-        between = not self._held and not self._large
+        between = not (self._held or self._large or self._early)
         match decode(data):
             case Keepalive(wal_end, _, reply_requested):
                 self._received = max(self._received, wal_end)
@@ -215,8 +239,18 @@ class Stream:
                     self._session.put_copy(status_update(self._received, NOWHERE, False))
                 if between:
                     self._put(frame(data), True)
+            case StreamStart(xid, True) if between and not self._spools and self._may_be_early(xid):
+                self._streaming = self._early = xid
+                self._put(frame(data), False)
+            case StreamStart(xid, False) if xid == self._early:
+                self._streaming = xid
+            case StreamCommit(xid) if xid == self._early:
+                self._early = None
+                self._put(frame(data), False)
+            case StreamStart() | StreamCommit() | StreamAbort() if self._early:
+                raise TooEarly
             case StreamStart(xid, first) if between and first != (xid in self._spools):
-                self._streaming = self._spools[xid] = Spool(xid) if first else self._spools[xid]
+                self._streaming, self._spools[xid] = xid, Spool(xid) if first else self._spools[xid]
             case StreamStop():
                 self._streaming = None
                 Failpoint.SPOOL_WRITTEN.reach()

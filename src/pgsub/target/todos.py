@@ -38,6 +38,7 @@ OBJECTS = """
           UNION SELECT tableoid, oid FROM pg_catalog.pg_foreign_data_wrapper) made,
          pg_catalog.pg_identify_object(classid, objid, 0) found"""
 
+LARGE_BYTES = 16 << 20  # from here on, a table's indexes are worth building side by side
 _EXISTS_ALREADY = ("42P06", "42P07", "42710", "42723")
 
 
