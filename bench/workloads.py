@@ -144,7 +144,7 @@ CLIFFS: dict[str, Backlog | Copy] = {
     "keyless": Backlog(
         "2,000 one-row updates over 100,000 rows, FULL and no key",
         items(100_000) + "; ALTER TABLE items DROP CONSTRAINT items_pkey, REPLICA IDENTITY FULL",
-        f"UPDATE items SET n = items.n + 1 WHERE ctid = format('(%s,%s)', n % 800, 1 + n / 800)::tid",
+        "UPDATE items SET n = items.n + 1 WHERE ctid = format('(%s,%s)', n % 800, 1 + n / 800)::tid",
         2000,
     ),
     "many-tables": Backlog(

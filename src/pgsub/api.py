@@ -13,18 +13,27 @@ from pgsub.control.status import Problem, Runner, SlotStatus, Status, TableStatu
 from pgsub.control.tables import TableChanges
 from pgsub.db import Endpoints, Reconnecting, Session
 from pgsub.errors import Blocked, Error, Refused, Transient, Usage
+from pgsub.findings import Finding
+from pgsub.migrate import check, reverse
+from pgsub.migrate.check import Check
+from pgsub.migrate.cutover import DEFAULT_MAX_PAUSE, Cutover, Mover
+from pgsub.migrate.verify import TableVerdict, Verification, Verifier
 from pgsub.protocol.lsn import Lsn
 from pgsub.source import server
 from pgsub.source.selection import Definition
 from pgsub.target import layout, store
+from pgsub.target.store import Phase
 from pgsub.target.troubles import Resolution
 from pgsub.workers.options import DEFAULT_JOBS, Options
 
 __all__ = [
     "Blocked",
+    "Check",
+    "Cutover",
     "Decision",
     "Dropped",
     "Error",
+    "Finding",
     "Problem",
     "Runner",
     "SlotStatus",
@@ -32,11 +41,18 @@ __all__ = [
     "Subscriber",
     "TableChanges",
     "TableStatus",
+    "TableVerdict",
     "Transient",
     "Usage",
+    "Verification",
 ]
 
 MOST_JOBS = 64
+
+
+def _check_jobs(jobs: int) -> None:
+    if not 1 <= jobs <= MOST_JOBS:
+        raise Usage(f"--jobs must be from 1 to {MOST_JOBS}")
 
 
 class Subscriber:
@@ -44,6 +60,23 @@ class Subscriber:
 
     def __init__(self, source: str, target: str, name: str = "default") -> None:
         self._endpoints = Endpoints(source, target, name)
+
+    def check(
+        self,
+        *,
+        tables: Sequence[str] = (),
+        schemas: Sequence[str] = (),
+        exclude_tables: Sequence[str] = (),
+        publications: Sequence[str] = (),
+        copy_data: bool = True,
+        set_replica_identity: bool = False,
+    ) -> Check:
+        """Every blocker and warning that `run` would meet with the same arguments. Changes nothing."""
+        definition = Definition(
+            tuple(tables), tuple(schemas), tuple(exclude_tables), tuple(publications), not copy_data
+        )
+        with self._source() as source, self._endpoints.target("check") as target:
+            return check.check(self._endpoints, source, target, definition, set_replica_identity)
 
     def run(
         self,
@@ -66,8 +99,7 @@ class Subscriber:
 
         The workers are forked from the calling process. `on_status` is called a few times a second.
         """
-        if not 1 <= jobs <= MOST_JOBS:
-            raise Usage(f"--jobs must be from 1 to {MOST_JOBS}")
+        _check_jobs(jobs)
         options = Options(
             Definition(tuple(tables), tuple(schemas), tuple(exclude_tables), tuple(publications), not copy_data),
             Policy(OnConflict(on_conflict), OnMissing(on_missing)),
@@ -122,13 +154,68 @@ class Subscriber:
         with self._connected() as (_, target, subscription):
             return conflicts.skip(target, subscription, position)
 
-    def drop(self, *, target_only: bool = False) -> Dropped | None:
-        """Returns None if the target has no subscription at all. `target_only` is for a source that is gone."""
+    def verify(
+        self, *, repair: bool = False, jobs: int = DEFAULT_JOBS, on_progress: Callable[[float], None] | None = None
+    ) -> Verification:
+        """Compare every row, and the schemas. `on_progress` is told the share that is done, from several threads."""
+        _check_jobs(jobs)
+        with self._connected() as (source, target, subscription):
+            if subscription.cutover is Phase.DONE and reverse.find(source, subscription):
+                return self._reversed().verify(repair=repair, jobs=jobs, on_progress=on_progress)
+            return Verifier(self._endpoints, source, target, subscription, jobs, on_progress or (lambda _: None)).run(
+                repair
+            )
+
+    def cutover(
+        self,
+        *,
+        reverse: bool = False,
+        rehearse: bool = False,
+        max_pause: float = DEFAULT_MAX_PAUSE,
+        set_replica_identity: bool = False,
+    ) -> Cutover:
+        """Fence the source and finish the target. Only the outcome `done` means that the application may move."""
+        if not 0 < max_pause <= 86400:
+            raise Usage("--max-pause must be more than zero seconds, and a day at most")
+        with self._connected() as connected:
+            mover = Mover(self._endpoints, *connected)
+            return mover.run(reverse=reverse, rehearse=rehearse, max_pause=max_pause, set_identity=set_replica_identity)
+
+    def rollback(self, *, max_pause: float = DEFAULT_MAX_PAUSE) -> Cutover:
+        """Return to the source: undo an interrupted cutover, or cut the way back over."""
+        with self._connected() as (source, target, subscription):
+            if subscription.reverses:  # the two were given in the order of the way back's `run`
+                return self.cutover(max_pause=max_pause)
+            if not subscription.cutover:
+                raise Refused("there has been no cutover to roll back")
+            if Mover(self._endpoints, source, target, subscription).undo():
+                return Cutover("undone")
+            if not reverse.find(source, subscription):
+                raise Refused(
+                    "there is no way back, since the cutover was made without --reverse",
+                    "The source lacks whatever has been written to the target since.",
+                    f"To write to the source again regardless: {subscription.command('drop --lift-fence')}",
+                )
+        return self._reversed().cutover(max_pause=max_pause)
+
+    def drop(self, *, target_only: bool = False, lift_fence: bool = False) -> Dropped | None:
+        """Returns None if the target has no subscription at all. `target_only` is for a source that is gone.
+
+        A way back that has not been used goes with its subscription. A fence stays up unless `lift_fence`.
+        """
+        name = self._endpoints.name
         with self._endpoints.target("drop") as target, closing(Reconnecting(self._source)) as source:
             if not layout.version(target) or not target.value("SELECT count(*) FROM pgsub.subscription"):
+                if lift_fence:
+                    dropping.remove_fence(source(), name)
                 return None
-            subscription = store.require(target, self._endpoints.name)
-            return dropping.drop(None if target_only else source(), target, subscription)
+            subscription = store.require(target, name)
+            if subscription.cutover and not target_only and reverse.find(source(), subscription):
+                self._reversed().drop(lift_fence=lift_fence)
+            return dropping.drop(None if target_only else source(), target, subscription, lift_fence)
+
+    def _reversed(self) -> "Subscriber":
+        return Subscriber(self._endpoints.target_conninfo, self._endpoints.source_conninfo, self._endpoints.name)
 
     def _source(self) -> Session:
         return self._endpoints.source("command")

@@ -50,7 +50,7 @@ _PINNED_SINCE = {14: {"idle_session_timeout": "0"}, 17: {"transaction_timeout": 
 def parse_conninfo(text: str, side: Side) -> dict[str, Any]:
     """What libpq makes of a connection string. Its complaints are not passed on, since they quote the password."""
     try:
-        options = conninfo_to_dict(text) if not text or "=" in text or ":" in text else {"dbname": text}
+        options = conninfo_to_dict(text) if not text.strip() or "=" in text or ":" in text else {"dbname": text}
     except (psycopg.ProgrammingError, UnicodeError):
         options = None
     if options is None or "@" in str(options.get("host", ""))[1:] or str(options.get("port", "")).strip("0123456789,"):
@@ -60,6 +60,10 @@ def parse_conninfo(text: str, side: Side) -> dict[str, Any]:
             "In a URI, percent-encode a password's special characters, such as @ (%40) and / (%2F).",
         )
     return options
+
+
+def without_secrets(text: str, side: Side) -> str:
+    return make_conninfo(**{key: value for key, value in parse_conninfo(text, side).items() if "password" not in key})
 
 
 class Session:
@@ -77,6 +81,7 @@ class Session:
             reason = one_line(str(error).split("\n")[0]).removeprefix("connection failed: ")
             raise Transient(f"cannot connect to the {side}: {reason}") from None
         self.pgconn = self.conn.pgconn
+        self.backend = self.pgconn.backend_pid
         self.version = self.conn.info.server_version
         self.major = self.version // 10000
         self.server_encoding = self.conn.info.parameter_status("server_encoding") or ""
@@ -116,8 +121,11 @@ class Session:
         self.run(set_config(pinned | settings, local=False))
         return self
 
-    def set(self, *, local: bool = False, **settings: str) -> None:
-        self.run(set_config(settings, local))
+    def set(self, **settings: str) -> None:
+        self.run(set_config(settings, local=False))
+
+    def set_local(self, **settings: str) -> None:
+        self.run(set_config(settings, local=True))
 
     def encode(self, query: Query) -> bytes:
         return (query if isinstance(query, str) else query.as_string()).encode(self.codec)
@@ -161,6 +169,15 @@ class Session:
             self.rollback()
             raise
         self.run("COMMIT")
+
+    @contextmanager
+    def snapshot(self) -> Iterator[str]:
+        """A transaction that only reads, and the name under which others can import its snapshot."""
+        self.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        try:
+            yield self.value("SELECT pg_catalog.pg_export_snapshot()")
+        finally:
+            self.rollback()
 
     def rollback(self) -> None:
         if not self.lost and self.pgconn.transaction_status in (
@@ -267,6 +284,10 @@ class Endpoints:
             raise Usage("a subscription's name has 1 to 30 lower-case letters, digits and underscores")
         parse_conninfo(self.source_conninfo, "source")
         parse_conninfo(self.target_conninfo, "target")
+
+    @property
+    def reversed(self) -> "Endpoints":
+        return Endpoints(self.target_conninfo, self.source_conninfo, self.name)
 
     def application(self, role: str) -> str:
         return f"pgsub {self.name} {role}"

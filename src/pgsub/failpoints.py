@@ -39,6 +39,13 @@ class Failpoint(StrEnum):
     SPOOL_WRITTEN = auto()
     FOREIGN_KEY_ADDED = auto()
     REQUEST_SERVED = auto()
+    CUTOVER_PREPARED = auto()
+    CUTOVER_FENCED = auto()
+    CUTOVER_DRAINED = auto()
+    CUTOVER_CLOSED = auto()
+    CUTOVER_REVERSED = auto()
+    CUTOVER_FINISHING = auto()
+    CUTOVER_DONE = auto()
 
     def reach(self) -> None:
         if not _FOLDER:

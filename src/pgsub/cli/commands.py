@@ -16,9 +16,10 @@ from typer import Argument, Option
 
 from pgsub.api import Subscriber
 from pgsub.apply.policy import OnConflict, OnMissing
-from pgsub.cli import output, report
+from pgsub.cli import migration, output, report
 from pgsub.cli.options import (
     Excluded,
+    Jobs,
     Json,
     Name,
     NoCopyData,
@@ -74,6 +75,9 @@ def demo() -> None:
     run_demo(partial(print, flush=True))
 
 
+app.command()(migration.check)
+
+
 @app.command()
 def run(
     source: Source,
@@ -84,7 +88,7 @@ def run(
     exclude_table: Excluded = None,
     publication: Publications = None,
     no_copy_data: NoCopyData = False,
-    jobs: Annotated[int, Option("--jobs", "-j", metavar="N", help="Copies and index builds at once.")] = DEFAULT_JOBS,
+    jobs: Jobs = DEFAULT_JOBS,
     no_loop: Annotated[bool, Option("--no-loop", help="Exit on the first error.")] = False,
     on_conflict: Annotated[OnConflict, Option(help="On a duplicate key: whose row stays.")] = OnConflict.STOP,
     on_missing: Annotated[OnMissing, Option(help="On an update of a row that the target lacks.")] = OnMissing.STOP,
@@ -248,11 +252,16 @@ def skip(
     _requested(decision, f"skipping the transaction at {decision.lsn}; pgsub.skipped keeps its changes", as_json)
 
 
+for _command in (migration.verify, migration.cutover, migration.rollback):
+    app.command()(_command)
+
+
 @app.command()
 def drop(
     source: Source,
     target: Target,
     name: Name = "default",
+    lift_fence: Annotated[bool, Option("--lift-fence", help="Let the source be written to after a cutover.")] = False,
     target_only: Annotated[bool, Option("--target-only", help="Leave the source alone, as it is gone.")] = False,
     yes: Yes = False,
     as_json: Json = False,
@@ -260,12 +269,14 @@ def drop(
     """Remove the subscription's slots, publication and state. Tables and rows stay."""
     subscriber = Subscriber(source, target, name)
     output.confirm(f"Drop subscription {name}? It cannot be resumed afterwards.", yes)
-    dropped = subscriber.drop(target_only=target_only)
+    dropped = subscriber.drop(target_only=target_only, lift_fence=lift_fence)
     if dropped is None:
-        output.result({"name": None, "never_created": []}, "the target has no subscription", as_json)
+        output.result({"name": None, "never_created": [], "fenced": False}, "the target has no subscription", as_json)
         return
     left = ["-- The target was still to get these objects:", *dropped.never_created] if dropped.never_created else []
     output.result(dropped, "\n".join([f"dropped subscription {name}", *left]), as_json)
+    if dropped.fenced:
+        output.note("the source stays fenced; pgsub drop --lift-fence lets it be written to again")
 
 
 def execute() -> int:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.progress import Progress
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
@@ -37,3 +38,10 @@ def progress() -> Iterator[Callable[[Status], None]]:
     console = Console(stderr=True)
     with Live(console=console, auto_refresh=False, redirect_stdout=False) as live:
         yield lambda status: live.update(render(status, console.height), refresh=True)
+
+
+@contextmanager
+def share_done(label: str) -> Iterator[Callable[[float], None]]:
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(label, total=1)
+        yield lambda share: bar.update(task, completed=share)

@@ -23,3 +23,5 @@ Publications = Annotated[
     list[str] | None, Option("--publication", metavar="NAME", help="Follow a publication of yours instead.")
 ]
 NoCopyData = Annotated[bool, Option("--no-copy-data", help="Copy nothing, and stream only new changes.")]
+Jobs = Annotated[int, Option("--jobs", "-j", metavar="N", help="Tables, chunks and indexes to work on at once.")]
+MaxPause = Annotated[float, Option(metavar="SECONDS", help="Lift the fence and give up rather than pause for longer.")]

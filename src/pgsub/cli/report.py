@@ -5,6 +5,7 @@ from pgsub.control.status import Status, TableStatus
 from pgsub.errors import Error
 from pgsub.findings import some
 from pgsub.sync import State
+from pgsub.target.store import Phase
 
 
 def lag(status: Status) -> str:
@@ -29,6 +30,8 @@ def _columns(rows: list[tuple[str, ...]]) -> list[str]:
 
 
 def text(status: Status) -> str:
+    if status.cutover == Phase.DONE:
+        return f"subscription {status.name}: cut over. The application belongs on its target, and nothing is applied."
     lines = [f"subscription {status.name}: {'healthy' if status.healthy else 'UNHEALTHY'}", lag(status)]
     lines.append(f"applied up to {status.applied_lsn or '-'}, source at {status.source_lsn or '-'}")
     if status.runner:

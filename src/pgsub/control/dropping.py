@@ -2,11 +2,12 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 
 from pgsub.db import Session
 from pgsub.errors import Transient
-from pgsub.setup.creation import remove_from_source
-from pgsub.source import server
+from pgsub.setup.creation import patiently, remove_from_source
+from pgsub.source import fence, server
 from pgsub.target import layout, locks, store, todos
 from pgsub.target.store import Subscription
 from pgsub.target.todos import Stage
@@ -16,9 +17,10 @@ from pgsub.target.todos import Stage
 class Dropped:
     name: str
     never_created: list[str]  # the SQL of objects that the target was still to get
+    fenced: bool = False  # whether the source still refuses writes
 
 
-def drop(source: Session | None, target: Session, subscription: Subscription) -> Dropped:
+def drop(source: Session | None, target: Session, subscription: Subscription, lift_fence: bool = False) -> Dropped:
     """The state goes last, so that a second `drop` finds whatever a first one left. A live runner ends by itself."""
     name = subscription.name
     if source:
@@ -34,8 +36,17 @@ def drop(source: Session | None, target: Session, subscription: Subscription) ->
     locks.end_tables(target, subscription.id, list(store.read_rels(target, name)))
     if source:
         remove_from_source(source, subscription)
+        if lift_fence or not fence.is_up(source, name):
+            remove_fence(source, name)
     pending = todos.read(target, name, *Stage)
     with target.atomic(durable=True):
         layout.forget(target, name)
     statements = [f"{todo.validation};" if todo.stage == Stage.VALIDATE else todo.statement for todo in pending]
-    return Dropped(name, statements)
+    return Dropped(name, statements, bool(source and fence.is_up(source, name)))
+
+
+def remove_fence(source: Session, name: str) -> None:
+    fence.lift(source, name)
+    for table in fence.tables(source, name):
+        patiently(table, partial(fence.uncover, source, name, table))
+    fence.forget(source, name)

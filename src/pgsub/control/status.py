@@ -12,7 +12,7 @@ from pgsub.setup import drift
 from pgsub.source import server, slots
 from pgsub.sync import State
 from pgsub.target import locks, todos, troubles
-from pgsub.target.store import Subscription
+from pgsub.target.store import Phase, Subscription
 
 HEARTBEAT_SECONDS = 10  # a runner that has been silent for longer is taken to hang
 LOCK_WAIT_SECONDS = 10  # a writer that has waited for longer is taken to be stuck
@@ -60,6 +60,7 @@ class Status:
     name: str
     healthy: bool = False
     problems: list[Problem] = field(default_factory=list)
+    cutover: str | None = None  # its phase, once one has begun
     runner: Runner | None = None
     applied_lsn: str | None = None
     source_lsn: str | None = None
@@ -77,6 +78,22 @@ def read(source: Callable[[], Session], target: Session, subscription: Subscript
     name = subscription.name
     status = Status(name, pending_objects=todos.outstanding(target, name))
     status.conflicts = troubles.conflict_counts(target, name) if compare else {}
+    status.cutover = subscription.cutover and str(subscription.cutover)
+    if subscription.cutover is Phase.DONE:
+        status.healthy = True
+        return status
+    if subscription.cutover and subscription.cutover is not Phase.PREPARED:
+        again, back = map(
+            subscription.command, ("rollback", "rollback") if subscription.reverses else ("cutover", "rollback")
+        )
+        status.problems.append(
+            Problem(
+                f"a cutover stands in its phase {subscription.cutover}: the source is fenced, and the target is not finished",
+                "Keep the application on the source.",
+                f"If it has been interrupted, finish it: {again}"
+                + ("" if subscription.reverses else f". Or lift the fence: {back}"),
+            )
+        )
     activity = _read_runner(target, subscription, status)
     rows = _read_rels(target, name)
     errors = {error.relid: error for error in troubles.errors(target, name)}

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import closing
 from datetime import datetime
 
@@ -12,27 +13,30 @@ from pgsub.protocol.lsn import Lsn
 from pgsub.setup import drift
 from pgsub.source import server, slots
 from pgsub.target import locks, requests, store, todos, troubles
-from pgsub.target.store import Subscription
+from pgsub.target.store import Phase, Subscription
 
 _POLL_SECONDS = 0.02
 _RESTART_SECONDS = 5.0  # how long an error of a runner that is gone is not held against its successor
 
 
-def wait(endpoints: Endpoints, timeout: float | None) -> Lsn:
-    """Returns the position that was waited for."""
+def wait(
+    endpoints: Endpoints, timeout: float | None, *, compare: bool = True, between: Callable[[], None] = lambda: None
+) -> Lsn:
+    """Returns the position that was waited for. `compare` looks for drift too, and `between` may raise to give up."""
     began = time.monotonic()
     with (
         closing(Reconnecting(lambda: endpoints.source("wait"))) as source,
         closing(Reconnecting(lambda: endpoints.target("wait"))) as target,
     ):
         source(), target()  # a wrong address is reported at once
-        waiter = _Waiter(endpoints.name)
+        waiter = _Waiter(endpoints.name, compare)
         while True:
             try:
                 if not (reason := waiter.obstacle(source(), target())):
                     return waiter.goal
             except Transient as error:
                 reason = error.message
+            between()
             waited = time.monotonic() - began
             if waited >= (math.inf if timeout is None else timeout):
                 raise Transient(f"timed out after {timeout:g} s: {reason}")
@@ -40,8 +44,8 @@ def wait(endpoints: Endpoints, timeout: float | None) -> Lsn:
 
 
 class _Waiter:
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, compare: bool) -> None:
+        self._name, self._compare = name, compare
         self._id: str | None = None
         self.goal = Lsn(0)
         self._since: datetime | None = None
@@ -55,6 +59,8 @@ class _Waiter:
             raise Refused(f"subscription {self._name} has been dropped")
         if not subscription:
             return f"the target has no subscription named {self._name}"
+        if subscription.cutover is Phase.DONE:
+            raise Refused(f"subscription {self._name} has been cut over, and applies nothing more")
         if not self._id:
             server.require_identity(source, subscription.source)
             self.goal, self._since = server.now(source), target.value("SELECT clock_timestamp()")
@@ -64,6 +70,8 @@ class _Waiter:
         if reason := self._behind(source, target, subscription):
             requests.nudge(target, self._name)
             return reason
+        if not self._compare:
+            return None
         comparison = drift.compare(source, target, subscription)
         raise_blockers(comparison.drift, Blocked)
         if comparison.new_partitions:

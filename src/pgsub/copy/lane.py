@@ -29,7 +29,7 @@ class Job:
     source: SourceTable
     target: TargetTable
     role: str
-    count: Callable[[int, int], None]  # is told of rows and bytes as they pass, and of their undoing
+    count: Callable[[int, int], None] = lambda *_: None  # is told of rows and bytes as they pass, and of their undoing
 
     @property
     def columns(self) -> list[str]:
@@ -41,30 +41,40 @@ class Job:
         return all(forms[name] and forms[name] == self.target.columns[name].copy_form for name in self.columns)
 
 
-class Lane:
-    def __init__(self, connect: Callable[[], Session], writer: Writer, gave_way: set[int], patient: bool) -> None:
-        """A lane that is not patient fails when a table's lock is not free."""
-        self.writer = writer
-        self._source, self._gave_way, self._patient = Reconnecting(connect), gave_way, patient
+class Reader:
+    """A connection for short transactions under a snapshot. One that is not patient fails if a lock is not free."""
+
+    def __init__(self, connect: Callable[[], Session], gave_way: set[int], patient: bool = True) -> None:
+        def configured() -> Session:
+            session = connect()
+            session.set(max_parallel_workers_per_gather="0", synchronize_seqscans="off", lock_timeout="2s")
+            return session
+
+        self._session, self._gave_way, self._patient = Reconnecting(configured), gave_way, patient
 
     def close(self) -> None:
-        self._source.close()
+        self._session.close()
 
     def reading(self, action: Callable[[Session], T]) -> T:
-        """Do something on the source, again and again while it meets DDL's lock or has to give way to DDL."""
+        """Do something, again and again while it meets DDL's lock or has to give way to DDL."""
         while True:
-            source = self._source()
-            pid = source.pgconn.backend_pid
+            session = self._session()
             try:
-                return action(source)
+                return action(session)
             except Error as error:
-                if pid in self._gave_way:
+                if session.backend in self._gave_way:
                     self.close()
                 elif error.sqlstate != LOCK_NOT_AVAILABLE:
                     raise
-                if self.writer.lost or not self._patient:
+                if not self._patient:
                     raise
             time.sleep(0.2)
+
+
+class Lane(Reader):
+    def __init__(self, connect: Callable[[], Session], writer: Writer, gave_way: set[int], patient: bool) -> None:
+        super().__init__(connect, gave_way, patient)
+        self.writer = writer
 
     def copy(self, job: Job, chunk: Chunk, condition: sql.Composable | None = None) -> tuple[int, int]:
         """Inside the target's transaction. Returns the rows and bytes copied."""

@@ -80,8 +80,8 @@ def _collect(stream: Stream, table: SourceTable, since: Lsn, until: Lsn) -> Keys
     return keys
 
 
-def recopy(lane: Lane, job: Job, finished: list[Chunk], keys: Keys) -> None:
-    """Inside the target's transaction."""
+def recopy(lane: Lane, job: Job, finished: list[Chunk], keys: Keys, scope: str | None = None) -> None:
+    """Delete the rows with these keys, and copy those that lie in the chunks, inside the target's transaction."""
     if not keys:
         return
     writer: Writer = lane.writer
@@ -100,7 +100,9 @@ def recopy(lane: Lane, job: Job, finished: list[Chunk], keys: Keys) -> None:
 
     with writer.acting_as(job.role):
         condition = among_keys({name: column.type for name, column in job.target.columns.items()})
-        writer.run(sql.SQL("DELETE FROM {} WHERE {}").format(job.target.only, condition))
+        writer.run(
+            sql.SQL("DELETE FROM {} WHERE {} AND {}").format(job.target.only, condition, sql.SQL(scope or "true"))
+        )
     condition = among_keys({column.name: column.type for column in job.source.columns})
     for _, of_leaf in groupby(finished, key=lambda chunk: chunk.relid):
         chunks = list(of_leaf)

@@ -72,11 +72,7 @@ class Copier:
                 self._start_over(lane, rels)
 
     def _lane(self, writer: Writer, patient: bool = True) -> Lane:
-        def connect() -> Session:
-            source = self._endpoints.source(self._role, client_encoding=writer.encoding)
-            source.set(max_parallel_workers_per_gather="0", synchronize_seqscans="off")
-            return source
-
+        connect = partial(self._endpoints.source, self._role, client_encoding=writer.encoding)
         return Lane(connect, writer, self._gave_way, patient)
 
     def _start_over(self, lane: Lane, rels: list[Rel]) -> None:
@@ -248,6 +244,7 @@ class Copier:
 
             def another() -> Lane:
                 writer = opened.enter_context(Writer(self._endpoints, "sync", self._writer.encoding))
+                writer.serving(self._subscription)
                 locks.join_table(writer, self._subscription.id, rel.relid)
                 return opened.enter_context(closing(self._lane(writer)))
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.resources import files
 
+from psycopg.errors import ReadOnlySqlTransaction
+
 from pgsub.api import Subscriber
 from pgsub.errors import Blocked
 from pgsub.sandbox import processes
@@ -35,15 +37,28 @@ def run_demo(say: Say) -> None:
             subscriber.wait(30)
             status = subscriber.status()
             say(f"  {'healthy' if status.healthy else 'unhealthy'}, {status.lag_seconds} s behind the source")
-        say(f"\nThe shop closes after {len(sales):,} sales made during the move. Comparing every table:")
-        subscriber.wait(30)
+            say("\n$ pgsub verify")
+            verification = subscriber.verify()
+            rows = sum(table.rows for table in verification.tables)
+            say(
+                f"  {rows:,} rows are {'equal' if verification.equal else 'NOT equal'} at {verification.lsn}, under live writes"
+            )
+            if not verification.equal:
+                raise Blocked("the target differs from the source")
+            say("\n$ pgsub cutover --yes")
+            say(
+                f"  done: writes were paused for {subscriber.cutover().pause_seconds} s, and the source refuses them now"
+            )
+        say(f"\nThe shop made {len(sales):,} sales during the move. Comparing every table without pgsub:")
         with source.connect() as here, target.connect() as there:
             expected, found = digests(here), digests(there)
         for table, (rows, _) in sorted(expected.items()):
             say(f"  {table:20} {rows:>9,} rows  {'equal' if found.get(table) == expected[table] else 'DIFFERENT'}")
         if expected != found:
             raise Blocked("the target differs from the source")
-        say("\n$ pgsub drop --yes")
+        with target.connect() as there:
+            there.execute("SELECT buy()")
+        say("The shop makes its first sale on the target.\n\n$ pgsub drop --yes")
         subscriber.drop()
     say("Both sides were equal. The servers and their files are gone.")
 
@@ -55,7 +70,7 @@ def _selling(source: Server) -> Iterator[list[float]]:
     closing = threading.Event()
 
     def sell() -> None:
-        with source.connect() as conn:
+        with source.connect() as conn, suppress(ReadOnlySqlTransaction):  # which is the fence
             while not closing.wait(0.002):
                 conn.execute("SELECT buy()")
                 sales.append(time.monotonic())

@@ -78,7 +78,8 @@ def on_creation(
         message = f"the source's minor version ({source.value('SHOW server_version')}) has known replication bugs"
         yield warning(f"{message}: it can lose changes of a table that is added to a publication", "Update it.")
     yield from _text(source, target)
-    yield from _not_streamed(source)
+    if not subscription.definition.no_copy_data:
+        yield from _not_streamed(source)
 
 
 def _room(endpoints: Endpoints, source: Session, needed: int) -> Iterator[Finding]:
@@ -135,9 +136,9 @@ def _not_streamed(source: Session) -> Iterator[Finding]:
                 WHERE relkind = $1 AND {USER_SCHEMA} ORDER BY 1""",
             kind,
         ):
-            yield warning(f"{what} are not streamed: {some(names, 3)}")
+            yield warning(f"{what} are not streamed, and come with cutover: {some(names, 3)}")
     if source.value("SELECT EXISTS (SELECT FROM pg_largeobject_metadata)"):
-        yield warning("large objects are not streamed")
+        yield warning("large objects are not streamed, and come with cutover")
 
 
 def source_tables(
@@ -217,7 +218,7 @@ def _has_rows(target: Session, rel: Rel, table: TargetTable) -> bool:
     query = sql.SQL("SELECT EXISTS (SELECT FROM {} WHERE {})").format(table.only, sql.SQL(rel.scope or "true"))
     try:
         with target.atomic():
-            target.set(local=True, lock_timeout="50ms")
+            target.set_local(lock_timeout="50ms")
             return bool(target.value(query))
     except Error:
         return False  # it is only a warning, and not worth waiting for a lock

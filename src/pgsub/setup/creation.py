@@ -46,6 +46,12 @@ def create(
     raise_blockers(planned.findings)
     for finding in planned.findings:
         log.warning("%s", finding)
+    store_new(target, subscription, planned)
+    log.info("created subscription %s with %d tables", subscription.name, len(planned.rels))
+    return subscription
+
+
+def store_new(target: Session, subscription: Subscription, planned: plan.Plan) -> None:
     try:
         with target.atomic(durable=True):  # which records the intent to create the publication and the main slot
             layout.install(target)
@@ -58,8 +64,6 @@ def create(
             raise Refused(error.message, error.detail, error.hint or "Nothing has been changed.") from None
         raise
     Failpoint.SUBSCRIPTION_STORED.reach()
-    log.info("created subscription %s with %d tables", subscription.name, len(planned.rels))
-    return subscription
 
 
 def require_same(subscription: Subscription, given: Definition) -> None:
@@ -86,15 +90,7 @@ def complete(
     # The publication comes first: a slot that starts before it would fail, or on 18 leave changes out.
     rels = store.read_rels(target, name)
     at_once = subscription.definition.no_copy_data
-    if own := subscription.own_publication:
-        publication.create(source, own)
-        for table in (rels[relid].source for relid in rels.keys() - publication.members(source, own).keys()):
-            action = partial(publish, source, own, table, set_identity, streaming=False)
-            if at_once:
-                patiently(table, action)
-            else:
-                with suppress(Error):  # its worker tries again and reports, and the other tables do not wait for that
-                    action()
+    publish_all(source, subscription, rels, set_identity)
     Failpoint.PUBLICATION_CREATED.reach()
 
     slots.release(source, subscription.slot)
@@ -116,6 +112,18 @@ def complete(
     return position
 
 
+def publish_all(source: Session, subscription: Subscription, rels: dict[int, store.Rel], set_identity: bool) -> None:
+    if own := subscription.own_publication:
+        publication.create(source, own)
+        for table in (rels[relid].source for relid in rels.keys() - publication.members(source, own).keys()):
+            action = partial(publish, source, own, table, set_identity, streaming=False)
+            if subscription.definition.no_copy_data:
+                patiently(table, action)
+            else:
+                with suppress(Error):  # its worker tries again and reports, and the other tables do not wait for that
+                    action()
+
+
 def publish(source: Session, name: str, table: SourceTable, set_identity: bool, *, streaming: bool) -> None:
     if set_identity and not table.has_identity:
         publication.give_identity(source, table)
@@ -130,9 +138,9 @@ def patiently(table: SourceTable, action: Callable[[], None]) -> None:
             return action()
         except Error as error:
             if error.sqlstate != LOCK_NOT_AVAILABLE:
-                raise error.within(f"cannot publish {table.label}") from None
+                raise error.within(table.label) from None
         if not told:
-            log.info("%s: waiting for its lock on the source, to publish it", table.label)
+            log.info("%s: waiting for its lock on the source", table.label)
         told = True
         time.sleep(1)
 

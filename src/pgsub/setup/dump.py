@@ -11,7 +11,7 @@ from pathlib import Path
 from pgsub import programs
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Refused, Transient, one_line
-from pgsub.source.catalog import SourceTable
+from pgsub.source.catalog import OWN_SCHEMAS, SourceTable
 from pgsub.source.guard import giving_way
 
 PROGRAMS = ("pg_dump", "pg_restore")
@@ -21,6 +21,7 @@ _HEADER = re.compile(
     r"-- Name: (.*); Type: ([A-Z ]+); Schema: (.*); Owner: (.*)\n(?:-- Data Pos: .*\n)?--\n",
     re.MULTILINE,
 )
+_OWN_TRIGGER = re.compile(r"(^| )pgsub_(fence|ddl)_\w+$")
 _FOOTER = "\n-- Completed on "
 _ACCESS_METHOD = re.compile(r"\nSET (default_table_access_method = .*);\n*\Z")
 
@@ -50,7 +51,8 @@ def read(endpoints: Endpoints, source: Session, leaving_out: Sequence[SourceTabl
     folder = programs.find(PROGRAMS, versions(source))
     application = endpoints.application(f"dump {os.getpid()}")
     options = ["--schema-only", "--format=custom", "--compress=0", "--encoding=UTF8", "--no-password"]
-    options += ["--no-publications", "--no-subscriptions", "--exclude-schema=pgsub", "--lock-wait-timeout=2000"]
+    options += ["--no-publications", "--no-subscriptions", "--lock-wait-timeout=2000"]
+    options += [f"--exclude-schema={pattern}" for pattern in OWN_SCHEMAS]
     options += [f"--exclude-table={table.identifier.as_string()}" for table in leaving_out]
 
     # The very server that the session reached, by a file with no name, so that no argument holds a secret.
@@ -75,7 +77,7 @@ def read(endpoints: Endpoints, source: Session, leaving_out: Sequence[SourceTabl
             "the source's schema cannot be taken apart: an object's own text looks like a heading of pg_dump's",
             hint="Create the schema on the target yourself, with pg_dump --schema-only.",
         )
-    return entries
+    return [entry for entry in entries if not (entry.type.endswith("TRIGGER") and _OWN_TRIGGER.search(entry.name))]
 
 
 def _run(program: Path, options: list[str], given: bytes, env: dict[str, str] | None = None, *files: int) -> bytes:

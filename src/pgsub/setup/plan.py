@@ -89,6 +89,21 @@ def make(
         else:
             planner = schema.Planner(source, target, entries, wish)
             plan.todos = planner.todos()
+            plan.todos += [  # as the source is about to, so that the way back needs no change
+                Todo(
+                    Stage.TABLE,
+                    [rel.relid],
+                    f"the replica identity of {rel.label}",
+                    None,
+                    publication.identity_fix(rel.source),
+                )
+                for rel in plan.rels
+                if set_identity
+                and rel.created
+                and not rel.source.has_identity
+                and wish.copies
+                and subscription.own_publication
+            ]
             plan.findings += [*planner.findings(), *schema.held_back(plan.todos)]
     return plan
 
@@ -158,7 +173,7 @@ def _wish(
 def create_early(target: Session, name: str) -> bool:
     """Create some of the objects that come before any row, in the caller's transaction. Returns whether any remain."""
     early = todos.read(target, name, Stage.EARLY)
-    target.set(local=True, check_function_bodies="off", search_path="", lock_timeout="10s")
+    target.set_local(check_function_bodies="off", search_path="", lock_timeout="10s")
     for todo in early[:_EARLY_PER_TRANSACTION]:
         todos.perform(target, name, todo)
     return len(early) > _EARLY_PER_TRANSACTION

@@ -163,7 +163,7 @@ class Planner:
                 statement = "" if entry.type == "DEFAULT ACL" else _OWNERSHIP.sub("", statement)
             if (
                 entry.type == "FK CONSTRAINT"
-                and stage is Stage.LATE
+                and stage is not Stage.EARLY
                 and (key := keys.get(entry.address[1]))
                 and key.later
             ):

@@ -9,7 +9,8 @@ from psycopg import sql
 from pgsub.db import Session
 from pgsub.source.types import BASE_TYPE, COLUMN, DOMAINS, Column
 
-USER_SCHEMA = "n.nspname !~ '^(pg_|information_schema$|pgsub$)'"
+OWN_SCHEMAS = ("pgsub", "pgsub_(fence|ddl)_[a-z0-9_]+")
+USER_SCHEMA = f"n.nspname !~ '^(pg_.*|information_schema|{'|'.join(OWN_SCHEMAS)})$'"
 
 
 @dataclass(frozen=True)

@@ -85,19 +85,19 @@ def check_identity(source: Session, table: SourceTable, set_identity: bool) -> l
     ]
 
 
-def _lock(source: Session, table: SourceTable, mode: str) -> None:
+def lock_briefly(source: Session, table: SourceTable, mode: str) -> None:
     """The first lock blocks no reader or writer, so it may wait long enough to push autovacuum aside."""
     lock = sql.SQL("LOCK TABLE ONLY {} IN {} MODE")
     source.run(lock.format(table.identifier, sql.SQL("SHARE UPDATE EXCLUSIVE")))
     if mode:
-        source.set(local=True, lock_timeout="200ms")  # the application queues behind this one
+        source.set_local(lock_timeout="200ms")  # the application queues behind this one
         source.run(lock.format(table.identifier, sql.SQL(mode)))
 
 
 def give_identity(source: Session, table: SourceTable) -> None:
     """Raises Transient if the table's lock is not free soon, as `add` does."""
     with source.atomic():
-        _lock(source, table, "ACCESS EXCLUSIVE")
+        lock_briefly(source, table, "ACCESS EXCLUSIVE")
         if (now := read_tables(source, [table.relid]).get(table.relid)) and not now.has_identity:
             source.run(identity_fix(now))
 
@@ -107,7 +107,7 @@ def add(source: Session, name: str, table: SourceTable, *, streaming: bool) -> N
     with source.atomic():
         # An affected stream keeps missing a table that an open transaction wrote to while it was added.
         affected = source.major == 13 or loses_added_tables(source)
-        _lock(source, table, "SHARE ROW EXCLUSIVE" if streaming and affected else "")
+        lock_briefly(source, table, "SHARE ROW EXCLUSIVE" if streaming and affected else "")
         found = source.rows(
             """SELECT oid = $2::oid AS same, relreplident = 'f' OR EXISTS (
                    SELECT FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indimmediate

@@ -18,6 +18,7 @@ class Definition:
     exclude_tables: tuple[str, ...] = ()
     publications: tuple[str, ...] = ()
     no_copy_data: bool = False
+    follow_ddl: bool = False
 
     def __post_init__(self) -> None:
         for name in ("tables", "schemas", "exclude_tables", "publications"):
@@ -28,6 +29,11 @@ class Definition:
             parse_pattern(pattern, 2)
         for pattern in self.schemas:
             parse_pattern(pattern, 1)
+
+    @property
+    def narrowed(self) -> bool:
+        """Whether it names some tables, rather than taking the whole database."""
+        return bool(self.tables or self.schemas or self.publications)
 
     def flags(self) -> dict[str, tuple[str, ...]]:
         return {

@@ -50,7 +50,8 @@ def now(source: Session) -> Lsn:
 def has_committed(source: Session, xid: int) -> bool:
     """The stream's xids lack the epoch, which is that of the nearest xid."""
     query = """SELECT CASE WHEN age BETWEEN 1 AND 2147483647 THEN txid_status(next - age) = 'committed' END
-               FROM txid_snapshot_xmax(txid_current_snapshot()) next, LATERAL (SELECT (next - $1) & 4294967295) a (age)"""
+               FROM txid_snapshot_xmax(txid_current_snapshot()) next,
+                    LATERAL (SELECT (next - $1) & 4294967295) a (age)"""
     return bool(source.value(query, xid))
 
 

@@ -109,7 +109,8 @@ _TABLES = f"""{DOMAINS},
                        AS reactions,
                    array_agg(DISTINCT name) FILTER (WHERE enabled = 'O' AND NOT $3 AND acts) AS unsilenced
             FROM (SELECT coalesce(conname, tgname), tgenabled, coalesce(contype IN ('f', 't'), true)
-                  FROM pg_trigger LEFT JOIN pg_constraint k ON k.oid = tgconstraint WHERE tgrelid = ANY (c.members)
+                  FROM pg_trigger LEFT JOIN pg_constraint k ON k.oid = tgconstraint
+                  WHERE tgrelid = ANY (c.members) AND NOT starts_with(tgname, 'pgsub_fence_')
                   UNION ALL SELECT rulename, ev_enabled, true FROM pg_rewrite WHERE ev_class = ANY (c.members)
                  ) found (name, enabled, acts)) fired) t"""
 

@@ -12,6 +12,8 @@ CREATE TABLE pgsub.subscription (
     added text[] NOT NULL DEFAULT '{}',    -- tables that `add` and `remove` have set apart from the patterns
     removed text[] NOT NULL DEFAULT '{}',
     dropping bool NOT NULL DEFAULT false,
+    cutover text,                          -- its phase, once one has begun
+    reverses text,                         -- for a way back, the id of the subscription whose fence it passes
     created_at timestamptz NOT NULL DEFAULT now()
 );
 
@@ -108,6 +110,15 @@ CREATE TABLE pgsub.request (
     kind text NOT NULL,
     body json NOT NULL,
     PRIMARY KEY (subscription, number)
+);
+
+CREATE TABLE pgsub.hold (
+    subscription text,
+    pid int,                               -- of the requester's backend, with which the hold ends
+    expires timestamptz NOT NULL,
+    held bool NOT NULL DEFAULT false,
+    until pg_lsn,                          -- where the apply worker may go on to
+    PRIMARY KEY (subscription, pid)
 );
 
 CREATE TABLE pgsub.runner (

@@ -71,3 +71,7 @@ def join_table(target: Session, subscription_id: str, relid: int) -> None:
 def _each(target: Session, function: str, key: int, relids: Sequence[int]) -> None:
     query = f"SELECT pg_catalog.{function}($1, relid::int4) FROM pg_catalog.unnest($2::oid[]) relid"
     target.run(query, key, list(relids))
+
+
+def try_cutover(target: Session, name: str) -> bool:
+    return bool(target.value(f"SELECT pg_catalog.pg_try_advisory_lock($1, {_RUNNER_KEY})", _RUNNER + 1, name))

@@ -4,6 +4,7 @@ import json
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
+from enum import StrEnum, auto
 from typing import Any, Self
 
 from psycopg import sql
@@ -20,6 +21,21 @@ from pgsub.target import layout
 from pgsub.target.catalog import TableName
 
 
+class Phase(StrEnum):
+    """Of a cutover. Each is stored before what it names can be relied on by anyone else."""
+
+    PREPARED = auto()
+    FENCED = auto()
+    DRAINED = auto()
+    CLOSED = auto()  # the apply worker applies nothing more
+    REVERSED = auto()  # the slot of the way back exists
+    DONE = auto()  # stored by the transaction that finishes the target
+
+    @property
+    def closed(self) -> bool:
+        return self in (Phase.CLOSED, Phase.REVERSED, Phase.DONE)
+
+
 @dataclass(frozen=True)
 class Subscription:
     name: str
@@ -29,6 +45,8 @@ class Subscription:
     added: Sequence[str] = ()
     removed: Sequence[str] = ()
     dropping: bool = False
+    cutover: Phase | None = None
+    reverses: str | None = None
 
     @property
     def slot(self) -> str:
@@ -101,9 +119,8 @@ def find(target: Session, name: str) -> Subscription | None:
         return None
     for row in target.rows("SELECT *, definition::text AS json FROM pgsub.subscription WHERE name = $1", name):
         source = Identity(row.source_system, row.source_database)
-        return Subscription(
-            name, row.id, Definition(**json.loads(row.json)), source, row.added, row.removed, row.dropping
-        )
+        definition, phase = Definition(**json.loads(row.json)), Phase(row.cutover) if row.cutover else None
+        return Subscription(name, row.id, definition, source, row.added, row.removed, row.dropping, phase, row.reverses)
     return None
 
 
@@ -119,13 +136,14 @@ def require(target: Session, name: str) -> Subscription:
 
 def create(target: Session, subscription: Subscription) -> None:
     target.run(
-        """INSERT INTO pgsub.subscription (name, id, definition, source_system, source_database)
-           VALUES ($1, $2, $3, $4, $5)""",
+        """INSERT INTO pgsub.subscription (name, id, definition, source_system, source_database, reverses)
+           VALUES ($1, $2, $3, $4, $5, $6)""",
         subscription.name,
         subscription.id,
         json.dumps(asdict(subscription.definition)),
         subscription.source.system,
         subscription.source.database,
+        subscription.reverses,
     )
     target.run("INSERT INTO pgsub.progress (subscription) VALUES ($1)", subscription.name)
 

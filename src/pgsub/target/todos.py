@@ -70,7 +70,9 @@ def perform(target: Session, name: str, todo: Todo) -> None:
     validating = todo.stage == Stage.VALIDATE
     row = "WHERE subscription = $1 AND number = $2"
     if todo.validation and not validating:
-        claimed = target.run(f"UPDATE pgsub.todo SET stage = 'validate' {row} AND stage = 'late'", name, todo.number)
+        claimed = target.run(
+            f"UPDATE pgsub.todo SET stage = 'validate' {row} AND stage <> 'validate'", name, todo.number
+        )
     else:
         claimed = target.run(f"DELETE FROM pgsub.todo {row}", name, todo.number)
     if not claimed:

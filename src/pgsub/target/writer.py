@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Self
 
 from psycopg import sql
 
@@ -9,7 +10,7 @@ from pgsub.db import Endpoints, Session, commas, identifiers
 from pgsub.errors import Blocked, Error
 from pgsub.findings import Finding, blocker, raise_blockers, some
 from pgsub.target.catalog import TableName, TargetTable, describe, pinned_by_others
-from pgsub.target.store import Rel
+from pgsub.target.store import Rel, Subscription
 
 _DENIED = "42501"
 BINARY_HEADER, BINARY_TRAILER = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
@@ -66,6 +67,12 @@ class Writer(Session):
         self.replica = enter_replica_mode(self)
         self._superuser = self.conn.info.parameter_status("is_superuser") == "on"
         self._user = self.conn.info.parameter_status("session_authorization")
+
+    def serving(self, subscription: Subscription) -> Self:
+        """The way back passes the fence that its cutover has put up here."""
+        if subscription.reverses:
+            self.set(**{"pgsub.pass": subscription.reverses})
+        return self
 
     def describe(self, rels: Iterable[Rel]) -> dict[TableName, TargetTable]:
         return describe(self, {rel.target for rel in rels}, self.replica)

@@ -15,8 +15,8 @@ from pgsub.protocol.lsn import FOREVER, Lsn
 from pgsub.setup import checks, creation, drift
 from pgsub.source import server
 from pgsub.sync import State
-from pgsub.target import layout, locks, requests, store, todos, troubles
-from pgsub.target.store import Subscription
+from pgsub.target import holds, layout, locks, requests, store, todos, troubles
+from pgsub.target.store import Phase, Subscription
 from pgsub.target.troubles import REQUESTS, SCHEMA, STREAM
 from pgsub.target.writer import Writer
 from pgsub.workers.channel import Channel, Connected, Ended, Letter
@@ -53,6 +53,11 @@ def _start(
         if not known and (known := store.find(target, name)):
             if known.dropping:
                 raise Refused(f"subscription {name} is half dropped", hint=f"Finish that: {known.command('drop')}")
+            if known.cutover is Phase.DONE:
+                raise Refused(
+                    f"subscription {name} has been cut over, and applies nothing more",
+                    hint=f"See: {known.command('status')}",
+                )
             creation.require_same(known, options.definition)
             server.require_identity(source(), known.source)
         channel.send(Connected(known, endpos))
@@ -62,6 +67,9 @@ def _start(
         if known and (not subscription or subscription.id != known.id or subscription.dropping):
             creation.remove_from_source(source(), known)  # in case a worker made a slot while `drop` was at work
             log.info("subscription %s has been dropped", name)
+            return None
+        if subscription and subscription.cutover is Phase.DONE:
+            log.info("subscription %s has been cut over", name)
             return None
         if subscription:
             creation.require_same(subscription, options.definition)
@@ -80,7 +88,9 @@ def _start(
             with suppress(Error):
                 troubles.record_error(target, name, STREAM, error, began)
             raise
-    return ApplyWorker(Context(channel, endpoints, options, subscription, writer, source, position), monitors)
+    return ApplyWorker(
+        Context(channel, endpoints, options, subscription, writer.serving(subscription), source, position), monitors
+    )
 
 
 def _take_over(writer: Writer, target: Session, name: str, known: Subscription | None) -> Subscription | None:
@@ -105,7 +115,8 @@ class ApplyWorker:
         self._syncs = syncs = Syncs(context)
         self._requests = Chore(context, REQUESTS, lambda: serve_requests(context, syncs))
         self._late_objects = Chore(context, SCHEMA, self._create_late_objects)
-        self._stopping = self._nudged = False
+        self._stopping, self._nudged = False, True
+        self._held = FOREVER  # how far a hold, or a cutover, lets the stream go
         self._failures = 0
         self._retry_at = self._attempt_began = time.monotonic()
         monitors.activity = lambda: {
@@ -124,6 +135,11 @@ class ApplyWorker:
                 self._syncs.cancel_overdue()
                 wake.wait(0.1)
                 continue
+            if self._nudged or self._held < FOREVER:
+                self._held, phase = holds.honour(context.writer, context.name, self._engine.position)
+                if phase is Phase.DONE:
+                    log.info("subscription %s has been cut over", context.name)
+                    break
             self._requests.run()
             moved = self._step()
             self._syncs.tend()
@@ -168,8 +184,11 @@ class ApplyWorker:
                 return False
             self._attempt_began = time.monotonic()
         try:
-            moved = engine.step(self._limit)
+            moved = engine.step(min(self._limit, self._held))
         except Refused as error:
+            if holds.honour(context.writer, context.name, engine.position)[1] is Phase.DONE:
+                self._nudged = True  # the cutover has dropped the slot
+                return True
             error = Refused(error.message, error.detail, error.hint or drift.start_again(context.subscription))
             troubles.record_error(context.writer, context.name, STREAM, error, time.monotonic())
             raise error from None
@@ -183,7 +202,7 @@ class ApplyWorker:
                 log.info("the stream goes on, at %s", engine.position)
             self._failures = 0
             context.errors.clear(context.writer, STREAM)
-        if self._nudged:
+        if self._nudged or self._held < FOREVER:
             self._nudged = False
             engine.store()
         return moved

@@ -95,7 +95,7 @@ def create_late_objects(context: Context) -> None:
         if ready.issuperset(todo.needs):
             try:
                 with writer.atomic():
-                    writer.set(local=True, lock_timeout="200ms", enable_seqscan="on", check_function_bodies="off")
+                    writer.set_local(lock_timeout="200ms", enable_seqscan="on", check_function_bodies="off")
                     todos.perform(writer, context.name, todo)
             except Error as error:
                 if error.sqlstate == LOCK_NOT_AVAILABLE or writer.lost:

@@ -126,6 +126,8 @@ class Monitors:
     def _compare(self, source: Reconnecting, target: Reconnecting, known: set[str]) -> set[str]:
         """Returns the drift that has been logged."""
         subscription = store.require(target(), self._name)
+        if subscription.cutover:
+            return known  # it compares for itself, and no table may be added under it
         server.require_identity(source(), subscription.source)
         found = drift.compare(source(), target(), subscription)
         for finding in found.drift:

@@ -60,7 +60,7 @@ class Tablesync:
 
     def run(self) -> None:
         threading.Thread(target=self._correspond, name="letters", daemon=True).start()
-        self._writer = writer = Writer(self._endpoints, "sync", self._launch.encoding)
+        self._writer = writer = Writer(self._endpoints, "sync", self._launch.encoding).serving(self._subscription)
         locks.take_tables(writer, self._subscription.id, self._relids)
         rels = self._read(State.INIT, State.DATASYNC, State.FINISHEDCOPY)
         self._relids = [rel.relid for rel in rels]

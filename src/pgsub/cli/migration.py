@@ -1,0 +1,168 @@
+"""The commands around `run` in a migration: check, verify, cutover and rollback."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from pgsub.api import Check, Cutover, Subscriber, TableVerdict
+from pgsub.cli import options as o
+from pgsub.cli import output
+from pgsub.errors import Blocked, one_line
+from pgsub.findings import Finding, some
+from pgsub.migrate.cutover import DEFAULT_MAX_PAUSE
+from pgsub.workers.options import DEFAULT_JOBS
+
+log = logging.getLogger(__name__)
+
+
+def _findings(findings: list[Finding], blocker: str = "BLOCKER") -> list[str]:
+    return [f"{blocker if each.level == 'blocker' else 'WARNING'}: {each}".replace("\n", "\n    ") for each in findings]
+
+
+def _script(found: Check) -> str:
+    """A warning's fix is a matter of choice, and may delete rows, so it is commented out."""
+    lines = []
+    for side in ("source", "target", None):
+        if findings := [finding for finding in found.findings if finding.side == side]:
+            lines.append(f"\n-- On the {side}:" if side else "\n-- With no fix in SQL:")
+        for finding in findings:
+            lines.append(f"-- {finding.level}: {one_line(f'{finding.message}. {finding.hint}')}")
+            lines += (
+                [finding.sql] if finding.level == "blocker" else [f"-- {line}" for line in finding.sql.splitlines()]
+            )
+    return "\n".join(filter(None, lines)).strip()
+
+
+def check(
+    source: o.Source,
+    target: o.Target,
+    name: o.Name = "default",
+    table: o.Tables = None,
+    schema: o.Schemas = None,
+    exclude_table: o.Excluded = None,
+    publication: o.Publications = None,
+    no_copy_data: o.NoCopyData = False,
+    set_replica_identity: o.SetIdentity = False,
+    as_sql: Annotated[bool, Option("--sql", help="Print the fixes as SQL.")] = False,
+    as_json: o.Json = False,
+) -> None:
+    """Report every blocker and warning, each with its fix, and change nothing. Exits 3 on a blocker."""
+    found = Subscriber(source, target, name).check(
+        tables=table or (),
+        schemas=schema or (),
+        exclude_tables=exclude_table or (),
+        publications=publication or (),
+        copy_data=not no_copy_data,
+        set_replica_identity=set_replica_identity,
+    )
+    blockers = sum(finding.level == "blocker" for finding in found.findings)
+    summary = f"{found.tables} tables, {blockers} blockers, {len(found.findings) - blockers} warnings"
+    output.result(found, _script(found) if as_sql else "\n".join([*_findings(found.findings), summary]), as_json)
+    raise typer.Exit(0 if found.ok else Blocked.exit_code)
+
+
+def _verdict(table: TableVerdict) -> list[str]:
+    state = "equal" if table.equal else "DIFFERENT"
+    lines = [f"{table.name}: {'repaired, and ' * table.repaired}{state}, {table.rows:,} rows"]
+    for what, keys in (("missing", table.missing), ("extra", table.extra), ("different", table.different)):
+        named = (
+            f": ({', '.join(table.key)}) = {some([f'({chr(44).join(key)})' for key in keys], 20)}" if table.key else ""
+        )
+        lines += [f"    {len(keys):,}{'' if table.complete else ' or more'} {what}{named}"] if keys else []
+    return lines
+
+
+def _log_progress() -> Callable[[float], None]:
+    logged = 0.0
+
+    def tell(share: float) -> None:
+        nonlocal logged
+        if time.monotonic() - logged > 5 or share == 1:
+            logged = time.monotonic()
+            log.info("compared %.0f%%", share * 100)
+
+    return tell
+
+
+def verify(
+    source: o.Source,
+    target: o.Target,
+    name: o.Name = "default",
+    repair: Annotated[bool, Option("--repair", help="Give the target the source's rows where they differ.")] = False,
+    jobs: o.Jobs = DEFAULT_JOBS,
+    yes: o.Yes = False,
+    as_json: o.Json = False,
+) -> None:
+    """Compare every row and the schemas, exactly, while the application writes. Exits 3 on a difference."""
+    subscriber = Subscriber(source, target, name)
+    if repair:
+        output.confirm("Overwrite and delete the target's rows where they differ from the source's?", yes)
+    with ExitStack() as stack:
+        progress = _log_progress()
+        if sys.stderr.isatty():
+            from pgsub.cli.display import share_done
+
+            progress = stack.enter_context(share_done("comparing"))
+        found = subscriber.verify(repair=repair, jobs=jobs, on_progress=progress)
+    lines = [line for table in found.tables if not table.equal or table.repaired for line in _verdict(table)]
+    equal = [table for table in found.tables if table.equal]
+    summary = (
+        f"{len(equal)} of {len(found.tables)} tables are equal at {found.lsn}, with {sum(t.rows for t in equal):,} rows"
+    )
+    output.result(found, "\n".join([*lines, *_findings(found.schema, "SCHEMA"), summary]), as_json)
+    raise typer.Exit(0 if found.equal else Blocked.exit_code)
+
+
+def _moved(result: Cutover, destination: str, as_json: bool) -> None:
+    lines = [*_findings(result.warnings), *(f"{step:8} {seconds:.3f} s" for step, seconds in result.steps.items())]
+    paused = "" if result.pause_seconds is None else f", after a pause of {result.pause_seconds:.2f} s"
+    lines.append(
+        {
+            "done": f"done{paused}: move the application to the {destination}",
+            "rehearsed": f"rehearsed: writes would pause for about {result.pause_seconds} s. Nothing was fenced.",
+            "undone": "the cutover is undone: the source takes writes again, and the stream goes on",
+        }[result.outcome]
+    )
+    if result.reverse_command:
+        lines += ["To stream the way back, run this, with the passwords in .pgpass or added:", result.reverse_command]
+    output.result(result, "\n".join(lines), as_json)
+
+
+def cutover(
+    source: o.Source,
+    target: o.Target,
+    name: o.Name = "default",
+    reverse: Annotated[bool, Option("--reverse", help="Make a way back, for rollback.")] = False,
+    rehearse: Annotated[bool, Option("--rehearse", help="Time the steps, and fence nothing.")] = False,
+    max_pause: o.MaxPause = DEFAULT_MAX_PAUSE,
+    set_replica_identity: o.SetIdentity = False,
+    yes: o.Yes = False,
+    as_json: o.Json = False,
+) -> None:
+    """Fence the source, drain the stream and finish the target. Move the application once it says done."""
+    subscriber = Subscriber(source, target, name)
+    output.confirm("Fence the source, so that every write to it fails from now on?", yes or rehearse)
+    result = subscriber.cutover(
+        reverse=reverse, rehearse=rehearse, max_pause=max_pause, set_replica_identity=set_replica_identity
+    )
+    _moved(result, "target", as_json)
+
+
+def rollback(
+    source: o.Source,
+    target: o.Target,
+    name: o.Name = "default",
+    max_pause: o.MaxPause = DEFAULT_MAX_PAUSE,
+    yes: o.Yes = False,
+    as_json: o.Json = False,
+) -> None:
+    """Return to the source, with the writes made on the target since cutover --reverse. Or undo an unfinished one."""
+    subscriber = Subscriber(source, target, name)
+    output.confirm("Fence the new database, and return to the old one?", yes)
+    _moved(subscriber.rollback(max_pause=max_pause), "original source", as_json)

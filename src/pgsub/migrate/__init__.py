@@ -1,0 +1,1 @@
+"""The steps of a migration around `run`: check, verify, cutover and rollback."""

@@ -1,0 +1,61 @@
+"""check: every blocker and warning in one pass. It changes nothing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pgsub.db import Endpoints, Session
+from pgsub.findings import Finding, warning
+from pgsub.setup import checks, creation, drift
+from pgsub.source import server
+from pgsub.source.selection import Definition
+from pgsub.target import store
+from pgsub.target.catalog import TableName, describe
+from pgsub.target.store import Rel
+from pgsub.target.writer import can_enter_replica_mode, unsilenced_finding
+
+
+@dataclass(frozen=True)
+class Check:
+    ok: bool  # whether there is no blocker
+    tables: int
+    findings: list[Finding]
+
+
+def check(endpoints: Endpoints, source: Session, target: Session, definition: Definition, set_identity: bool) -> Check:
+    rels: list[Rel] = []
+    if not (findings := [*checks.versions(source, target), *checks.same_database(source, target)]):
+        if subscription := store.find(target, endpoints.name):
+            creation.require_same(subscription, definition)
+            server.require_identity(source, subscription.source)
+            comparison = drift.compare(source, target, subscription)
+            findings, rels = (
+                [*checks.on_every_run(endpoints, source, target), *comparison.drift],
+                [*comparison.rels.values()],
+            )
+        else:
+            _, planned = creation.survey(endpoints, source, target, definition, set_identity)
+            findings, rels = planned.findings, planned.rels
+        findings += _way_back(source, target, rels)
+    findings.sort(key=lambda finding: finding.level)
+    return Check(all(finding.level != "blocker" for finding in findings), len(rels), findings)
+
+
+def _way_back(source: Session, target: Session, rels: list[Rel]) -> Iterator[Finding]:
+    """`cutover --reverse` makes the full checks, once the target has its tables."""
+    no = "there is no way back (cutover --reverse)"
+    if (level := target.value("SHOW wal_level")) != "logical":
+        fix = "ALTER SYSTEM SET wal_level = logical;"
+        yield warning(f"{no}: wal_level on the target is {level}", "Then restart the target.", target=fix)
+    query = "SELECT quote_ident(rolname) FROM pg_roles WHERE rolname = user AND NOT (rolsuper OR rolreplication)"
+    if user := target.value(query):
+        yield warning(f"{no}: {user} may not replicate from the target", target=f"ALTER ROLE {user} REPLICATION;")
+    room = server.room(target)
+    if min(room.slots, room.walsenders) < 1:
+        yield warning(
+            f"{no}: the target has no free slot or walsender", "Raise max_replication_slots and max_wal_senders."
+        )
+    if not can_enter_replica_mode(source):
+        tables = describe(source, (TableName(rel.source.schema, rel.source.name) for rel in rels), replica=False)
+        if table := next((table for table in tables.values() if table.unsilenced), None):
+            message = f"{no}: the role cannot silence the source's triggers and foreign keys, as on {table.label}"
+            yield warning(message, "That takes an administrator.", source=unsilenced_finding(source, table).sql)

@@ -1,0 +1,246 @@
+"""Finds the rows in which a table differs, by checksums that the servers compute.
+
+Each side is read in its own physical order, in short chunks, and rows are grouped by a hash of their key. So neither a
+collation nor an index matters. Groups that differ are split further until their rows are few enough to fetch.
+"""
+
+import secrets
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from os import getpid
+from typing import Any
+
+from psycopg import sql
+from psycopg.postgres import types as builtin
+
+from pgsub.copy import chunks
+from pgsub.copy.chunks import CHUNK_BYTES, Chunk, in_snapshot
+from pgsub.copy.lane import Reader
+from pgsub.copy.parallel import in_parallel
+from pgsub.db import Endpoints, Session, commas
+from pgsub.migrate.snapshots import Pair
+from pgsub.source.catalog import SourceColumn, SourceTable, read_tables, sizes
+from pgsub.source.guard import giving_way
+from pgsub.target.catalog import TargetColumn, TargetTable
+from pgsub.target.store import Rel
+
+FIRST_BITS, MORE_BITS, MOST_BITS = 10, 6, 46
+MOST_GROUPS, MOST_ROWS = 1024, 100_000
+SOURCE, TARGET = 0, 1
+Key = tuple[str, ...]
+_INTEGERS = {builtin[name].oid for name in ("int2", "int4", "int8")}
+_TEXTS = {builtin[name].oid for name in ("text", "varchar")}
+
+
+@dataclass
+class Differences:
+    rows: int  # on the source
+    target_rows: int
+    missing: list[Key] = field(default_factory=list)  # for a table with no key, an empty one for each row
+    extra: list[Key] = field(default_factory=list)
+    different: list[Key] = field(default_factory=list)
+    complete: bool = True  # else there are more than these
+
+
+@dataclass
+class _Side:
+    """One table on one side."""
+
+    chunks: list[Chunk]
+    condition: str
+    row_hash: sql.Composable
+    key_hash: sql.Composable
+    key: sql.Composable
+
+
+class Comparer:
+    def __init__(self, endpoints: Endpoints, source: Session, target: Session, snapshots: Pair, jobs: int) -> None:
+        self._endpoints, self._sessions, self._jobs = endpoints, (source, target), jobs
+        self._snapshots = (snapshots.source, snapshots.target)
+        self._seed = secrets.randbits(31)
+        probe = "SELECT hashtextextended('the same on both sides?', 1), hashint8extended(1, 1)"
+        self._alike = source.rows(probe) == target.rows(probe) and source.server_encoding == target.server_encoding
+        self._sides: dict[int, tuple[_Side, _Side]] = {}
+        self._idle: list[tuple[Reader, Reader]] = []
+        self._opened = ExitStack()
+        self._counting = threading.Lock()
+        self.rewritten: set[int] = set()  # tables that have to be compared again, under newer snapshots
+
+    @contextmanager
+    def connected(self) -> Iterator[None]:
+        role = f"verify {getpid()}"
+        connects = [partial(connect, role) for connect in (self._endpoints.source, self._endpoints.target)]
+        with self._opened as opened:
+            guards = (self._endpoints.source, self._endpoints.target)
+            ended = [
+                opened.enter_context(giving_way(partial(g, "guard"), self._endpoints.application(role))) for g in guards
+            ]
+            for _ in range(self._jobs):  # they connect when they are first used
+                here, there = (
+                    opened.enter_context(closing(Reader(*each))) for each in zip(connects, ended, strict=True)
+                )
+                self._idle.append((here, there))
+            yield
+
+    def compare(
+        self, tables: Sequence[tuple[Rel, TargetTable]], progress: Callable[[float], None]
+    ) -> dict[int, Differences]:
+        members = [
+            [n for rel, _ in tables for n in rel.source.leaves.values()],
+            [n for _, t in tables for n in t.members],
+        ]
+        leaves = [read_tables(session, relids) for session, relids in zip(self._sessions, members, strict=True)]
+        weights = [sizes(session, relids) for session, relids in zip(self._sessions, members, strict=True)]
+        for rel, table in tables:
+            try:
+                parts = [
+                    [chunk for relid in relids if (leaf := leaves[side].get(relid)) and leaf.kind == "r"
+                     for chunk in self._split(side, leaf, weights[side][relid])]
+                    for side, relids in enumerate((rel.source.leaves.values(), table.members))
+                ]  # fmt: skip
+                self._sides[rel.relid] = self._describe(rel, table, parts)
+            except chunks.Rewritten:
+                self.rewritten.add(rel.relid)
+        groups = self._groups(list(self._sides), FIRST_BITS, "true", progress)
+        found = {relid: self._narrow(relid, each) for relid, each in groups.items() if relid not in self.rewritten}
+        return {relid: each for relid, each in found.items() if relid not in self.rewritten}
+
+    def _split(self, side: int, leaf: SourceTable, size: int) -> list[Chunk]:
+        whole = Chunk(leaf.label, leaf.relid, size)
+        split = partial(chunks.split, snapshot=self._snapshots[side], table=leaf, whole=whole)
+        return self._idle[0][side].reading(split) if size > CHUNK_BYTES else [whole]
+
+    def _hash(self, values: Sequence[sql.Composable]) -> sql.Composable:
+        text = sql.SQL("ROW({})::text").format(commas(values))
+        if self._alike:
+            return sql.SQL('hashtextextended({} COLLATE "C", {})').format(text, self._seed)
+        return sql.SQL("('x' || left(encode(sha256(convert_to({}, 'UTF8')), 'hex'), 16))::bit(64)::int8").format(text)
+
+    def _describe(self, rel: Rel, table: TargetTable, parts: list[list[Chunk]]) -> tuple[_Side, _Side]:
+        pairs = {c.name: (c, table.columns[c.name]) for c in rel.source.columns if c.name in table.columns}
+        compared = [
+            name
+            for name, (here, there) in pairs.items()
+            if name in rel.source.published or (here.generated and there.generated)
+        ]
+        key = rel.source.row_key
+        sides = []
+        for side, condition in enumerate((rel.source.row_filter, rel.scope)):
+            value = {name: _as_on_target(*pairs[name]) if side == SOURCE else sql.Identifier(name) for name in compared}
+            row_hash = self._hash(list(value.values()))
+            key_hash = self._hash([value[name] for name in key]) if key else row_hash
+            if self._alike and len(key) == 1 and all(column.base_oid in _INTEGERS for column in pairs[key[0]]):
+                key_hash = sql.SQL("hashint8extended({}, 0)").format(value[key[0]])
+            texts = sql.SQL("ARRAY[{}]::text[]").format(
+                commas(sql.SQL("concat({})").format(value[name]) for name in key)
+            )
+            sides.append(_Side(parts[side], condition or "true", row_hash, key_hash, texts))
+        return sides[SOURCE], sides[TARGET]
+
+    def _read(
+        self,
+        relids: list[int],
+        query: str,
+        take: Callable[[int, int, list[Any]], None],
+        progress: Callable[[float], None] = lambda _: None,
+    ) -> None:
+        """Run a query on every chunk of both sides, and hand its rows to `take` with the relid and the side."""
+        tasks = [
+            (relid, n, chunk) for relid in relids for n in (SOURCE, TARGET) for chunk in self._sides[relid][n].chunks
+        ]
+        total, done = sum(chunk.size + 1 for _, _, chunk in tasks), 0
+
+        def work(readers: tuple[Reader, Reader], task: tuple[int, int, Chunk]) -> None:
+            nonlocal done
+            relid, number, chunk = task
+            side = self._sides[relid][number]
+            rows = sql.SQL("ONLY {} WHERE {} AND ({})").format(
+                sql.SQL(chunk.leaf), chunk.condition, sql.SQL(side.condition)
+            )
+
+            def read(session: Session) -> list[Any]:
+                with in_snapshot(session, self._snapshots[number], chunk):
+                    return session.rows(
+                        sql.SQL(query).format(rows=rows, row=side.row_hash, key_hash=side.key_hash, key=side.key)
+                    )
+
+            try:
+                found = readers[number].reading(read)
+            except chunks.Rewritten:
+                self.rewritten.add(relid)
+                return
+            with self._counting:
+                take(relid, number, found)
+                done += chunk.size + 1
+                progress(done / total)
+
+        spare = self._idle[1:]
+        in_parallel(work, tasks, self._idle[0], spare.pop, lambda: self._jobs)
+
+    def _groups(
+        self, relids: list[int], bits: int, among: str, progress: Callable[[float], None] = lambda _: None
+    ) -> dict[int, dict[int, list[int]]]:
+        """By table and group: the rows on the source, those on the target, and the difference of their checksums."""
+        groups: dict[int, dict[int, list[int]]] = {relid: defaultdict(lambda: [0, 0, 0]) for relid in relids}
+
+        def take(relid: int, side: int, rows: list[Any]) -> None:
+            for number, count, checksum in rows:
+                group = groups[relid][number]
+                group[side] += count
+                group[2] += int(checksum) if side == SOURCE else -int(checksum)
+
+        query = f"SELECT {{key_hash}} & {2**bits - 1} AS n, count(*), sum({{row}}) FROM {{rows}} AND {among} GROUP BY 1"
+        self._read(relids, query, take, progress)
+        return groups
+
+    def _narrow(self, relid: int, groups: dict[int, list[int]]) -> Differences:
+        found, bits = (
+            Differences(*(sum(group[side] for group in groups.values()) for side in (SOURCE, TARGET))),
+            FIRST_BITS,
+        )
+        while True:
+            differing = [number for number, (here, there, checksum) in groups.items() if here != there or checksum]
+            if not differing:
+                return found
+            found.complete &= len(differing) <= MOST_GROUPS
+            differing = differing[:MOST_GROUPS]
+            among = f"{{key_hash}} & {2**bits - 1} IN ({', '.join(map(str, differing))})"
+            if sum(max(groups[number][:2]) for number in differing) <= MOST_ROWS or bits >= MOST_BITS:
+                break
+            bits += MORE_BITS
+            groups = self._groups([relid], bits, among)[relid]
+
+        surplus: Counter[tuple[Key, int]] = Counter()
+
+        def take(_: int, side: int, rows: list[Any]) -> None:
+            for key, row_hash, count in rows:
+                surplus[tuple(key), row_hash] += count if side == SOURCE else -count
+
+        self._read(
+            [relid], f"SELECT {{key}} AS key, {{row}} AS row, count(*) FROM {{rows}} AND {among} GROUP BY 1, 2", take
+        )
+        lacking, spare = ([key for key, _ in counts.elements()] for counts in (+surplus, -surplus))
+        both = (set(lacking) & set(spare)) - {()}
+        found.missing, found.extra = (
+            sorted((key for key in keys if key not in both), key=_in_order) for keys in (lacking, spare)
+        )
+        found.different = sorted(both, key=_in_order)
+        return found
+
+
+def _in_order(key: Key) -> list[tuple[int, str]]:
+    return [(len(part), part) for part in key]
+
+
+def _as_on_target(column: SourceColumn, there: TargetColumn) -> sql.Composable:
+    """A value is written as its type on the target would write it, so that 1 there may be 1.00."""
+    name = sql.Identifier(column.name)
+    info = builtin.get(there.base_oid)
+    same = (column.base_oid, column.typmod) == (there.base_oid, there.typmod)
+    if same or not info or info.oid in _TEXTS or there.type_oid != there.base_oid:
+        return name
+    return sql.SQL("{}::text::{}").format(name, sql.SQL(there.type))

@@ -1,0 +1,80 @@
+"""The way back: a subscription of the same name in the other direction, which copies nothing."""
+
+import shlex
+from dataclasses import replace
+
+from pgsub.control import dropping
+from pgsub.db import Endpoints, Session, without_secrets
+from pgsub.findings import Finding, blocker
+from pgsub.setup import creation, plan
+from pgsub.source.catalog import read_tables
+from pgsub.source.selection import Definition, with_partitions
+from pgsub.target import store
+from pgsub.target.store import Rel, Subscription
+
+
+def find(source: Session, forward: Subscription) -> Subscription | None:
+    """It is stored on the forward subscription's source."""
+    found = store.find(source, forward.name)
+    return found if found and found.reverses == forward.id else None
+
+
+class WayBack:
+    """Its sessions have the roles of the way back: `source` is connected to the forward subscription's target."""
+
+    def __init__(self, forward_endpoints: Endpoints, forward: Subscription) -> None:
+        self._endpoints, self._forward = forward_endpoints.reversed, forward
+        self.subscription: Subscription | None = None
+        self._planned = plan.Plan()
+
+    @property
+    def command(self) -> str:
+        source = without_secrets(self._endpoints.source_conninfo, "source")
+        target = without_secrets(self._endpoints.target_conninfo, "target")
+        return self._forward.command(f"run --source {shlex.quote(source)} --target {shlex.quote(target)}")
+
+    def survey(self, rels: list[Rel], set_identity: bool) -> list[Finding]:
+        with self._endpoints.source("cutover") as source, self._endpoints.target("cutover") as target:
+            if store.find(target, self._forward.name) and not find(target, self._forward):
+                message = f"the source has a subscription named {self._forward.name} of its own"
+                return [blocker(f"there is no way back: {message}", "Drop that one first.")]
+            catalog, targets = read_tables(source), {rel.target for rel in rels}
+            kept = with_partitions({t.relid for t in catalog.values() if (t.schema, t.name) in targets}, catalog)
+            others = [t for t in catalog.values() if t.relid not in kept and t.kind == "r" and not t.unlogged]
+            definition = Definition(exclude_tables=tuple(t.identifier.as_string() for t in others), no_copy_data=True)
+            if self._forward.definition.narrowed:
+                definition = Definition(
+                    tuple(catalog[relid].identifier.as_string() for relid in kept), no_copy_data=True
+                )
+            subscription, self._planned = creation.survey(self._endpoints, source, target, definition, set_identity)
+        self.subscription = replace(subscription, reverses=self._forward.id)
+        other = {"source": "target", "target": "source"}
+        return [
+            replace(
+                finding,
+                message=f"there is no way back, in which source and target change places: {finding.message}",
+                side=other.get(finding.side or ""),  # type: ignore[arg-type]
+            )
+            for finding in self._planned.findings
+            if finding.level == "blocker"
+        ]
+
+    def prepare(self, set_identity: bool) -> None:
+        """All but the slot, which must not start before the forward stream has ended."""
+        assert self.subscription
+        with self._endpoints.source("cutover") as source, self._endpoints.target("cutover") as target:
+            creation.store_new(target, self.subscription, self._planned)
+            creation.publish_all(
+                source, self.subscription, {rel.relid: rel for rel in self._planned.rels}, set_identity
+            )
+
+    def open(self) -> None:
+        assert self.subscription
+        with self._endpoints.source("cutover") as source, self._endpoints.target("cutover") as target:
+            creation.complete(self._endpoints, source, target, self.subscription, set_identity=False)
+
+    def discard(self) -> None:
+        """Of a cutover that is not done."""
+        with self._endpoints.source("cutover") as source, self._endpoints.target("cutover") as target:
+            if found := find(target, self._forward):
+                dropping.drop(source, target, found)

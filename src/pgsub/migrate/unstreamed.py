@@ -1,0 +1,202 @@
+"""Brings over what the stream does not carry: sequences, large objects, unlogged tables, views' rows, settings."""
+
+import logging
+import re
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from psycopg import sql
+
+from pgsub.copy.chunks import Chunk
+from pgsub.copy.lane import Job, Lane
+from pgsub.db import Endpoints, Session, commas
+from pgsub.errors import Error
+from pgsub.findings import Finding, blocker, warning
+from pgsub.source import publication
+from pgsub.source.catalog import USER_SCHEMA, SourceTable
+from pgsub.target.catalog import TableName
+from pgsub.target.fit import check_columns
+from pgsub.target.store import Rel
+from pgsub.target.writer import Writer
+
+log = logging.getLogger(__name__)
+
+
+def attempt(target: Session, statement: sql.Composable, what: str) -> Iterator[Finding]:
+    """For what is not worth giving a cutover up for. Inside a transaction."""
+    try:
+        target.run(sql.SQL("SAVEPOINT attempt; {}; RELEASE attempt").format(statement))
+    except Error as error:
+        target.run("ROLLBACK TO attempt")
+        yield warning(f"cannot set {what}: {error.message}", target=statement.as_string() + ";")
+
+
+class Sequences:
+    _LIST = f"""
+        SELECT c.oid::regclass::text AS label, has_sequence_privilege(c.oid, $1) AS allowed,
+               (SELECT format('%s.%I', refobjid::regclass, attname) FROM pg_depend JOIN pg_attribute
+                    ON (attrelid, attnum) = (refobjid, refobjsubid) WHERE (classid, objid) = (c.tableoid, c.oid)
+                  AND refclassid = c.tableoid AND deptype IN ('a', 'i')) AS owner,
+               format('CREATE SEQUENCE %s AS %s INCREMENT %s MINVALUE %s MAXVALUE %s START %s CACHE %s %s', c.oid::regclass,
+                      seqtypid::regtype, seqincrement, seqmin, seqmax, seqstart, seqcache,
+                      CASE WHEN seqcycle THEN 'CYCLE' END) AS definition
+        FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid JOIN pg_namespace n ON n.oid = relnamespace
+        WHERE {USER_SCHEMA} ORDER BY 1"""
+
+    def __init__(self, source: Session, target: Session, whole: bool) -> None:
+        """`whole` says that the whole database moves, so that the target must have every sequence that stands alone."""
+        self._source = source
+        with target.qualified():
+            there = target.rows(self._LIST, "UPDATE")
+        by_name, by_owner = {row.label: row for row in there}, {row.owner: row for row in there if row.owner}
+        self.findings: list[Finding] = []
+        self._pairs: dict[str, str] = {}
+        for row in source.rows(self._LIST, "SELECT"):
+            if twin := by_owner.get(row.owner) or by_name.get(row.label):
+                self._pairs[row.label] = twin.label
+                if not row.allowed:
+                    fix = f"GRANT SELECT ON SEQUENCE {row.label} TO {source.value('SELECT quote_ident(user)')};"
+                    self.findings.append(blocker(f"the role cannot read the sequence {row.label}", source=fix))
+                if not twin.allowed:
+                    fix = f"GRANT UPDATE ON SEQUENCE {twin.label} TO {target.value('SELECT quote_ident(user)')};"
+                    self.findings.append(blocker(f"the role cannot set the sequence {twin.label}", target=fix))
+            elif whole and not row.owner:
+                self.findings.append(blocker(f"the target lacks the sequence {row.label}", target=f"{row.definition};"))
+
+    def read(self) -> list[Any]:
+        labels, state = list(self._pairs), sql.SQL("SELECT {} AS label, last_value, is_called FROM {}")
+        batches = (labels[at : at + 200] for at in range(0, len(labels), 200))
+        queries = (
+            sql.SQL(" UNION ALL ").join(state.format(label, sql.SQL(label)) for label in batch) for batch in batches
+        )
+        return [row for query in queries for row in self._source.rows(query)]
+
+    def write(self, target: Session, states: list[Any], undoable: bool) -> None:
+        """setval outlasts a rollback, unless the transaction has restarted the sequence."""
+        for label in self._pairs.values() if undoable else ():
+            target.run(f"ALTER SEQUENCE {label} RESTART")
+        target.run(
+            """SELECT pg_catalog.setval(label::pg_catalog.regclass, value, called)
+               FROM unnest($1::text[], $2::int8[], $3::bool[]) state (label, value, called)""",
+            *([self._pairs[state.label] for state in states], *([state[n] for state in states] for n in (1, 2))),
+        )
+
+
+class LargeObjects:
+    PIECE = 1 << 20
+    _STATE = """SELECT m.oid, pg_get_userbyid(lomowner) AS owner, obj_description(m.oid, 'pg_largeobject') AS comment,
+                       ARRAY(SELECT format('GRANT %s ON LARGE OBJECT %s TO %s%s', privilege_type, m.oid,
+                                           CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END,
+                                           CASE WHEN is_grantable THEN ' WITH GRANT OPTION' END)
+                             FROM aclexplode(lomacl) WHERE grantee <> lomowner) AS grants, ({}) AS version
+                FROM pg_largeobject_metadata m"""
+    # Only a superuser sees the pages. Anyone else has to read an object to tell whether it has changed.
+    _BY_PAGES = "SELECT count(*) || ':' || sum(xmin::text::int8) FROM pg_largeobject WHERE loid = m.oid"
+    _BY_CONTENT = f"""WITH RECURSIVE pieces (n, digest) AS (SELECT 0::int8, ''::bytea UNION ALL
+                          SELECT n + 1, sha256(digest || piece) FROM pieces, lo_get(m.oid, n * {PIECE}, {PIECE}) piece
+                          WHERE piece <> '') SELECT digest::text FROM pieces ORDER BY n DESC LIMIT 1"""
+
+    def __init__(self, source: Session, mirror: bool) -> None:
+        """With `mirror`, an object that only the target has is deleted."""
+        self._source, self._mirror = source, mirror
+        self._copied: dict[int, Any] = {}
+        pages = source.value("SELECT has_table_privilege('pg_largeobject', 'SELECT')")
+        self._query = self._STATE.format(self._BY_PAGES if pages else self._BY_CONTENT)
+
+    def read(self) -> dict[int, Any]:
+        return {row.oid: row for row in self._source.rows(self._query)}
+
+    def write(self, target: Session, states: dict[int, Any]) -> Iterator[Finding]:
+        """Copy those that have changed since they were last copied. Inside a transaction."""
+        present = set(target.column("SELECT oid FROM pg_catalog.pg_largeobject_metadata"))
+        changed = {oid for oid, state in states.items() if state != self._copied.get(oid)}
+        for oid in present & (changed | ((present if self._mirror else set(self._copied)) - states.keys())):
+            target.run("SELECT pg_catalog.lo_unlink($1::oid)", oid)
+        for oid in changed:
+            target.run("SELECT pg_catalog.lo_create($1::oid)", oid)
+            at, state = 0, states[oid]
+            while piece := self._source.value("SELECT lo_get($1::oid, $2::int8, $3::int4)", oid, at, self.PIECE):
+                target.run("SELECT pg_catalog.lo_put($1::oid, $2::int8, $3)", oid, at, piece)
+                at += len(piece)
+            rest = sql.SQL("COMMENT ON LARGE OBJECT {0} IS {1}; ALTER LARGE OBJECT {0} OWNER TO {2}")
+            statements = [*map(sql.SQL, state.grants), rest.format(oid, state.comment, sql.Identifier(state.owner))]
+            yield from attempt(target, sql.SQL("; ").join(statements), f"the owner and grants of large object {oid}")
+        self._copied = states
+
+
+class UnloggedTables:
+    def __init__(self, endpoints: Endpoints, source: Session, writer: Writer, tables: list[SourceTable]) -> None:
+        self._endpoints, self._source, self._writer = endpoints, source, writer
+        described = publication.as_own(source, "", tables).values()
+        rels = [Rel(table, TableName(table.schema, table.name), None, True, 0) for table in described]
+        targets = writer.describe(rels)
+        self._pairs = [(rel, targets[rel.target]) for rel in rels if rel.target in targets]
+        self.findings = [each for rel, table in self._pairs for each in check_columns(source, rel.source, table)]
+        self.findings += [
+            warning(f"the target has no table for the unlogged {rel.label}, so its rows stay behind")
+            for rel in rels
+            if rel.target not in targets
+        ]
+
+    def write(self) -> None:
+        """Inside a transaction."""
+        if not self._pairs:
+            return
+        writer = self._writer
+        writer.empty(self._pairs, truncate=True)
+        connect = partial(self._endpoints.source, "cutover", client_encoding=writer.encoding)
+        with closing(Lane(connect, writer, set(), patient=False)) as lane, self._source.snapshot() as snapshot:
+            for rel, table in self._pairs:
+                lane.copy(Job(snapshot, rel.source, table, writer.role_for(rel, table)), Chunk(rel.label, rel.relid, 0))
+
+
+class MaterializedViews:
+    QUICK_SECONDS = 0.5
+    _LIST = f"""SELECT c.oid::regclass::text FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+                WHERE relkind = 'm' AND {USER_SCHEMA} AND (relispopulated OR $1) ORDER BY c.oid"""
+
+    def __init__(self, source: Session, target: Session) -> None:
+        self._target = target
+        populated = set(source.column(self._LIST, False))
+        with target.qualified():
+            self._labels = [label for label in target.column(self._LIST, True) if label in populated]
+
+    def refresh(self) -> list[Finding]:
+        """Refresh them all, and keep for the next time only those that together are quick enough for the pause."""
+        quick, spent, findings = [], 0.0, []
+        for label in self._labels:
+            began = time.monotonic()
+            self._target.run(f"REFRESH MATERIALIZED VIEW {label}")
+            if spent + (seconds := time.monotonic() - began) <= self.QUICK_SECONDS:
+                quick.append(label)
+                spent += seconds
+            else:
+                findings.append(
+                    warning(f"{label} took {seconds:.1f} s to refresh, so it is as of just before the pause")
+                )
+        self._labels = quick
+        return findings
+
+
+_LISTS = ("search_path", "temp_tablespaces", "session_preload_libraries", "local_preload_libraries")
+
+
+def copy_settings(source: Session, target: Session) -> Iterator[Finding]:
+    """Those of ALTER DATABASE, and of ALTER ROLE ... IN DATABASE. Inside a transaction."""
+    query = """SELECT nullif(setrole, 0)::regrole::text AS role, unnest(setconfig) AS setting FROM pg_db_role_setting
+               JOIN pg_database d ON d.oid = setdatabase AND datname = current_database()"""
+    database, present = sql.Identifier(target.value("SELECT current_database()")), target.rows(query)
+    for row in source.rows(query):
+        name, _, value = row.setting.partition("=")
+        if row not in present and name != "session_replication_role":  # which is there for pgsub's sake
+            words = re.findall(r'"(?:[^"]|"")*"|[^\s,]+', value) if name in _LISTS else []
+            values = [word[1:-1].replace('""', '"') if word.startswith('"') else word for word in words] or [value]
+            who = sql.SQL(f"ROLE {row.role} IN " if row.role else "")
+            setting = sql.Identifier(*name.split("."))
+            statement = sql.SQL("ALTER {}DATABASE {} SET {} TO {}").format(
+                who, database, setting, commas(map(sql.Literal, values))
+            )
+            yield from attempt(target, statement, name)

@@ -1,0 +1,170 @@
+"""verify: compares every row exactly while the application writes, and can mend what differs."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+
+from pgsub.control import waiting
+from pgsub.copy import repair
+from pgsub.copy.chunks import Chunk, in_snapshot
+from pgsub.copy.lane import Job, Lane
+from pgsub.db import Endpoints, Session
+from pgsub.errors import Blocked, Refused, Transient
+from pgsub.findings import Finding
+from pgsub.migrate import snapshots
+from pgsub.migrate.checksums import Comparer, Differences
+from pgsub.setup import drift, objects
+from pgsub.target import locks, requests, store
+from pgsub.target.catalog import describe
+from pgsub.target.store import Phase, Rel, Subscription
+from pgsub.target.writer import Writer
+
+log = logging.getLogger(__name__)
+
+ATTEMPTS = 4
+MOST_KEYS_SHOWN = 1000
+
+
+@dataclass(frozen=True)
+class TableVerdict:
+    name: str
+    equal: bool
+    rows: int
+    target_rows: int
+    key: list[str]  # the columns that the keys below are of. Empty if the table has none.
+    missing: list[list[str]]  # on the target
+    extra: list[list[str]]
+    different: list[list[str]]
+    complete: bool  # else more rows differ than are listed
+    repaired: bool = False  # then the lists say what was found, and `equal` what a second comparison found
+
+
+@dataclass(frozen=True)
+class Verification:
+    equal: bool
+    lsn: str
+    tables: list[TableVerdict]
+    schema: list[Finding]  # a blocker is a difference, and a warning is one that may be meant
+
+
+class Verifier:
+    def __init__(
+        self,
+        endpoints: Endpoints,
+        source: Session,
+        target: Session,
+        subscription: Subscription,
+        jobs: int,
+        progress: Callable[[float], None],
+    ) -> None:
+        self._endpoints, self._source, self._target, self._subscription = endpoints, source, target, subscription
+        self._name, self._jobs, self._progress = subscription.name, jobs, progress
+        self._lsn = ""
+
+    def run(self, mend: bool) -> Verification:
+        found = self._compare(None)
+        verdicts = {relid: _verdict(*each) for relid, each in found.items()}
+        if mend and (damaged := [found[relid] for relid, verdict in verdicts.items() if not verdict.equal]):
+            self._repair(damaged)
+            for relid, after in self._compare([rel.relid for rel, _ in damaged]).items():
+                verdicts[relid] = replace(verdicts[relid], equal=_verdict(*after).equal, repaired=True)
+        schema = list(
+            objects.compare(self._source, self._target, self._subscription, [rel for rel, _ in found.values()])
+        )
+        if self._subscription.cutover is not Phase.DONE:
+            schema += drift.compare(self._source, self._target, self._subscription).drift
+        equal = all(each.equal for each in verdicts.values()) and all(each.level != "blocker" for each in schema)
+        return Verification(equal, self._lsn, sorted(verdicts.values(), key=lambda each: each.name), schema)
+
+    def _compare(self, relids: list[int] | None) -> dict[int, tuple[Rel, Differences]]:
+        found: dict[int, tuple[Rel, Differences]] = {}
+        for _ in range(ATTEMPTS):
+            with snapshots.pair(self._endpoints, self._source, self._target, self._subscription) as pair:
+                rels = self._as_of(pair.source, relids)
+                targets = describe(self._target, (rel.target for rel in rels.values()), replica=True)
+                for rel in rels.values():
+                    if rel.target not in targets or set(rel.source.published) - set(targets[rel.target].columns):
+                        message = f"the target lacks {rel.label}, or one of its columns"
+                        raise Blocked(message, hint=f"See: {self._subscription.command('status')}")
+                comparer = Comparer(self._endpoints, self._source, self._target, pair, self._jobs)
+                with comparer.connected():
+                    compared = comparer.compare(
+                        [(rel, targets[rel.target]) for rel in _by_target(rels)], self._progress
+                    )
+            found |= {rel.relid: (rel, compared[rel.relid]) for rel in _by_target(rels) if rel.relid in compared}
+            self._lsn = str(pair.position)
+            if not comparer.rewritten:
+                return found
+            relids = [
+                relid for relid, rel in rels.items() if any(rels[r].target == rel.target for r in comparer.rewritten)
+            ]
+        raise Transient(f"{rels[min(comparer.rewritten)].label} is truncated or rewritten too often to be compared")
+
+    def _as_of(self, snapshot: str, relids: list[int] | None) -> dict[int, Rel]:
+        rels = store.read_rels(self._target, self._name)
+        targets = {rels[relid].target for relid in relids or rels if relid in rels}
+        rels = {relid: rel for relid, rel in rels.items() if rel.target in targets}
+        with in_snapshot(self._source, snapshot):
+            tables = self._subscription.published(self._source, list(rels))
+        if gone := rels.keys() - tables.keys():
+            message = f"the source no longer has or publishes {rels[min(gone)].label}"
+            raise Blocked(message, hint=f"Run: {self._subscription.command('refresh')}")
+        return {relid: replace(rel, source=tables[relid]) for relid, rel in rels.items()}
+
+    def _repair(self, damaged: list[tuple[Rel, Differences]]) -> None:
+        target, name = self._target, self._name
+        if locks.runner(target, name) is None or self._subscription.cutover is Phase.DONE:
+            raise Refused(
+                "rows differ, and a repair needs a runner", hint=f"Start one: {self._subscription.command('run')}"
+            )
+        by_key = [(rel, found) for rel, found in damaged if rel.source.row_key and found.complete]
+        try:
+            self._recopy(by_key)
+        except Blocked as error:
+            log.warning("the rows cannot be mended one by one, so their tables are copied again: %s", error.message)
+            by_key = []
+        if targets := {rel.target for rel, found in damaged if (rel, found) not in by_key}:
+            relids = [relid for relid, rel in store.read_rels(target, name).items() if rel.target in targets]
+            requests.submit(target, name, requests.Kind.RESYNC, relids=relids)
+        waiting.wait(self._endpoints, None, compare=False)
+
+    def _recopy(self, damaged: list[tuple[Rel, Differences]]) -> None:
+        """The rows as of the comparison are stale by now, so they are read again where the apply worker stands."""
+        with ExitStack() as keep:
+            writer = keep.enter_context(Writer(self._endpoints, "repair", "UTF8")).serving(self._subscription)
+            writer.set(idle_in_transaction_session_timeout="60s")  # it keeps the apply worker waiting
+            lane = keep.enter_context(closing(Lane(partial(self._endpoints.source, "repair"), writer, set(), False)))
+            targets = writer.describe(rel for rel, _ in damaged)
+            with (
+                snapshots.standing(self._endpoints, writer, self._subscription, keep) as (snapshot, hold),
+                writer.atomic(durable=True),
+            ):
+                hold.pin()
+                snapshots.require_ready(writer, self._name)
+                for rel, found in damaged:
+                    table = writer.require(rel, targets.get(rel.target))
+                    keys = {tuple(map(str.encode, key)) for key in (*found.missing, *found.extra, *found.different)}
+                    job = Job(snapshot.name, rel.source, table, writer.role_for(rel, table))
+                    repair.recopy(lane, job, [Chunk(leaf, n, 0) for leaf, n in rel.source.leaves.items()], keys)
+
+
+def _by_target(rels: dict[int, Rel]) -> list[Rel]:
+    """Leaves that go through one root of the target are compared with it together."""
+    merged: dict[object, Rel] = {}
+    for rel in rels.values():
+        first = merged.get(rel.target, rel)
+        leaves = first.source.leaves | rel.source.leaves
+        merged[rel.target] = replace(first, source=replace(first.source, leaves=leaves), scope=None)
+    return list(merged.values())
+
+
+def _verdict(rel: Rel, found: Differences) -> TableVerdict:
+    lists = (found.missing, found.extra, found.different)
+    missing, extra, different = ([list(key) for key in keys[:MOST_KEYS_SHOWN]] for keys in lists)
+    complete = found.complete and max(map(len, lists)) <= MOST_KEYS_SHOWN
+    name = rel.label if rel.target == (rel.source.schema, rel.source.name) else ".".join(rel.target)
+    return TableVerdict(
+        name, not any(lists), found.rows, found.target_rows, rel.source.row_key, missing, extra, different, complete
+    )

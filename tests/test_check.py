@@ -1,0 +1,52 @@
+"""`check` reports everything in one pass and changes nothing."""
+
+
+def test_one_pass_finds_it_all_and_its_sql_mends_it(make_lab, own_server):
+    lab = make_lab(18, own_server(wal_level="replica"))
+    lab.source.sql(
+        """CREATE TABLE bare (a int); CREATE TABLE coded (a int NOT NULL UNIQUE); CREATE UNLOGGED TABLE scratch (a int);
+           CREATE TABLE mine (id serial PRIMARY KEY, price numeric(8, 4), note text, added int DEFAULT 1);
+           CREATE ROLE clerk; GRANT SELECT ON bare TO clerk; CREATE MATERIALIZED VIEW m AS SELECT 1; SELECT lo_create(0)"""
+    )
+    lab.target.sql(
+        "CREATE TABLE mine (id int PRIMARY KEY, price numeric(8, 2), note varchar(5)); INSERT INTO mine VALUES (1)"
+    )
+    before = [db.schema(db.server.bin) for db in (lab.source, lab.target)]
+    found = lab.json("check", code=3)
+    said = {
+        level: " ".join(f["message"] for f in found["findings"] if f["level"] == level)
+        for level in ("blocker", "warning")
+    }
+    for part in ("public.bare", "public.coded", "column price", "column added", "role clerk"):
+        assert part in said["blocker"]
+    for part in (
+        "column note",
+        "not empty",
+        "unlogged",
+        "sequences",
+        "materialized",
+        "large objects",
+        "keep_size",
+        "no way back",
+    ):
+        assert part in said["warning"]
+    assert [db.schema(db.server.bin) for db in (lab.source, lab.target)] == before
+
+    on_source, on_target = lab.cli("check", "--sql", code=3).stdout.split("-- On the target:")
+    lab.source.psql(on_source)
+    lab.target.psql(on_target)
+    assert "0 blockers" in lab.cli("check").stdout
+    lab.start()
+    assert lab.api.check().ok
+
+
+def test_privileges_encodings_and_pg_dump(make_lab):
+    lab = make_lab()
+    lab.both("CREATE ROLE visitor LOGIN")
+    lab.source.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    lab.target = type(lab.target)(lab.target.server, lab.target.name + "_latin", "ENCODING 'LATIN1' TEMPLATE template0")
+    lab.source.user = lab.target.user = "visitor"
+    said = lab.cli("check", code=3).stdout
+    for fix in ("ALTER ROLE visitor REPLICATION;", "GRANT CREATE ON DATABASE source", "GRANT CREATE ON DATABASE target",
+                "GRANT postgres TO visitor;", "GRANT SELECT ON public.t TO visitor;", "ENCODING 'UTF8'"):  # fmt: skip
+        assert fix in said

@@ -1,0 +1,203 @@
+"""Cutover, and the way back."""
+
+import shlex
+import subprocess
+import threading
+import time
+from contextlib import suppress
+
+import psycopg
+import pytest
+from lab import DATASETS, until
+from test_schema import PAGILA_WRITES, as_plain_role, needs_datasets
+
+from pgsub.sandbox import processes
+
+SHOP = """
+CREATE TABLE t (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, v int);
+CREATE TABLE p (id int PRIMARY KEY, t int REFERENCES t) PARTITION BY LIST (id); CREATE TABLE p0 PARTITION OF p DEFAULT;
+CREATE UNLOGGED TABLE scratch (v text); INSERT INTO scratch VALUES ('kept');
+CREATE SEQUENCE down INCREMENT -2; CREATE SEQUENCE unused START 7; SELECT nextval('down'), nextval('down');
+INSERT INTO t (v) VALUES (1), (2);
+CREATE MATERIALIZED VIEW total AS SELECT count(*) FROM t; CREATE MATERIALIZED VIEW hollow AS SELECT 1 WITH NO DATA;
+SELECT lo_from_bytea(4242, repeat('x', 2500000)::bytea); GRANT SELECT ON LARGE OBJECT 4242 TO PUBLIC"""
+INSERT = "INSERT INTO t (v) VALUES (0)"
+
+
+def is_fenced(db):
+    try:
+        db.sql("DELETE FROM t WHERE false")
+    except psycopg.errors.ReadOnlySqlTransaction:
+        return True
+    return False
+
+
+def test_cutover_fences_open_sessions_and_finishes_the_target(lab):
+    lab.source.sql(SHOP, f'ALTER DATABASE {lab.source.name} SET search_path = "$user", public, "A b"')
+    runner = lab.start()
+    assert lab.json("cutover", "--rehearse")["outcome"] == "rehearsed"
+    assert not is_fenced(lab.source) and lab.target.value("SELECT count(*) FROM scratch") == 0
+    lab.cli("cutover", code=2)
+    with lab.source.connect() as session:
+        session.execute(f"SET synchronous_commit = off; {INSERT}")
+        lab.source.sql("SELECT lo_put(4242, 0, 'y')")
+        assert "move the application" in lab.cli("cutover", "--yes").stdout
+        for write in (
+            INSERT,
+            "INSERT INTO p VALUES (1)",
+            "TRUNCATE p0",
+            "SET session_replication_role = replica; DELETE FROM scratch",
+        ):
+            with pytest.raises(psycopg.errors.ReadOnlySqlTransaction):
+                session.execute(write)
+    assert runner.wait(15) == 0
+    assert lab.source.digests() == lab.target.digests()
+    for query in ("SELECT nextval('down'), nextval('unused'), nextval('t_id_seq')", "TABLE scratch", "SHOW search_path",
+                  "SELECT md5(lo_get(oid)), lomacl::text FROM pg_largeobject_metadata",
+                  "SELECT relname, relispopulated FROM pg_class WHERE relkind = 'm' ORDER BY 1"):  # fmt: skip
+        assert lab.target.rows(query) == lab.source.rows(query)
+    assert lab.target.value("TABLE total") == 3 and not is_fenced(lab.target)
+    assert lab.slots() == [] and lab.json("status")["cutover"] == "done"
+    lab.cli("run", code=3)
+    lab.cli("cutover", "--yes")
+    assert "without --reverse" in lab.cli("rollback", "--yes", code=3).stderr
+    assert lab.json("drop", "--yes")["fenced"] and is_fenced(lab.source)
+    lab.cli("drop", "--yes", "--lift-fence")
+    assert lab.source.value("SELECT count(*) FROM pg_trigger WHERE NOT tgisinternal") == 0
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+def test_a_writer_from_before_the_fence_is_waited_for_but_not_past_max_pause(lab, prepared):
+    lab.source.sql(SHOP)
+    lab.start()
+
+    def cutover_behind_a_writer(*flags):
+        lab.arm("cutover_prepared", "pause")
+        cutover = subprocess.Popen(processes.command("cutover", "--yes", *flags), env=lab.environment())
+        lab.hit("cutover_prepared")
+        session.execute(f"BEGIN; {INSERT}" + "; PREPARE TRANSACTION 'sale'" * prepared)
+        lab.release("cutover_prepared")
+        until(lambda: is_fenced(lab.source))
+        return cutover
+
+    with lab.source.connect() as session:
+        commit = "COMMIT PREPARED 'sale'" if prepared else "COMMIT"
+        assert cutover_behind_a_writer("--max-pause", "2").wait() == 1
+        assert not is_fenced(lab.source)
+        session.execute(commit)
+        lab.assert_equal()
+        assert lab.api.status().healthy
+        cutover = cutover_behind_a_writer()
+        session.execute(commit)
+        assert cutover.wait() == 0
+    assert lab.target.value("SELECT count(*) FROM t") == 4
+
+
+@pytest.mark.parametrize("point", ["prepared", "fenced", "drained", "closed", "reversed", "finishing", "done"])
+def test_a_kill_in_any_phase_is_explained_and_then_finished_or_undone(lab, point):
+    lab.source.sql(SHOP)
+    lab.start()
+
+    def killed():
+        lab.arm(f"cutover_{point}", "kill")
+        lab.cli("cutover", "--reverse", "--yes", code=-9)
+
+    killed()
+    assert ("the source is fenced" in lab.problems()) == (point not in ("prepared", "done"))
+    if point != "done":
+        assert lab.api.rollback().outcome == "undone"
+        lab.source.sql(INSERT)
+        lab.assert_equal()
+        assert lab.target.value("SELECT count(*) FROM pg_publication") == 0
+        killed()
+    assert lab.api.cutover(reverse=True).reverse_command
+    lab.target.sql(INSERT, "UPDATE scratch SET v = 'new'", "SELECT lo_unlink(4242)")
+    assert lab.api.rollback().outcome == "done"
+    assert lab.source.digests() == lab.target.digests()
+    assert lab.source.rows("SELECT v, (SELECT count(*) FROM pg_largeobject_metadata) FROM scratch") == [("new", 0)]
+    lab.source.sql(INSERT)
+    assert is_fenced(lab.target)
+
+
+def test_what_would_fail_later_is_refused_before_the_fence(make_lab, own_server):
+    lab = make_lab(18, own_server(wal_level="replica"))
+    lab.source.sql(SHOP)
+    lab.start()
+    assert "Run on the target: ALTER SYSTEM SET wal_level" in lab.cli("cutover", "--reverse", "--yes", code=3).stderr
+    lab.source.sql("CREATE TABLE late (id int PRIMARY KEY)")
+    assert "public.late" in lab.cli("cutover", "--yes", code=3).stderr
+    assert lab.source.value("SELECT count(*) FROM pg_trigger WHERE NOT tgisinternal") == 0
+
+
+def test_held_back_triggers_and_foreign_keys_come_with_cutover(lab):
+    as_plain_role(lab, "mover")
+    lab.source.sql(SHOP, user="mover")
+    lab.start()
+    keys = "SELECT count(*) FROM pg_constraint WHERE contype = 'f' AND convalidated"
+    assert lab.target.value(keys) == 0 and lab.api.verify().equal
+    assert lab.api.cutover().warnings == []
+    assert lab.target.value(keys) == lab.source.value(keys)
+
+
+class Application(threading.Thread):
+    """Writes to one database until told to move. The only error that it may meet is the fence's."""
+
+    def __init__(self, db):
+        super().__init__()
+        self.db, self.acknowledged, self.errors, self.over = db, [], [], False
+
+    def run(self):
+        while not self.over:
+            with (db := self.db).connect(db.user) as conn:
+                while self.db is db and not self.over:
+                    time.sleep(0.005)
+                    try:
+                        with suppress(psycopg.errors.ReadOnlySqlTransaction):
+                            self.acknowledged += conn.execute(PAGILA_WRITES[0] + " RETURNING rental_id").fetchone()
+                            conn.execute(PAGILA_WRITES[1])
+                    except psycopg.Error as error:
+                        self.errors.append(error)
+
+    def writes_more(self):
+        seen = len(self.acknowledged)
+        until(lambda: len(self.acknowledged) > seen + 30)
+
+
+@needs_datasets
+@pytest.mark.parametrize("role", ["postgres", "managed"])
+def test_pagila_moves_from_14_to_18_and_back_under_live_writes(make_lab, role):
+    lab = make_lab(14, 18)
+    if role != "postgres":
+        as_plain_role(lab, role)
+        lab.source.sql(
+            f"ALTER ROLE {role} SET session_replication_role = replica", f"ALTER SCHEMA public OWNER TO {role}"
+        )
+        lab.target.sql(f"GRANT SET ON PARAMETER session_replication_role TO {role}")
+    for part in ("schema", "data"):
+        script = (DATASETS / "pagila" / f"pagila-{part}.sql").read_text()
+        lab.source.psql(script.replace("OWNER TO postgres", f"OWNER TO {role}"), role)
+    application = Application(lab.source)
+    application.start()
+    try:
+        lab.cli("check")
+        lab.start()
+        lab.cli("verify")
+        moved = lab.json("cutover", "--reverse", "--yes")
+        print("paused for", moved["pause_seconds"])
+        application.db = lab.target
+        lab.run(*shlex.split(moved["reverse_command"])[2:])
+        application.writes_more()
+        lab.cli("verify")
+        lab.cli("rollback", "--yes")
+        application.db = lab.source
+        application.writes_more()
+    finally:
+        application.over = True
+        application.join()
+    assert application.errors == []
+    assert (
+        lab.source.column("SELECT rental_id FROM rental WHERE rental_id > 16049 ORDER BY 1") == application.acknowledged
+    )
+    lab.cli("drop", "--yes")
+    for db in (lab.source, lab.target):
+        assert db.value("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()") == 0

@@ -1,0 +1,105 @@
+"""`verify` is exact under live writes."""
+
+import signal
+import subprocess
+
+import pytest
+from lab import until
+
+from pgsub.sandbox import processes
+
+TABLES = """
+CREATE TABLE a (id int PRIMARY KEY, n numeric, at timestamptz, note text);
+INSERT INTO a SELECT g, 1.0, now(), NULL FROM generate_series(1, 3000) g;
+CREATE INDEX a_at ON a (at);
+CREATE TABLE b (code text COLLATE "und-x-icu", part int, v json, PRIMARY KEY (code, part));
+INSERT INTO b SELECT 'é' || g, g, '{}' FROM generate_series(1, 50) g;
+CREATE TABLE bag (v varchar(9) CHECK (v IN ('x', 'y'))); ALTER TABLE bag REPLICA IDENTITY FULL; INSERT INTO bag VALUES ('x'), ('x');
+CREATE VIEW v AS SELECT id, 'x' FROM a WHERE n > 0"""
+WRITES = (
+    "UPDATE a SET at = now() WHERE id = (SELECT 100 + floor(random() * 2000)::int); INSERT INTO bag VALUES ('y')",
+)
+
+
+@pytest.mark.parametrize("major", [13, 18])
+def test_no_false_alarm_then_every_damaged_key_then_a_repair(make_lab, major):
+    lab = make_lab(major, 18)
+    lab.source.sql(TABLES if major == 18 else TABLES.replace(' COLLATE "und-x-icu"', ""))
+    lab.source.sql(f"ALTER DATABASE {lab.source.name} SET TimeZone = 'Asia/Tokyo'")
+    lab.start()
+    with lab.source.writing(*WRITES):
+        for _ in range(3):
+            assert lab.api.verify().equal
+        lab.target.sql(
+            """DELETE FROM a WHERE id = 1; INSERT INTO a VALUES (-1); UPDATE a SET n = 1.00 WHERE id = 2;
+               UPDATE a SET note = '' WHERE id = 3; UPDATE b SET v = '{ }' WHERE part = 7;
+               DELETE FROM bag WHERE ctid = '(0,1)'"""
+        )
+        a, b, bag = lab.json("verify", code=3)["tables"]
+        assert (a["missing"], a["extra"], a["different"]) == ([["1"]], [["-1"]], [["2"], ["3"]])
+        assert b["different"] == [["é7", "7"]]
+        assert (bag["missing"], bag["key"]) == ([[]], [])
+        lab.cli("verify", "--repair", code=2)
+        assert "public.a: repaired, and equal" in lab.cli("verify", "--repair", "--yes").stdout
+    lab.assert_equal()
+    until(lambda: len(lab.slots()) == 1)
+
+
+def test_differences_in_a_large_table_are_narrowed_down(lab):
+    lab.source.sql(
+        "CREATE TABLE t AS SELECT g AS id, repeat('x', 100) AS v FROM generate_series(1, 400000) g",
+        "ALTER TABLE t ADD PRIMARY KEY (id)",
+    )
+    lab.start()
+    lab.target.sql("UPDATE t SET v = '' WHERE id % 500 = 0")
+    (table,) = lab.api.verify().tables
+    assert table.complete and table.different == [[str(n)] for n in range(500, 400001, 500)]
+    lab.target.sql("DELETE FROM t WHERE id % 5 = 0")
+    (table,) = lab.api.verify(repair=True).tables
+    assert table.equal and not table.complete
+
+
+def test_the_schemas_are_compared(lab):
+    lab.source.sql(TABLES)
+    lab.start()
+    lab.target.sql("DROP INDEX a_at", "CREATE OR REPLACE VIEW v AS SELECT id, 'x' FROM a", "CREATE INDEX mine ON a (n)")
+    found = lab.api.verify()
+    assert not found.equal and [each.level for each in found.schema] == ["blocker", "blocker", "warning"]
+    lab.target.sql(*(each.sql for each in found.schema[:2]))
+    assert lab.api.verify().equal
+
+
+def test_other_types_and_encodings_are_no_alarm(make_lab):
+    lab = make_lab(database="ENCODING 'LATIN1' TEMPLATE template0")
+    lab.target = type(lab.target)(lab.target.server, lab.target.name + "_utf8")
+    lab.source.sql(
+        "CREATE TABLE t (k text PRIMARY KEY, n int, b bool, r real); INSERT INTO t VALUES ('é', 1, true, 0.1)"
+    )
+    lab.target.sql("CREATE TABLE t (own int DEFAULT 1, r float8, b text, n numeric(12, 2), k varchar PRIMARY KEY)")
+    lab.start()
+    assert lab.api.verify().equal
+
+
+def test_it_fails_when_the_sides_cannot_be_at_one_position(lab):
+    lab.source.sql(TABLES)
+    lab.cli("run", "--endpos", "now")
+    lab.cli("verify")
+    lab.target.sql("DELETE FROM a WHERE id = 1")
+    lab.source.sql("UPDATE a SET n = 2 WHERE id = 1")
+    assert "no runner is alive" in lab.cli("verify", code=3).stderr
+    lab.run()
+    lab.blocked()
+    assert "conflict" in lab.cli("verify", code=3).stderr
+
+
+def test_a_hold_ends_with_its_requester(make_lab, own_server):
+    lab = make_lab(own_server())
+    lab.source.sql(TABLES)
+    lab.start()
+    with lab.source.holding("UPDATE a SET n = 5 WHERE id = 1"):  # which the slot's creation waits for
+        verify = subprocess.Popen(processes.command("verify"), env=lab.environment())
+        until(lambda: lab.target.value("SELECT bool_or(held) FROM pgsub.hold"))
+        verify.send_signal(signal.SIGKILL)
+        verify.wait()
+        lab.source.sql("UPDATE a SET n = 5 WHERE id = 2")
+        lab.wait(10)
