@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-CASES = sorted((Path(__file__).parent / "cases").glob("*.sql"))
+CASES, DDL_CASES = (sorted((Path(__file__).parent / folder).glob("*.sql")) for folder in ("cases", "ddl"))
 SECTION = re.compile(r"^-- (schema|source|target|start|after|check)$", re.MULTILINE)
 OPTION = re.compile(r"^-- (needs|flags|database|compare): (.*)$", re.MULTILINE)
 
@@ -52,7 +52,7 @@ def play(make_lab, case, pair="18:18", *, before_start="", empty_target=False, e
     return lab
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.stem)
+@pytest.mark.parametrize("case", CASES + DDL_CASES, ids=lambda case: case.stem)
 def test_case(make_lab, case, pair):
     play(make_lab, case, pair)
 
@@ -67,6 +67,6 @@ def leaves_target_to_pgsub(case):
     return "-- target" not in text and "compare: no" not in text and "setval" not in text
 
 
-@pytest.mark.parametrize("case", list(filter(leaves_target_to_pgsub, CASES)), ids=lambda case: case.stem)
+@pytest.mark.parametrize("case", list(filter(leaves_target_to_pgsub, CASES + DDL_CASES)), ids=lambda case: case.stem)
 def test_case_into_an_empty_target(make_lab, case):
-    play(make_lab, case, empty_target=True)
+    assert play(make_lab, case, empty_target=True).api.verify().equal

@@ -69,11 +69,12 @@ class Subscriber:
         exclude_tables: Sequence[str] = (),
         publications: Sequence[str] = (),
         copy_data: bool = True,
+        follow_ddl: bool = False,
         set_replica_identity: bool = False,
     ) -> Check:
         """Every blocker and warning that `run` would meet with the same arguments. Changes nothing."""
         definition = Definition(
-            tuple(tables), tuple(schemas), tuple(exclude_tables), tuple(publications), not copy_data
+            tuple(tables), tuple(schemas), tuple(exclude_tables), tuple(publications), not copy_data, follow_ddl
         )
         with self._source() as source, self._endpoints.target("check") as target:
             return check.check(self._endpoints, source, target, definition, set_replica_identity)
@@ -86,6 +87,7 @@ class Subscriber:
         exclude_tables: Sequence[str] = (),
         publications: Sequence[str] = (),
         copy_data: bool = True,
+        follow_ddl: bool = False,
         jobs: int = DEFAULT_JOBS,
         loop: bool = True,
         on_conflict: Literal["stop", "source", "target"] | OnConflict = "stop",
@@ -101,7 +103,9 @@ class Subscriber:
         """
         _check_jobs(jobs)
         options = Options(
-            Definition(tuple(tables), tuple(schemas), tuple(exclude_tables), tuple(publications), not copy_data),
+            Definition(
+                tuple(tables), tuple(schemas), tuple(exclude_tables), tuple(publications), not copy_data, follow_ddl
+            ),
             Policy(OnConflict(on_conflict), OnMissing(on_missing)),
             jobs,
             loop,

@@ -4,9 +4,10 @@ This is the one stage that decides who owns a change. Nothing that it has decide
 batches the owner may change anything: that is the barrier.
 """
 
+import json
 import time
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
 
 from pgsub.apply.ordered import as_begin
 from pgsub.apply.pipeline import Pipeline
@@ -31,13 +32,24 @@ from pgsub.protocol.pgoutput import (
     decode,
     encode_begin,
 )
-from pgsub.protocol.rows import Route
+from pgsub.protocol.rows import Route, last_row
 from pgsub.protocol.walsender import unframe
-from pgsub.source.stream import Stream, TooEarly
+from pgsub.source.recorder import Shape
+from pgsub.source.stream import Piece, Stream, TooEarly
 from pgsub.sync import owns
 
 SEGMENT_MESSAGES = 100_000
 SEGMENT_BYTES = 8 << 20
+
+
+REWIND_BYTES = 32 << 20
+
+
+class SchemaChange(Exception):
+    """The transaction at this position has descriptions, and must be applied by itself."""
+
+    def __init__(self, final_lsn: Lsn) -> None:
+        self.final_lsn = final_lsn
 
 
 class Batcher:
@@ -50,6 +62,12 @@ class Batcher:
         self._block, self._at = b"", 0
         self._bytes = 0
         self._early = False
+        # Where schema changes are followed:
+        self.descriptions_relid: int | None = None
+        self.on_description: Callable[[Shape], None] | None = None
+        self.reading_only = False
+        self._rewound: deque[Piece] = deque()
+        self._mark: tuple[bytes, int, int, dict[int, Relation], list[Piece]] | None = None
         # About the batch that was run last:
         self.tally: Tally = Counter()
         self.opened = False  # whether the target's transaction is open
@@ -68,6 +86,20 @@ class Batcher:
 
     def own(self, since: Mapping[int, Lsn]) -> None:
         self._route.owned = {relid: (int(position), []) for relid, position in since.items()}
+        if self.descriptions_relid:
+            self._route.owned[self.descriptions_relid] = (0, [])
+
+    def rewind(self) -> bool:
+        """Go back to where the last batch began, which the caller has rolled back. False if that is too far."""
+        if not self._mark:
+            return False
+        route = self._route
+        self._block, self._at, route.position, self.segments.relations, pieces = self._mark
+        self._rewound.extendleft(reversed(pieces))
+        route.log, route.final_lsn, self._bytes = [], 0, 0
+        route.owned = {relid: (since, []) for relid, (since, _) in route.owned.items()}
+        self.segments.forget()
+        return True
 
     def run(self, limit: Lsn, linger: float, policy: Policy, *, alone: bool = False, skips: bool = False) -> bool:
         """Write what has arrived of the commits below a limit, leaving the target's transaction open.
@@ -78,6 +110,8 @@ class Batcher:
         route = self._route
         self.tally, self.opened, self.last_begin = Counter(), False, None
         self._policy, self._skips, self._alone = policy, skips, alone
+        if self.descriptions_relid:
+            self._mark = self._block, self._at, route.position, dict(self.segments.relations), []
         route.limit, route.room = limit, 1 if alone else 1 << 60
         room, deadline, moved = route.room, time.monotonic() + linger, False
         while route.final_lsn or (route.room and route.position < limit and not self._full()):
@@ -100,7 +134,10 @@ class Batcher:
 
     def _take(self, deadline: float | None) -> bool:
         """There is a deadline once the batch has a transaction."""
-        if self._route.final_lsn or deadline is None:
+        piece: Piece | None
+        if rewound := bool(self._rewound):
+            piece = self._rewound.popleft()
+        elif self._route.final_lsn or deadline is None:
             piece = self.stream.peek(None if self._route.final_lsn else 0)
         else:
             try:
@@ -110,8 +147,12 @@ class Batcher:
             if piece and not piece.whole:
                 return False  # what has come does not wait for a large transaction
         if piece:
-            self.stream.pop()
+            if not rewound:
+                self.stream.pop()
             self._block, self._at = piece.block, 0
+            if self._mark:
+                self._mark[4].append(piece)
+                self._mark = self._mark if sum(len(each.block) for each in self._mark[4]) < REWIND_BYTES else None
         return piece is not None
 
     def _handle_other(self, quiet: bool) -> None:
@@ -157,8 +198,31 @@ class Batcher:
         opening = next((message for message in reversed(route.log) if message[0] == Kind.BEGIN), None)
         self.last_begin = as_begin(opening) if opening else self.last_begin
         route.log, self._bytes = [opening] if opening and route.final_lsn else [], 0
-        for relid, rows in segment.tables.items():
+        for relid in segment.tables:
             route.owned[relid][1].clear()
+        if self.descriptions_relid not in segment.tables:
+            self._write(segment)
+        elif self._early:
+            raise TooEarly
+        elif not self.on_description:
+            raise SchemaChange(segment.first_begin(self.descriptions_relid).final_lsn)
+        else:
+            for rows, description in segment.split(self.descriptions_relid):
+                self._write(rows)
+                if description and isinstance(text := last_row(description, 2)[1], bytes):
+                    self._describe(json.loads(text.decode(self._pipeline.writer.codec)))
+
+    def _describe(self, description: Shape) -> None:
+        assert self.on_description
+        if self._open():
+            self._pipeline.execute()
+            self.on_description(description)
+            self.segments.forget()
+        elif self.reading_only:
+            self.on_description(description)
+
+    def _write(self, segment: Segment) -> None:
+        for relid, rows in segment.tables.items():
             counts = zip(OPERATIONS, loop.census(rows), strict=False)
             self.tally.update({(self.segments.rels[relid].label, operation): n for operation, n in counts if n})
         if segment.tables and self.last_begin and self._open():
@@ -185,6 +249,8 @@ class Batcher:
 
     def _open(self) -> bool:
         """Returns whether there is still any point in writing."""
+        if self.reading_only:
+            return False
         if not self.opened:
             self.opened = True
             self._pipeline.defer("BEGIN")

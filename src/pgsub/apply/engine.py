@@ -8,9 +8,11 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Protocol
 
-from pgsub.apply.batch import Batcher
+from pgsub.apply.batch import Batcher, SchemaChange
 from pgsub.apply.binding import NeedsText
 from pgsub.apply.pipeline import Pipeline, Statement
 from pgsub.apply.policy import RESOLVED, Policy, Rejection
@@ -22,6 +24,7 @@ from pgsub.failpoints import Failpoint
 from pgsub.protocol.lsn import FOREVER, NOWHERE, Lsn
 from pgsub.protocol.walsender import timestamp
 from pgsub.source import server, slots
+from pgsub.source.recorder import Shape
 from pgsub.source.stream import Stream, TooEarly
 from pgsub.target import troubles
 from pgsub.target.store import Rel, Subscription
@@ -44,6 +47,14 @@ class _Suspects:
     first: Lsn
     last: Lsn
     resolution: str | None = None
+
+
+class Follower(Protocol):
+    relid: int  # of the source's table of descriptions
+
+    def following(self, descriptions: list[Shape], final_lsn: Lsn) -> AbstractContextManager[None]: ...
+
+    def apply(self, description: Shape, rels: dict[int, Rel]) -> None: ...
 
 
 class Engine:
@@ -71,6 +82,8 @@ class Engine:
         self._sound_from = FOREVER
         self.position = self.stored = start  # reached, and committed on the target
         self.flushed = NOWHERE  # what was read from the target at start may not be on its disk yet
+        self.follower: Follower | None = None
+        self._change_at: Lsn | None = None  # of the next transaction with a schema change
         self.floor = FOREVER  # where another table still needs this slot
         self.culprit: Rel | None = None  # of the last error
         self.tally: Tally = Counter()
@@ -101,7 +114,14 @@ class Engine:
         """Apply one batch of the commits below a limit. Returns False if there was nothing to do yet."""
         self.culprit = None
         try:
-            return self._batch(self._batcher or self.start(), limit)
+            if self._change_at is not None and self._change_at <= self.position < limit:
+                self._follow(self._change_at)
+                return True
+            return self._batch(self._batcher or self.start(), min(limit, self._change_at or limit))
+        except SchemaChange as change:
+            self._change_at = change.final_lsn
+            self._rewind()
+            return True
         except Rejection as rejection:
             self._rejected(rejection)
         except TooEarly:
@@ -116,6 +136,34 @@ class Engine:
             self._text_only = True
         self.stop()
         return True
+
+    def _rewind(self) -> None:
+        self._pipeline.rollback()
+        if not (self._batcher and self._batcher.rewind()):
+            self.stop()
+
+    def abandon_transaction(self) -> None:
+        self._pipeline.rollback()
+
+    def _follow(self, final_lsn: Lsn) -> None:
+        """Read the transaction once for its descriptions, and then apply it by itself. No barrier lies between."""
+        follower = self.follower
+        assert follower
+        descriptions: list[Shape] = []
+        batcher = self._batcher or self.start()
+        batcher.reading_only, batcher.on_description = True, descriptions.append
+        while batcher.position <= final_lsn:
+            if not batcher.run(Lsn(final_lsn + 1), 0, self._policy, alone=True):
+                batcher.stream.peek(None)
+        batcher.reading_only, batcher.on_description = False, None
+        self._rewind()
+        with follower.following(descriptions, final_lsn):
+            while self.position <= final_lsn:
+                batcher = self._batcher or self.start()
+                batcher.on_description = lambda description: follower.apply(description, self._rels)
+                if not self._batch(batcher, Lsn(final_lsn + 1)):
+                    batcher.stream.peek(None)
+            batcher.on_description, self._change_at = None, None
 
     def store(self, durable: bool = False) -> None:
         """Store the position now, although no change came with it."""
@@ -142,14 +190,16 @@ class Engine:
                 self._suspects = _Suspects(conflict.final_lsn, conflict.final_lsn, conflict.resolution)
         segments = SegmentWriter(self._pipeline, name, self._rels, self._round_trip)
         role = "apply" if self._main else "sync"
+        publications = self._subscription.streamed if self._main else self._subscription.publications
         with self._endpoints.source(role) as source:
             server.require_identity(source, self._subscription.source)
             segments.binary = source.major >= 14 and not (self._suspects or self._text_only) and segments.binary_fits()
             self._sound_from = min(Lsn(self.position + 1), server.position(source))
             replication = slots.connect(self._endpoints, role, self._writer.encoding)
             stream = Stream(replication, self._arrived, self._worth_applying_early)
-            stream.start(source, self._slot, self.stored, self._subscription.publications, segments.binary)
+            stream.start(source, self._slot, self.stored, publications, segments.binary)
         self._batcher = Batcher(stream, self._pipeline, segments, name, self.stored)
+        self._batcher.descriptions_relid = self.follower.relid if self.follower else None
         self._batcher.own(self._since)
         return self._batcher
 

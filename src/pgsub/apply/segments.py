@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from pgsub.apply.binding import Binding
@@ -33,6 +33,18 @@ class Segment:
         before = self.log[: self.log.index(self.tables[relid][0])]
         return as_begin(next(message for message in reversed(before) if message[0] == Kind.BEGIN))
 
+    def split(self, relid: int) -> Iterator[tuple["Segment", bytes | None]]:
+        """Of one transaction: the changes before each row of one table, with that row, and then the rest."""
+        part = Segment(self.log[:1], {})
+        for message in self.log[1:]:
+            if (of := int.from_bytes(message[1:5])) == relid:
+                yield part, message if message[0] == Kind.INSERT else None
+                part = Segment(self.log[:1], {})
+            else:
+                part.log.append(message)
+                part.tables.setdefault(of, []).append(message)
+        yield part, None
+
 
 class SegmentWriter:
     """Lasts as long as one stream does."""
@@ -54,6 +66,10 @@ class SegmentWriter:
             if (table := self._tables.get(rel.target))
             for column in rel.source.published_columns
         )
+
+    def forget(self) -> None:
+        """The target's tables have been altered."""
+        self._tables, self._bindings = {}, {}
 
     def relate(self, relation: Relation) -> None:
         self.relations[relation.relid] = relation
@@ -139,6 +155,7 @@ class SegmentWriter:
                 self._bindings[relid] = Binding(self._writer, rel, self.relations[relid], table, self.binary)
             except Blocked as error:
                 if not fresh:
+                    self._pipeline.execute()
                     self._describe_again([relid])
                     return self._binding(relid, segment, fresh=True)
                 raise Rejection(error, segment.first_begin(relid), rel) from None

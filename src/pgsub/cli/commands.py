@@ -19,6 +19,7 @@ from pgsub.apply.policy import OnConflict, OnMissing
 from pgsub.cli import migration, output, report
 from pgsub.cli.options import (
     Excluded,
+    FollowDdl,
     Jobs,
     Json,
     Name,
@@ -88,6 +89,7 @@ def run(
     exclude_table: Excluded = None,
     publication: Publications = None,
     no_copy_data: NoCopyData = False,
+    follow_ddl: FollowDdl = False,
     jobs: Jobs = DEFAULT_JOBS,
     no_loop: Annotated[bool, Option("--no-loop", help="Exit on the first error.")] = False,
     on_conflict: Annotated[OnConflict, Option(help="On a duplicate key: whose row stays.")] = OnConflict.STOP,
@@ -114,6 +116,7 @@ def run(
             exclude_tables=exclude_table or (),
             publications=publication or (),
             copy_data=not no_copy_data,
+            follow_ddl=follow_ddl,
             jobs=jobs,
             loop=not no_loop,
             on_conflict=on_conflict,

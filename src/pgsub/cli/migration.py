@@ -34,7 +34,9 @@ def _script(found: Check) -> str:
         for finding in findings:
             lines.append(f"-- {finding.level}: {one_line(f'{finding.message}. {finding.hint}')}")
             lines += (
-                [finding.sql] if finding.level == "blocker" else [f"-- {line}" for line in finding.sql.splitlines()]
+                [finding.sql]
+                if finding.level == "blocker" or "EVENT TRIGGER" in finding.sql
+                else [f"-- {line}" for line in finding.sql.splitlines()]
             )
     return "\n".join(filter(None, lines)).strip()
 
@@ -48,6 +50,7 @@ def check(
     exclude_table: o.Excluded = None,
     publication: o.Publications = None,
     no_copy_data: o.NoCopyData = False,
+    follow_ddl: o.FollowDdl = False,
     set_replica_identity: o.SetIdentity = False,
     as_sql: Annotated[bool, Option("--sql", help="Print the fixes as SQL.")] = False,
     as_json: o.Json = False,
@@ -59,6 +62,7 @@ def check(
         exclude_tables=exclude_table or (),
         publications=publication or (),
         copy_data=not no_copy_data,
+        follow_ddl=follow_ddl,
         set_replica_identity=set_replica_identity,
     )
     blockers = sum(finding.level == "blocker" for finding in found.findings)

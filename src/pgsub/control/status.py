@@ -8,7 +8,7 @@ from typing import Any
 from pgsub.db import Session
 from pgsub.errors import Error
 from pgsub.protocol.lsn import Lsn
-from pgsub.setup import drift
+from pgsub.setup import drift, objects
 from pgsub.source import server, slots
 from pgsub.sync import State
 from pgsub.target import locks, todos, troubles
@@ -207,4 +207,9 @@ def _read_source(source: Session, target: Session, subscription: Subscription, s
     if compare:
         comparison = drift.compare(source, target, subscription)
         status.problems += [Problem(finding.message, hint=finding.fix) for finding in comparison.drift]
+        if subscription.following and not comparison.unfollowed and not comparison.new_tables:
+            found_drift = objects.compare(
+                source, target, subscription, comparison.rels.values(), ("view", "function", "trigger")
+            )
+            status.problems += [Problem(each.message, hint=each.fix) for each in found_drift if each.level == "blocker"]
         status.unsubscribed_tables = [table.label for table in (*comparison.new_partitions, *comparison.new_tables)]

@@ -74,9 +74,12 @@ class _Waiter:
             return None
         comparison = drift.compare(source, target, subscription)
         raise_blockers(comparison.drift, Blocked)
-        if comparison.new_partitions:
+        if new := comparison.new_partitions or (comparison.new_tables if subscription.following else []):
             requests.nudge(target, self._name, retry=True)
-            return f"the new partition {comparison.new_partitions[0].label} has not been added"
+            return f"the new table {new[0].label} has not been added"
+        if comparison.unfollowed:
+            requests.nudge(target, self._name, retry=True)
+            return "a schema change has not been followed yet"
         return self._behind(source, target, subscription)  # a partition may have been added meanwhile
 
     def _behind(self, source: Session, target: Session, subscription: Subscription) -> str | None:

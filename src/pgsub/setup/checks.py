@@ -8,7 +8,7 @@ from psycopg import sql
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Error
 from pgsub.findings import Finding, blocker, some, warning
-from pgsub.source import publication, server, slots
+from pgsub.source import publication, recorder, server, slots
 from pgsub.source.catalog import USER_SCHEMA, SourceTable
 from pgsub.target.catalog import TargetTable
 from pgsub.target.fit import check_columns
@@ -226,3 +226,12 @@ def _has_rows(target: Session, rel: Rel, table: TargetTable) -> bool:
 
 def no_tables() -> Finding:
     return warning("no table is selected", "Check the source's database name. Later tables can be added with refresh.")
+
+
+def cannot_record(name: str) -> Finding:
+    return warning(
+        "the role cannot create event triggers on the source, so schema changes will stop the stream instead of being "
+        "followed",
+        "That takes an administrator, once, before the first run.",
+        source=recorder.script(name),
+    )

@@ -14,10 +14,10 @@ from pgsub.failpoints import Failpoint
 from pgsub.findings import raise_blockers
 from pgsub.protocol.lsn import Lsn
 from pgsub.setup import checks, plan
-from pgsub.source import publication, server, slots
+from pgsub.source import publication, recorder, server, slots
 from pgsub.source.catalog import SourceTable
 from pgsub.source.selection import Definition
-from pgsub.target import layout, store, todos
+from pgsub.target import layout, shapes, store, todos
 from pgsub.target.store import Subscription
 
 log = logging.getLogger(__name__)
@@ -30,10 +30,17 @@ def survey(
     subscription = Subscription(endpoints.name, secrets.token_hex(4), definition, server.identity(source))
     findings = [*checks.on_every_run(endpoints, source, target)]
     findings += checks.on_creation(endpoints, source, target, subscription)
+    if definition.follow_ddl and recorder.can_install(source, endpoints.name):
+        subscription = replace(subscription, following=True)
+    elif definition.follow_ddl:
+        findings.append(checks.cannot_record(endpoints.name))
+    before = recorder.read_shapes(source) if subscription.following else {}  # whatever changes later is followed
     selected = plan.select(source, subscription, strict=True)
     tables = list(selected.units.values())
     planned = plan.make(endpoints, source, target, subscription, selected, tables, None, set_identity)
     planned.findings = [*findings, *plan.left_out(selected), *planned.findings]
+    followed = plan.tables_to_follow(selected, planned.rels)
+    planned.shapes = [shape for oid, shape in before.items() if shape["what"] != "table" or oid in followed]
     if not tables:
         planned.findings.append(checks.no_tables())
     return subscription, planned
@@ -45,7 +52,7 @@ def create(
     subscription, planned = survey(endpoints, source, target, definition, set_identity)
     raise_blockers(planned.findings)
     for finding in planned.findings:
-        log.warning("%s", finding)
+        log.warning("%s", finding if finding.sql.count("\n") < 20 else f"{finding.message}; see pgsub check --sql")
     store_new(target, subscription, planned)
     log.info("created subscription %s with %d tables", subscription.name, len(planned.rels))
     return subscription
@@ -58,6 +65,7 @@ def store_new(target: Session, subscription: Subscription, planned: plan.Plan) -
             store.create(target, subscription)
             store.insert_rels(target, subscription.name, planned.rels)
             todos.insert(target, subscription.name, planned.todos)
+            shapes.store(target, subscription.name, planned.shapes)
             plan.create_early(target, subscription.name)
     except Error as error:
         if error.exit_code == Refused.exit_code:
@@ -91,6 +99,8 @@ def complete(
     rels = store.read_rels(target, name)
     at_once = subscription.definition.no_copy_data
     publish_all(source, subscription, rels, set_identity)
+    if subscription.following:
+        recorder.install(source, name)
     Failpoint.PUBLICATION_CREATED.reach()
 
     slots.release(source, subscription.slot)
@@ -152,3 +162,5 @@ def remove_from_source(source: Session, subscription: Subscription) -> None:
         slots.drop(source, slot)
     if subscription.own_publication:
         publication.drop(source, subscription.own_publication)
+    if subscription.following and not recorder.remove(source, subscription.name):
+        log.warning("have an administrator remove pgsub's event triggers: %s", recorder.removal(subscription.name))

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from pgsub.db import Session
 from pgsub.findings import Finding, blocker
 from pgsub.setup import plan
-from pgsub.source import publication
+from pgsub.source import publication, recorder
 from pgsub.source.catalog import SourceColumn, SourceTable
 from pgsub.sync import State
-from pgsub.target import store
+from pgsub.target import shapes, store
 from pgsub.target.catalog import TableName, TargetTable, describe
 from pgsub.target.fit import check_columns
 from pgsub.target.store import Rel, Subscription
@@ -23,6 +23,7 @@ class Comparison:
     accepted: list[Rel] = field(default_factory=list)  # tables that have changed in no way that does
     new_partitions: list[SourceTable] = field(default_factory=list)
     new_tables: list[SourceTable] = field(default_factory=list)
+    unfollowed: list[int] = field(default_factory=list)  # objects whose changes are still on their way
 
 
 def compare(source: Session, target: Session, subscription: Subscription) -> Comparison:
@@ -30,12 +31,22 @@ def compare(source: Session, target: Session, subscription: Subscription) -> Com
     rels = store.read_rels(target, subscription.name)  # first, so that the catalog is not older than they are
     selected = plan.select(source, subscription)
     result, catalog = Comparison(selected, rels), selected.catalog
-    if absent := publication.absent(source, subscription.publications):
+    if absent := publication.absent(source, subscription.streamed):
         if store.applied(target, subscription.name) is not None:
             result.drift.append(
                 blocker(f"the publication {absent[0]} is missing on the source", start_again(subscription))
             )
         return result
+    if subscription.following:
+        if not recorder.is_recording(source, subscription.name):
+            fix = " ".join(
+                f"ALTER EVENT TRIGGER {recorder.object_name(subscription.name)}_{event} ENABLE ALWAYS;"
+                for event in ("end", "drop", "rewrite")
+            )
+            result.drift.append(
+                blocker("pgsub's event triggers are off", "Then resync what has been rewritten.", source=fix)
+            )
+        result.unfollowed = shapes.behind(shapes.read(target, subscription.name), recorder.read_shapes(source))
     current = selected.units
     if own := subscription.own_publication:  # a table stays subscribed when a rename takes it out of the patterns
         current = publication.as_own(source, own, (catalog[relid] for relid in rels if relid in catalog))
@@ -47,13 +58,15 @@ def compare(source: Session, target: Session, subscription: Subscription) -> Com
     names = [_name(table) for table in (*current.values(), *roots.values())]
     targets = describe(target, {*names, *(rel.target for rel in rels.values())}, replica=True)
     for rel in rels.values():
-        if rel.state not in (State.INIT, State.DATASYNC):
+        if rel.state not in (State.INIT, State.DATASYNC) and not result.unfollowed:
             found = _Table(source, subscription, rel, current.get(rel.relid), rel.relid in catalog, targets)
             if drift := list(found.drift()):
                 result.drift += drift
             elif found.now != rel:
                 result.accepted.append(found.now)
 
+    if subscription.following and result.drift and store.read_rels(target, subscription.name) != rels:
+        return compare(source, target, subscription)  # a change was followed in the middle of this
     subscribed = {rel.source.ancestors[-1] for rel in rels.values() if rel.source.ancestors}
     for table in (table for relid, table in selected.units.items() if relid not in rels):
         root = roots[table.ancestors[-1]] if table.ancestors else None
@@ -109,7 +122,7 @@ class _Table:
         if (target := self._targets.get(self.now.target)) is None:
             yield blocker(f"the target has no table for {rel.label}", f"Create it. {self._resync}")
             return
-        changes = list(self._columns(was, table, target))
+        changes = [] if self._subscription.following else list(self._columns(was, table, target))
         yield from changes or (f for f in check_columns(self._source, table, target) if f.level == "blocker")
 
     def _rename(self, target: TargetTable, table: SourceTable) -> str:
@@ -124,7 +137,7 @@ class _Table:
 
     def _partitions(self, was: SourceTable, table: SourceTable) -> Iterator[Finding]:
         rel = self._rel
-        if was.ancestors != table.ancestors:
+        if was.ancestors != table.ancestors and (rel.scope is not None or not self._subscription.following):
             target = self._targets.get(rel.target)
             if rel.scope is not None or (target and target.is_partition != bool(table.ancestors)):
                 remove = self._subscription.command(f"remove {rel.argument}")

@@ -8,7 +8,7 @@ from pgsub.db import Session
 from pgsub.errors import Error
 from pgsub.findings import Finding, blocker, warning
 from pgsub.source.catalog import USER_SCHEMA
-from pgsub.target import todos
+from pgsub.target import shapes, todos
 from pgsub.target.store import Rel, Subscription
 from pgsub.target.todos import Stage
 
@@ -105,6 +105,7 @@ def compare(
             fix = "".join(f"{statement}; " for statement in (wanted.drop, wanted.create) if statement).strip()
             shown = "" if fix else f"The source has {wanted.definition}, and the target has {found.definition}."
             yield level(f"{identity} differs on the target", shown.replace("<", "("), target=fix)
+    yield from kept(target, subscription.name)
     for identity, extra in there.items():
         if identity not in here and extra.table and created.get(extra.table):
             level = warning if extra.kind == "index" or not subscription.definition.follow_ddl else blocker
@@ -122,3 +123,23 @@ def _same_view(target: Session, wanted: _Object, found: _Object) -> bool:
         return False
     finally:
         target.rollback()
+
+
+def kept(target: Session, name: str) -> Iterator[Finding]:
+    """What the source has dropped, and a table of the user's own has not."""
+    for shape in shapes.read(target, name).values():
+        label = shape["label"]
+        if shape["what"] == "kept" and target.value("SELECT to_regclass($1::text)::oid", label):
+            yield blocker(
+                f"{label} has been dropped on the source, and kept on the target", target=f"DROP TABLE {label};"
+            )
+        for column in (
+            target.column(
+                "SELECT quote_ident(attname) FROM pg_attribute WHERE attrelid = to_regclass($1::text) AND attname = ANY ($2)",
+                *(label, shape["kept"]),
+            )
+            if shape.get("kept")
+            else ()
+        ):
+            message = f"column {column} of {label} has been dropped on the source, and kept on the target"
+            yield blocker(message, target=f"ALTER TABLE {label} DROP COLUMN {column};")

@@ -1,7 +1,7 @@
 """What it takes to subscribe to some tables: where each goes, what is created for it, and what stands in the way."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from pgsub.db import Endpoints, Session
@@ -10,6 +10,7 @@ from pgsub.findings import Finding, blocker, some, warning
 from pgsub.setup import checks, dump, schema
 from pgsub.source import publication, selection
 from pgsub.source.catalog import SourceTable, read_tables, sizes
+from pgsub.source.recorder import Shape
 from pgsub.target import todos
 from pgsub.target.catalog import TableName, TargetTable, describe
 from pgsub.target.store import Rel, Subscription
@@ -52,6 +53,7 @@ class Plan:
     rels: list[Rel] = field(default_factory=list)
     todos: list[Todo] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    shapes: list[Shape] = field(default_factory=list)
 
 
 def make(
@@ -184,3 +186,11 @@ def finish_early(target: Session, name: str) -> None:
     while remaining:
         with target.atomic():
             remaining = create_early(target, name)
+
+
+def tables_to_follow(selected: Selection, rels: Iterable[Rel]) -> set[int]:
+    """The subscribed tables, those above and below them, and the unlogged ones that come with cutover."""
+    tables = [selected.catalog[rel.relid] for rel in rels if rel.relid in selected.catalog]
+    family = selection.with_partitions({table.relid for table in tables}, selected.catalog)
+    unlogged = {relid for relid in selected.taken if selected.catalog[relid].unlogged}
+    return {above for relid in family for above in (relid, *selected.catalog[relid].ancestors)} | unlogged

@@ -41,6 +41,7 @@ class Definition:
             "--schema": self.schemas,
             "--exclude-table": self.exclude_tables,
             "--publication": self.publications,
+            "--follow-ddl": ("",) * self.follow_ddl,
             "--no-copy-data": ("",) * self.no_copy_data,
         }
 

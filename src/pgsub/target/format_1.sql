@@ -12,6 +12,7 @@ CREATE TABLE pgsub.subscription (
     added text[] NOT NULL DEFAULT '{}',    -- tables that `add` and `remove` have set apart from the patterns
     removed text[] NOT NULL DEFAULT '{}',
     dropping bool NOT NULL DEFAULT false,
+    following bool NOT NULL,               -- whether event triggers describe the source's schema changes
     cutover text,                          -- its phase, once one has begun
     reverses text,                         -- for a way back, the id of the subscription whose fence it passes
     created_at timestamptz NOT NULL DEFAULT now()
@@ -65,6 +66,13 @@ CREATE TABLE pgsub.todo (
     statement text NOT NULL,
     validation text,
     PRIMARY KEY (subscription, number)
+);
+
+CREATE TABLE pgsub.shape (
+    subscription text,
+    oid oid,
+    shape json NOT NULL,
+    PRIMARY KEY (subscription, oid)
 );
 
 CREATE TABLE pgsub.error (

@@ -12,7 +12,7 @@ from psycopg import sql
 from pgsub.db import Session, commas
 from pgsub.errors import Refused, Transient
 from pgsub.protocol.lsn import Lsn
-from pgsub.source import publication
+from pgsub.source import publication, recorder
 from pgsub.source.catalog import SourceTable, read_tables
 from pgsub.source.selection import Definition
 from pgsub.source.server import Identity
@@ -47,6 +47,7 @@ class Subscription:
     dropping: bool = False
     cutover: Phase | None = None
     reverses: str | None = None
+    following: bool = False
 
     @property
     def slot(self) -> str:
@@ -63,6 +64,11 @@ class Subscription:
     @property
     def publications(self) -> Sequence[str]:
         return self.definition.publications or (self.slot,)
+
+    @property
+    def streamed(self) -> Sequence[str]:
+        """The publications that the main slot is read with."""
+        return [*self.publications, *([recorder.object_name(self.name)] if self.following else [])]
 
     def published(self, source: Session, relids: Sequence[int]) -> dict[int, SourceTable]:
         """Those of the tables that the source still has and would send, as it would send them."""
@@ -120,7 +126,9 @@ def find(target: Session, name: str) -> Subscription | None:
     for row in target.rows("SELECT *, definition::text AS json FROM pgsub.subscription WHERE name = $1", name):
         source = Identity(row.source_system, row.source_database)
         definition, phase = Definition(**json.loads(row.json)), Phase(row.cutover) if row.cutover else None
-        return Subscription(name, row.id, definition, source, row.added, row.removed, row.dropping, phase, row.reverses)
+        return Subscription(
+            name, row.id, definition, source, row.added, row.removed, row.dropping, phase, row.reverses, row.following
+        )
     return None
 
 
@@ -136,14 +144,16 @@ def require(target: Session, name: str) -> Subscription:
 
 def create(target: Session, subscription: Subscription) -> None:
     target.run(
-        """INSERT INTO pgsub.subscription (name, id, definition, source_system, source_database, reverses)
-           VALUES ($1, $2, $3, $4, $5, $6)""",
+        """INSERT INTO pgsub.subscription (name, id, definition, source_system, source_database, reverses,
+                                           following)
+           VALUES ($1, $2, $3, $4, $5, $6, $7)""",
         subscription.name,
         subscription.id,
         json.dumps(asdict(subscription.definition)),
         subscription.source.system,
         subscription.source.database,
         subscription.reverses,
+        subscription.following,
     )
     target.run("INSERT INTO pgsub.progress (subscription) VALUES ($1)", subscription.name)
 

@@ -14,6 +14,7 @@ class Stage(StrEnum):
     TABLE = auto()  # by the worker of the one table that it needs, after the copy
     LATE = auto()  # between the apply worker's batches, once the tables that it needs are ready
     VALIDATE = auto()  # a foreign key that has been added NOT VALID
+    CONCURRENT = auto()  # an index that a schema change has added. Its identity is its quoted name.
     CUTOVER = auto()  # held back, since it would act on replicated rows
 
 
@@ -97,3 +98,36 @@ def outstanding(target: Session, name: str) -> int:
             name,
         )
     )
+
+
+def delete(target: Session, name: str, todo: Todo) -> None:
+    target.run("DELETE FROM pgsub.todo WHERE subscription = $1 AND number = $2", name, todo.number)
+
+
+# What runs beside the stream holds this lock from reading its to-do until it has ended.
+_BACKGROUND = "1885827959, pg_catalog.hashtext($1)"
+
+
+def perform_in_background(target: Session, name: str) -> None:
+    """Validate the foreign keys and build the indexes whose tables are ready."""
+    target.run(f"SELECT pg_advisory_lock({_BACKGROUND})", name)
+    ready = set(target.column("SELECT relid FROM pgsub.rel WHERE subscription = $1 AND state = 'r'", name))
+    for todo in read(target, name, Stage.VALIDATE, Stage.CONCURRENT):
+        if todo.stage == Stage.CONCURRENT and ready.issuperset(todo.needs):
+            target.run(f"DROP INDEX CONCURRENTLY IF EXISTS {todo.identity}")  # what an interrupted build has left
+            target.run(todo.statement)
+            delete(target, name, todo)
+        elif ready.issuperset(todo.needs):
+            with target.atomic():
+                perform(target, name, todo)
+
+
+def interrupt_background(target: Session, name: str) -> None:
+    """End that work, and keep it from starting again before the caller's transaction has ended."""
+    while not target.value(f"SELECT pg_catalog.pg_try_advisory_xact_lock({_BACKGROUND})", name):
+        target.run(
+            """SELECT pg_catalog.pg_terminate_backend(pid), pg_catalog.pg_sleep(0.005) FROM pg_catalog.pg_locks
+               WHERE locktype = 'advisory' AND classid = 1885827959 AND objid = pg_catalog.hashtext($1)::oid AND granted
+                 AND database = (SELECT oid FROM pg_catalog.pg_database WHERE datname = pg_catalog.current_database())""",
+            name,
+        )

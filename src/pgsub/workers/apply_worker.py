@@ -13,16 +13,18 @@ from pgsub.failpoints import Failpoint
 from pgsub.findings import raise_blockers
 from pgsub.protocol.lsn import FOREVER, Lsn
 from pgsub.setup import checks, creation, drift
-from pgsub.source import server
+from pgsub.source import recorder, server
 from pgsub.sync import State
 from pgsub.target import holds, layout, locks, requests, store, todos, troubles
 from pgsub.target.store import Phase, Subscription
-from pgsub.target.troubles import REQUESTS, SCHEMA, STREAM
+from pgsub.target.todos import Stage
+from pgsub.target.troubles import FOLLOWING, REQUESTS, SCHEMA, STREAM
 from pgsub.target.writer import Writer
 from pgsub.workers.channel import Channel, Connected, Ended, Letter
 from pgsub.workers.chores import Chore, create_late_objects, serve_requests
 from pgsub.workers.context import Context
-from pgsub.workers.monitors import Described, Monitors, Nudge
+from pgsub.workers.follower import Follower
+from pgsub.workers.monitors import Described, Monitors, Nudge, Unfollowed
 from pgsub.workers.options import Options
 from pgsub.workers.syncs import Syncs
 
@@ -115,6 +117,10 @@ class ApplyWorker:
         self._syncs = syncs = Syncs(context)
         self._requests = Chore(context, REQUESTS, lambda: serve_requests(context, syncs))
         self._late_objects = Chore(context, SCHEMA, self._create_late_objects)
+        self._follower: Follower | None = None
+        if context.subscription.following and (relid := recorder.table(context.source(), context.name)):
+            self._follower = self._engine.follower = Follower(context, syncs, relid)
+        self._reconciling = Chore(context, FOLLOWING, self._reconcile)
         self._stopping, self._nudged = False, True
         self._held = FOREVER  # how far a hold, or a cutover, lets the stream go
         self._failures = 0
@@ -142,6 +148,12 @@ class ApplyWorker:
                     break
             self._requests.run()
             moved = self._step()
+            if self._follower and self._held == FOREVER:
+                if self._follower.followed:
+                    self._follower.followed = False
+                    self._reconciling.request(retry=True)
+                    self._monitors.validate.set()
+                self._reconciling.run()
             self._syncs.tend()
             self._promote()
             self._late_objects.run()
@@ -163,6 +175,8 @@ class ApplyWorker:
                     self._syncs.receive(worker, message)
                 case Described(relids):
                     self._context.reload([relid for relid in relids if relid not in self._syncs.busy])
+                case Unfollowed():
+                    self._reconciling.request()
                 case Nudge(retry):
                     self._nudged = True
                     self._requests.request(retry=retry)
@@ -170,6 +184,7 @@ class ApplyWorker:
                         self._retry_at = 0.0
                         self._syncs.look_again(retry=True)
                         self._late_objects.request(retry=True)
+                        self._reconciling.hasten()
 
     @property
     def _limit(self) -> Lsn:
@@ -219,11 +234,18 @@ class ApplyWorker:
             for relid in due:
                 log.info("%s: ready", context.rels[relid].label)
 
+    def _reconcile(self) -> bool:
+        assert self._follower
+        try:
+            return self._follower.reconcile()
+        finally:
+            self._monitors.validate.set()
+
     def _create_late_objects(self) -> None:
         try:
             create_late_objects(self._context)
         finally:
-            if todos.read(self._context.writer, self._context.name, todos.Stage.VALIDATE):
+            if todos.read(self._context.writer, self._context.name, Stage.VALIDATE, Stage.CONCURRENT):
                 self._monitors.validate.set()
 
     def _at_end(self) -> bool:

@@ -8,7 +8,7 @@ from pgsub.errors import LOCK_NOT_AVAILABLE, Error, backoff
 from pgsub.failpoints import Failpoint
 from pgsub.source import publication
 from pgsub.sync import State
-from pgsub.target import requests, store, todos, troubles
+from pgsub.target import requests, shapes, store, todos, troubles
 from pgsub.target.requests import Kind, Request
 from pgsub.target.store import Rel
 from pgsub.target.todos import Stage
@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 class Chore:
     """Something that is done when it is due, and tried again with back-off while it fails."""
 
-    def __init__(self, context: Context, key: int, work: Callable[[], None]) -> None:
+    def __init__(self, context: Context, key: int, work: Callable[[], bool | None]) -> None:
+        """`work` returns False if it has not finished, and wants to be called again soon."""
         self._context, self._key, self._work = context, key, work
         self._failures = 0
         self._due_at: float | None = 0.0
@@ -30,12 +31,18 @@ class Chore:
         if retry or self._due_at is None:
             self._due_at = 0.0
 
+    def hasten(self) -> None:
+        if self._due_at is not None:
+            self._due_at = 0.0
+
     def run(self) -> None:
         began = time.monotonic()
         if self._due_at is None or began < self._due_at:
             return
         try:
-            self._work()
+            if self._work() is False:
+                self._due_at = time.monotonic() + 0.01
+                return
         except Error as error:
             self._failures += 1
             if error.sqlstate != LOCK_NOT_AVAILABLE or self._failures > 5:
@@ -44,6 +51,14 @@ class Chore:
         else:
             self._failures, self._due_at = 0, None
             self._context.errors.clear(self._context.writer, self._key)
+
+
+def resync(context: Context, relids: list[int]) -> None:
+    """Inside a transaction, once the tables' workers have been cancelled."""
+    store.delete_for(context.writer, context.name, relids, "chunk", "error")
+    troubles.unblock(context.writer, context.name, relids)
+    fresh = {"lsn": None, "slot": None, "replace": True, "copied_rows": 0, "copied_bytes": 0}
+    store.update_rels(context.writer, context.name, relids, state=State.INIT, **fresh)
 
 
 def serve_requests(context: Context, syncs: Syncs) -> None:
@@ -62,13 +77,11 @@ def _serve(context: Context, syncs: Syncs, request: Request) -> None:
         if request.kind is Kind.ADD:
             store.insert_rels(writer, name, added)
         else:
-            store.delete_for(writer, name, relids, "chunk", "error")
-            troubles.unblock(writer, name, relids)
-        if request.kind is Kind.RESYNC:
-            fresh = {"lsn": None, "slot": None, "replace": True, "copied_rows": 0, "copied_bytes": 0}
-            store.update_rels(writer, name, relids, state=State.INIT, **fresh)
+            resync(context, relids)
         if request.kind is Kind.REMOVE:
             store.delete_for(writer, name, relids, "rel")
+            for relid in relids:
+                shapes.delete(writer, name, relid)
         else:
             requests.delete(writer, name, request.number)
     for rel in added or map(context.rels.__getitem__, relids):

@@ -19,7 +19,6 @@ from pgsub.setup import checks, drift, membership
 from pgsub.source import server
 from pgsub.target import locks, requests, store, todos
 from pgsub.target.store import Subscription
-from pgsub.target.todos import Stage
 from pgsub.target.troubles import CATALOG, VALIDATION
 from pgsub.workers.channel import Channel, Ended
 from pgsub.workers.context import Errors
@@ -41,6 +40,10 @@ class Described:
     """The stored descriptions of these tables have changed."""
 
     relids: list[int]
+
+
+class Unfollowed:
+    """The source's catalog has something that the target has not followed."""
 
 
 class Monitors:
@@ -136,7 +139,10 @@ class Monitors:
         if found.accepted:
             store.store_descriptions(target(), self._name, found.accepted)
             self._channel.post(Described([rel.relid for rel in found.accepted]))
-        if found.new_partitions:
+        if subscription.following:
+            if found.unfollowed or found.new_partitions or found.new_tables:
+                self._channel.post(Unfollowed())
+        elif found.new_partitions:
             tables, set_identity = found.new_partitions, self._options.set_identity
             try:
                 membership.add(self._endpoints, source(), target(), subscription, found.selected, tables, set_identity)
@@ -153,10 +159,11 @@ class Monitors:
             self.validate.clear()
             began, pause = time.monotonic(), None
             try:
-                for todo in todos.read(target(), self._name, Stage.VALIDATE):
-                    with target().atomic():
-                        todos.perform(target(), self._name, todo)
+                target().run("RESET search_path")  # for the functions in an index
+                todos.perform_in_background(target(), self._name)
                 self._errors.clear(target(), VALIDATION)
+            except Transient:
+                pause = 0.5  # a schema change has interrupted it, or the target is away
             except Error as error:
                 pause = max(5.0, 10 * (time.monotonic() - began))
                 self._record(target, VALIDATION, error, began)

@@ -6,14 +6,15 @@ import math
 import secrets
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from pgsub import sync
-from pgsub.errors import Error, Transient, backoff
+from pgsub.errors import Blocked, Error, Transient, backoff
 from pgsub.failpoints import Failpoint
-from pgsub.source import server, slots
+from pgsub.source import recorder, server, slots
 from pgsub.sync import State
-from pgsub.target import locks
+from pgsub.target import locks, shapes
 from pgsub.target.store import Rel
 from pgsub.workers.channel import Activity, Catchup, Exited, Failed, Kill, Launch, Letter, Share, SyncDone, SyncWait
 from pgsub.workers.context import Context
@@ -78,7 +79,7 @@ class Syncs:
                 context.reload(worker.relids)
                 worker.deadline = None
             case Failed(relids, error):
-                self._failed(worker, relids, error, 2)
+                self._failed(worker, relids, self._excuse(relids, error), 2)
             case Activity(tables):
                 self.activity[number] = tables
             case Exited(code):
@@ -90,6 +91,22 @@ class Syncs:
                     self._failed(worker, self._unfinished(worker), error, 1)
                 self._untidy |= bool(code or worker.failed)
                 self.look_again()
+
+    def _excuse(self, relids: list[int], error: Error) -> Error:
+        """A copy may have met a schema change that the apply worker has yet to follow. That needs no person."""
+        context = self._context
+        if context.subscription.following and isinstance(error, Blocked):
+            stored = {
+                oid: shape
+                for oid, shape in shapes.read(context.writer, context.name).items()
+                if oid in relids or shape["what"] == "type"
+            }
+            with suppress(Transient):
+                found = recorder.read_shapes(context.source(), list(stored))
+                if all(oid in found and shapes.same(shape, found[oid]) for oid, shape in stored.items()):
+                    return error
+            return Transient(error.message)
+        return error
 
     def _unfinished(self, worker: _Worker) -> list[int]:
         rels = self._context.rels
@@ -105,7 +122,7 @@ class Syncs:
         for relid in relids:
             self._failures[relid] += weight
             self._not_before[relid] = time.monotonic() + backoff(self._failures[relid])
-        label = context.rels[relids[0]].label
+        label = context.rels[relids[0]].label if relids[0] in context.rels else ""
         context.report(relids, error if label in error.message else error.within(label), worker.began)
 
     def _fence(self, relids: list[int]) -> None:

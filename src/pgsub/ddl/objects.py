@@ -1,0 +1,134 @@
+"""Schemas, types and sequences, and the renaming that tables share with them.
+
+Every step looks at the target first. So one that a user has made by hand, or that a parent's DDL has made already, is
+not made again.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from psycopg import sql
+
+from pgsub.db import Query, Session, commas
+from pgsub.errors import Blocked, Error
+from pgsub.source import recorder
+from pgsub.source.recorder import Shape
+
+_LOOKUP = {"schema": "to_regnamespace", "type": "to_regtype", "sequence": "to_regclass", "table": "to_regclass"}
+
+
+@dataclass
+class Editor:
+    """Works inside the caller's transaction, under an empty search_path."""
+
+    target: Session
+    known: dict[int, Shape]
+    whole: bool  # whether the subscription takes the whole database
+
+    def run(self, statement: Query) -> None:
+        try:
+            self.target.run(statement)
+        except Blocked as error:
+            text = statement if isinstance(statement, str) else statement.as_string()
+            hint = "Create what it needs on the target, or make the change there by hand. The stream then goes on."
+            raise Blocked(
+                f"cannot follow a schema change: {error.message}", f"The statement was: {text}", hint
+            ) from None
+
+    def attempt(self, statement: Query) -> bool:
+        """For a step that the target may refuse, since it has dependents of its own or is not ready for it."""
+        self.target.run("SAVEPOINT attempt")
+        with suppress(Blocked):
+            self.target.run(statement)
+            self.target.run("RELEASE attempt")
+            return True
+        self.target.run("ROLLBACK TO attempt; RELEASE attempt")
+        return False
+
+    def oid(self, shape: Shape) -> int | None:
+        """Of its namesake on the target."""
+        found: int | None = self.target.value(f"SELECT {_LOOKUP[shape['what']]}($1::text)::oid", shape["label"])
+        return found
+
+    def there(self, shape: Shape) -> Shape | None:
+        oid = self.oid(shape)
+        return recorder.read_shapes(self.target, [oid]).get(oid) if oid else None
+
+    def need_schema(self, name: str) -> None:
+        if not self.target.value("SELECT true FROM pg_namespace WHERE nspname = $1", name):
+            self.run(sql.SQL("CREATE SCHEMA {}").format(sql.Identifier(name)))
+
+    def need_type(self, oid: int) -> None:
+        if (shape := self.known.get(oid)) and shape["what"] == "type" and not self.oid(shape):
+            self.need_type(shape["needs"])
+            self.need_schema(shape["schema"])
+            labels = commas(sql.Literal(label) for _, label in shape["labels"] or ()).as_string()
+            body = f"ENUM ({labels})" if shape["body"] == "ENUM" else shape["body"]
+            self.run(f"CREATE {shape['kind']} {shape['label']} AS {body}")
+
+    def rename(self, old: Shape, new: Shape) -> None:
+        if old["label"] == new["label"] or not self.oid(old):
+            return
+        if self.oid(new):
+            raise cannot_follow(f"{old['label']} has been renamed to {new['label']}, which the target has already")
+        if new["what"] == "schema":
+            self.run(f"ALTER SCHEMA {old['label']} RENAME TO {new['label']}")
+            return
+        alter = sql.SQL(f"ALTER {new['kind']} ")
+        if old["name"] != new["name"]:
+            self.run(alter + sql.SQL("{} RENAME TO {}").format(sql.SQL(old["label"]), sql.Identifier(new["name"])))
+        if old["schema"] != new["schema"]:
+            self.need_schema(new["schema"])
+            names = sql.Identifier(old["schema"], new["name"]), sql.Identifier(new["schema"])
+            self.run(alter + sql.SQL("{} SET SCHEMA {}").format(*names))
+
+    def follow(self, old: Shape | None, new: Shape) -> None:
+        """Anything but a table."""
+        if old:
+            self.rename(old, new)
+        self.known[new["oid"]] = new
+        there = self.there(new)
+        if new["what"] == "schema":
+            if self.whole and not old:
+                self.need_schema(new["name"])
+        elif new["what"] == "sequence":
+            wanted = new["table"] in self.known and not new["identity"] if new["table"] else self.whole
+            if not there and wanted and not old:
+                self.need_schema(new["schema"])
+                self.run(f"CREATE SEQUENCE {new['label']} {new['body']}")
+            elif there and old and old["body"] != new["body"]:
+                self.attempt(f"ALTER SEQUENCE {new['label']} {new['body']} RESTART")  # cutover sets its value
+        elif not there:
+            if self.whole and not old:
+                self.need_type(new["oid"])
+        elif new["body"] == "ENUM":
+            self._rename_labels(old or new, new, there)
+            self.add_labels(new, new)
+        elif old and old["body"] != new["body"] and there["body"] == old["body"]:
+            raise cannot_follow(f"the {new['kind'].lower()} {new['label']} has become {new['body']}")
+
+    def _rename_labels(self, old: Shape, new: Shape, there: Shape) -> None:
+        before, present = dict(old["labels"] or ()), {label for _, label in there["labels"] or ()}
+        for oid, label in new["labels"] or ():
+            if before.get(oid, label) in present and label not in present:
+                self.run(
+                    sql.SQL("ALTER TYPE {} RENAME VALUE {} TO {}").format(sql.SQL(new["label"]), before[oid], label)
+                )
+
+    def add_labels(self, old: Shape, new: Shape) -> None:
+        """Add an enum's new labels to the type as it is in `old`, whose names they leave alone."""
+        if not (there := self.there(old)):
+            return
+        before, present = dict(old["labels"] or ()), [label for _, label in there["labels"] or ()]
+        wanted = [before.get(oid, label) for oid, label in new["labels"] or ()]
+        for place, label in enumerate(wanted):
+            if label not in present:
+                following = next((each for each in wanted[place:] if each in present), None)
+                where = sql.SQL("BEFORE {}").format(following) if following is not None else sql.SQL("")
+                self.run(sql.SQL("ALTER TYPE {} ADD VALUE {} {}").format(sql.SQL(old["label"]), label, where))
+
+
+def cannot_follow(change: str) -> Error:
+    return Blocked(
+        f"cannot follow a schema change: {change}", hint="Make the same change on the target. The stream then goes on."
+    )

@@ -1,0 +1,248 @@
+"""Takes one table of the target from the source's earlier shape of it to the later one."""
+
+from collections.abc import Callable, Iterator
+
+from psycopg import sql
+
+from pgsub.ddl.objects import Editor, cannot_follow
+from pgsub.source.recorder import Shape
+from pgsub.target.todos import Stage, Todo
+
+RECHECK = 0  # among a shape's pending objects: any of its foreign keys may be missing or not validated
+
+
+def _by(key: str, parts: list[Shape]) -> dict[object, Shape]:
+    return {part[key]: part for part in parts}
+
+
+class TableEditor:
+    def __init__(
+        self, editor: Editor, old: Shape, new: Shape, *, created: bool, replica: bool, needs: Callable[[int], list[int]]
+    ) -> None:
+        """`needs` gives the subscribed tables that hold a table's rows."""
+        self._editor, self._old, self._new = editor, old, new
+        self._created, self._replica, self._needs = created, replica, needs
+        self._label = new["label"]
+        self.todos: list[Todo] = []
+        self._pending: list[int] = []
+        self._kept: list[str] = list(old.get("kept") or ())
+
+    def _alter(self, action: str) -> None:
+        self._editor.run(f"ALTER TABLE {self._label} {action}")
+
+    def _look(self) -> None:
+        self._there = self._editor.there(self._new) or self._new
+
+    def _is_parents(self, part: Shape) -> bool:
+        """Whether the target's table has this from its parent, whose DDL has seen to it."""
+        return bool(part["inherited"] and self._there["parents"])
+
+    def follow(self) -> Shape:
+        """Returns the shape to store."""
+        self._editor.rename(self._old, self._new)
+        if self._editor.oid(self._new):
+            for step in (self._detach, self._drop_objects, self._drop_columns, self._rename_columns, self._columns):
+                self._look()
+                step()
+            self._look()
+            self._attach()
+            self._constraints()
+            self._indexes()
+            if self._old["identity"] != self._new["identity"] and self._created:
+                self._editor.attempt(f"ALTER TABLE {self._label} REPLICA IDENTITY {self._new['identity']}")
+        return {**self._new, "pending": self._pending, "kept": self._kept}
+
+    def _detach(self) -> None:
+        old, new = self._old, self._new
+        if old["bound"] and self._there["bound"] and (old["parents"], old["bound"]) != (new["parents"], new["bound"]):
+            parent = self._editor.target.value("SELECT $1::oid::regclass::text", self._there["parents"][0])
+            self._editor.run(f"ALTER TABLE {parent} DETACH PARTITION {self._label}")
+        elif (
+            not old["bound"]
+            and not new["bound"]
+            and len(self._there["parents"]) == len(old["parents"]) != len(new["parents"])
+        ):
+            raise cannot_follow(f"{self._label} has changed what it inherits from")
+
+    def _attach(self) -> None:
+        if self._new["bound"] and not self._there["bound"] and self._old["bound"] != self._new["bound"]:
+            parent = self._editor.known.get(self._new["parents"][0])
+            if parent and (there := self._editor.there(parent)) and there["partitioned"]:
+                self._editor.run(f"ALTER TABLE {parent['label']} ATTACH PARTITION {self._label} {self._new['bound']}")
+                self._look()
+
+    def _successors(self, kind: str) -> Iterator[tuple[Shape, Shape | None]]:
+        """Each earlier index or constraint, with what it has become. Retyping a column remakes them under their names."""
+        by_id, by_name = _by("id", self._new[kind]), _by("name", self._new[kind])
+        retyped = any(old and _type(old) != _type(new) for old, new in self._column_pairs())
+        for old in self._old[kind]:
+            namesake = by_name.get(old["name"])
+            remade = namesake if namesake and (retyped or namesake["definition"] == old["definition"]) else None
+            yield old, by_id.get(old["id"], remade)
+
+    def _drop_objects(self) -> None:
+        for kind in ("constraints", "indexes"):
+            present = _by("name", self._there[kind])
+            for old, new in self._successors(kind):
+                there = present.get(old["name"])
+                index = sql.Identifier(self._new["schema"], old["name"]).as_string()
+                if there and new is None and not there["inherited"]:
+                    if kind == "indexes":
+                        self._editor.run(f"DROP INDEX IF EXISTS {index} CASCADE")
+                    else:
+                        self._alter(f"DROP CONSTRAINT IF EXISTS {old['label']} CASCADE")
+                elif there and new and new["name"] not in present:
+                    if kind == "indexes":
+                        self._editor.run(f"ALTER INDEX {index} RENAME TO {new['label']}")
+                    else:
+                        self._alter(f"RENAME CONSTRAINT {old['label']} TO {new['label']}")
+
+    def _column_pairs(self) -> list[tuple[Shape | None, Shape]]:
+        before = _by("id", self._old["columns"])
+        return [(before.get(new["id"]), new) for new in self._new["columns"]]
+
+    def _drop_columns(self) -> None:
+        """A user's table keeps the column, unless no further row could then be written to it."""
+        remaining, present = _by("id", self._new["columns"]), _by("name", self._there["columns"])
+        for old in self._old["columns"]:
+            if old["id"] not in remaining and (there := present.get(old["name"])) and not self._is_parents(old):
+                unfillable = there["not_null"] and not there["default"] and not there["identity"]
+                if self._created or unfillable or old["name"] in _by("name", self._new["columns"]):
+                    self._alter(f"DROP COLUMN {old['label']} CASCADE")
+                else:
+                    self._kept.append(old["name"])
+
+    def _rename_columns(self) -> None:
+        present = _by("name", self._there["columns"])
+        renamed = [
+            (old["label"], new["label"])
+            for old, new in self._column_pairs()
+            if old and old["name"] != new["name"] and old["name"] in present and not self._is_parents(new)
+        ]
+        for number, (was, _) in enumerate(renamed):  # in two steps, since two may have traded names
+            self._alter(f"RENAME COLUMN {was} TO pgsub_renaming_{number}")
+        for number, (_, now) in enumerate(renamed):
+            self._alter(f"RENAME COLUMN pgsub_renaming_{number} TO {now}")
+
+    def _columns(self) -> None:
+        present = _by("name", self._there["columns"])
+        for old, new in self._column_pairs():
+            there = present.get(new["name"])
+            if not old or _type(old) != _type(new):
+                self._editor.need_type(new["needs"])
+            if there and not old and new["name"] in self._kept:  # it still has the values of a dropped namesake
+                self._kept.remove(new["name"])
+                self._alter(f"DROP COLUMN {new['label']} CASCADE")
+                there = None
+            if there is None and not old:
+                there = self._add_column(new)
+            if there:
+                self._change_column(old or there, new, there)
+
+    def _add_column(self, new: Shape) -> Shape:
+        """Older rows get the value that they have on the source. Returns the column as it then is."""
+        value = f"DEFAULT {new['missing']}" if new["missing"] else ""
+        if new["generated"]:
+            value = f"GENERATED ALWAYS AS ({new['default']}) {'STORED' if new['generated'] == 's' else 'VIRTUAL'}"
+        self._alter(f"ADD COLUMN {new['label']} {new['type']} {new['collate']} {value}")
+        default = new["default"] if new["generated"] else new["missing"] and "something else"
+        return {**new, "default": default, "not_null": False, "identity": "", "sequence": None}
+
+    def _change_column(self, old: Shape, new: Shape, there: Shape) -> None:
+        def change(action: str) -> None:
+            self._alter(f"ALTER COLUMN {new['label']} {action}")
+
+        def differs(key: str) -> bool:
+            return bool(old[key] != new[key] and there[key] != new[key])
+
+        if there["identity"] and not new["identity"] and differs("identity") and not self._is_parents(new):
+            change("DROP IDENTITY")
+        if there["generated"] and differs("generated"):
+            change("DROP EXPRESSION")
+        retyped = _type(old) != _type(new) and (there["type"], there["collate"]) != (new["type"], new["collate"])
+        if retyped and not self._is_parents(new):
+            if there["default"] and not new["generated"]:
+                change("DROP DEFAULT")
+            retype = f"ALTER TABLE {self._label} ALTER COLUMN {new['label']} TYPE {new['type']} {new['collate']}"
+            if not self._editor.attempt(retype):  # then the source has rewritten the table, and the target's is empty
+                self._editor.run(f"{retype} USING {new['label']}::text::{new['type']}")
+        if new["generated"]:
+            if differs("default") and self._expression_changed():
+                change(f"SET EXPRESSION AS ({new['default']})")
+        elif differs("default") or (retyped and new["default"]):
+            change(f"SET DEFAULT {new['default']}" if new["default"] else "DROP DEFAULT")
+        if differs("not_null"):
+            change("SET NOT NULL" if new["not_null"] else "DROP NOT NULL")
+        if new["identity"] and differs("identity") and not self._is_parents(new):
+            how = "GENERATED ALWAYS" if new["identity"] == "a" else "GENERATED BY DEFAULT"
+            options = next((s["body"] for s in self._editor.known.values() if s["label"] == new["sequence"]), "")
+            options = options.partition(" INCREMENT ")[2] and "INCREMENT " + options.partition(" INCREMENT ")[2]
+            change(
+                f"SET {how}"
+                if there["identity"]
+                else f"ADD {how} AS IDENTITY (SEQUENCE NAME {new['sequence']} {options})"
+            )
+        elif new["sequence"] and not new["identity"] and differs("sequence"):
+            self._editor.attempt(f"ALTER SEQUENCE {new['sequence']} OWNED BY {self._label}.{new['label']}")
+
+    def _expression_changed(self) -> bool:
+        """Its text changes by itself when a column in it is renamed or retyped."""
+        return all(
+            not old or (old["name"], _type(old)) == (new["name"], _type(new)) for old, new in self._column_pairs()
+        )
+
+    def _to_add(self, kind: str) -> Iterator[tuple[Shape, Shape | None]]:
+        """Those that are pgsub's to see to, each with its namesake on the target."""
+        present, pending = _by("name", self._there[kind]), self._old.get("pending") or ()
+        earlier = {new["id"]: old for old, new in self._successors(kind) if new}
+        for new in self._new[kind]:
+            old = earlier.get(new["id"])
+            recheck = RECHECK in pending and self._created and new.get("type") == "f"
+            if not self._is_parents(new) and (
+                not old or old["id"] in pending or old.get("valid") != new.get("valid") or recheck
+            ):
+                yield new, present.get(new["name"])
+
+    def _constraints(self) -> None:
+        for new, there in self._to_add("constraints"):
+            add = f"ALTER TABLE {self._label} ADD CONSTRAINT {new['label']} {new['definition']}"
+            validate = f"ALTER TABLE {self._label} VALIDATE CONSTRAINT {new['label']}"
+            if new["type"] == "f":
+                self._foreign_key(new, there, add, validate)
+            elif not there:
+                self._editor.run(add + ("" if new["valid"] else " NOT VALID"))
+            elif new["valid"] and not there["valid"]:
+                self._editor.run(validate)
+
+    def _foreign_key(self, new: Shape, there: Shape | None, add: str, validate: str) -> None:
+        needs = sorted({*self._needs(self._new["oid"]), *self._needs(new["references"])})
+        title = f"foreign key {new['label']} of {self._label}"
+        identity = f"table constraint {new['label']} on {self._label}"
+        if not self._needs(new["references"]):
+            return  # the table that it references is not subscribed, or not yet: `adopt` then looks again
+        if not self._replica and not there:
+            self.todos.append(Todo(Stage.CUTOVER, needs, title, identity, add))
+        elif not there and not (self._editor.attempt(f"{add} NOT VALID") or self._editor.attempt(add)):
+            self._pending.append(new["id"])  # until the referenced table has its key
+        elif new["valid"] and not (there and there["valid"]):
+            self._pending.append(new["id"])
+            self.todos.append(Todo(Stage.VALIDATE, needs, title, identity, add, validate))
+
+    def _indexes(self) -> None:
+        for new, there in self._to_add("indexes"):
+            create = f"{new['label']} ON {self._label} {new['definition']}"
+            if there:
+                continue
+            if new["unique"] or self._new["partitioned"] or not self._needs(self._new["oid"]):
+                self._editor.run(f"CREATE {'UNIQUE ' * new['unique']}INDEX {create}")
+            else:
+                name = sql.Identifier(self._new["schema"], new["name"]).as_string()
+                self._pending.append(new["id"])
+                statement = f"CREATE INDEX CONCURRENTLY {create}"
+                self.todos.append(
+                    Todo(Stage.CONCURRENT, self._needs(self._new["oid"]), f"index {name}", name, statement)
+                )
+
+
+def _type(column: Shape) -> tuple[int, int, str]:
+    return column["type_oid"], column["typmod"], column["collate"]

@@ -1,0 +1,82 @@
+-- The shape of each user schema, type, sequence and table in {oids}, or of all if that is NULL. What a table may need
+-- comes first, and parents before their children. It runs under an empty search_path.
+WITH schemas AS (SELECT oid, nspname FROM pg_namespace n WHERE {user_schema}),
+found (rank, classid, oid, shape) AS (
+    SELECT 0, 'pg_namespace'::regclass::oid, oid,
+        jsonb_build_object('what', 'schema', 'name', nspname, 'label', quote_ident(nspname))
+    FROM schemas WHERE {oids} IS NULL OR oid = ANY ({oids})
+    UNION ALL
+    SELECT 1, t.tableoid, t.oid, jsonb_build_object(
+        'what', 'type', 'schema', nspname, 'name', typname, 'label', format('%I.%I', nspname, typname),
+        'kind', CASE typtype WHEN 'd' THEN 'DOMAIN' ELSE 'TYPE' END, 'needs', typbasetype::int8,
+        'labels', (SELECT jsonb_agg(jsonb_build_array(oid::int8, enumlabel) ORDER BY enumsortorder)
+                   FROM pg_enum WHERE enumtypid = t.oid),
+        'body', CASE typtype
+            WHEN 'e' THEN 'ENUM'
+            WHEN 'd' THEN concat_ws(' ', format_type(typbasetype, typtypmod), 'DEFAULT ' || pg_get_expr(typdefaultbin, 0),
+                CASE WHEN typnotnull THEN 'NOT NULL' END,
+                (SELECT string_agg(format('CONSTRAINT %I %s', conname, pg_get_constraintdef(oid)), ' ' ORDER BY conname)
+                 FROM pg_constraint WHERE contypid = t.oid AND contype = 'c'))
+            ELSE (SELECT concat('(', string_agg(format('%I %s', attname, format_type(atttypid, atttypmod)), ', '
+                                                ORDER BY attnum), ')')
+                  FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped) END)
+    FROM pg_type t JOIN schemas n ON n.oid = typnamespace
+    WHERE ({oids} IS NULL OR t.oid = ANY ({oids}))
+      AND (typtype IN ('e', 'd') OR (SELECT relkind = 'c' FROM pg_class WHERE oid = typrelid))
+    UNION ALL
+    SELECT 2, c.tableoid, c.oid, jsonb_build_object(
+        'what', 'sequence', 'schema', nspname, 'name', relname, 'label', format('%I.%I', nspname, relname),
+        'kind', 'SEQUENCE', 'table', d.refobjid::int8, 'identity', coalesce(d.deptype = 'i', false),
+        'body', format('AS %s INCREMENT %s MINVALUE %s MAXVALUE %s START %s CACHE %s %s', seqtypid::regtype, seqincrement,
+                       seqmin, seqmax, seqstart, seqcache, CASE WHEN seqcycle THEN 'CYCLE' ELSE 'NO CYCLE' END))
+    FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid JOIN schemas n ON n.oid = relnamespace
+    LEFT JOIN pg_depend d ON (d.classid, d.objid, d.refclassid) = (c.tableoid, c.oid, c.tableoid) AND deptype IN ('a', 'i')
+    WHERE {oids} IS NULL OR c.oid = ANY ({oids})
+    UNION ALL
+    SELECT 3 + (WITH RECURSIVE above (oid) AS (SELECT c.oid UNION SELECT inhparent FROM pg_inherits JOIN above ON inhrelid = above.oid)
+                SELECT count(*)::int FROM above),
+        c.tableoid, c.oid, jsonb_build_object(
+        'what', 'table', 'schema', nspname, 'name', relname, 'label', format('%I.%I', nspname, relname),
+        'kind', 'TABLE', 'partitioned', relkind = 'p', 'bound', pg_get_expr(relpartbound, c.oid),
+        'parents', ARRAY(SELECT inhparent::int8 FROM pg_inherits WHERE inhrelid = c.oid ORDER BY inhseqno),
+        'identity', CASE relreplident WHEN 'f' THEN 'FULL' WHEN 'n' THEN 'NOTHING' ELSE coalesce(
+            (SELECT format('USING INDEX %I', i.relname) FROM pg_index JOIN pg_class i ON i.oid = indexrelid
+             WHERE indrelid = c.oid AND indisreplident), 'DEFAULT') END,
+        'columns', ARRAY(
+            SELECT jsonb_build_object(
+                'id', attnum, 'name', attname, 'label', quote_ident(attname), 'inherited', attinhcount > 0,
+                'type_oid', atttypid::int8, 'typmod', atttypmod, 'needs', coalesce(nullif(y.typelem, 0), atttypid)::int8,
+                'type', format_type(atttypid, atttypmod),
+                'collate', CASE WHEN attcollation <> y.typcollation THEN 'COLLATE ' || attcollation::regcollation ELSE '' END,
+                'default', pg_get_expr(adbin, adrelid), 'not_null', attnotnull, 'generated', attgenerated,
+                'identity', attidentity,
+                'sequence', (SELECT min(objid::regclass::text) FROM pg_depend JOIN pg_sequence ON seqrelid = objid
+                             WHERE (classid, refclassid, refobjid, refobjsubid) = (c.tableoid, c.tableoid, c.oid, attnum)),
+                -- A partitioned table has none of its own.
+                'missing', quote_literal(array_to_string(CASE WHEN relkind <> 'p' THEN a.attmissingval ELSE (
+                    SELECT l.attmissingval FROM pg_attribute l WHERE l.attname = a.attname AND l.atthasmissing AND l.attrelid IN (
+                        WITH RECURSIVE below (oid) AS (SELECT c.oid UNION SELECT inhrelid FROM pg_inherits JOIN below ON inhparent = below.oid)
+                        TABLE below) LIMIT 1) END, '')))
+            FROM pg_attribute a JOIN pg_type y ON y.oid = atttypid LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+            WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum),
+        'constraints', ARRAY(
+            SELECT jsonb_build_object(
+                'id', k.oid::int8, 'name', conname, 'label', quote_ident(conname), 'type', contype, 'valid', convalidated,
+                'references', confrelid::int8, 'inherited', coninhcount > 0 OR conparentid <> 0,
+                'definition', regexp_replace(pg_get_constraintdef(k.oid), ' NOT VALID$', ''))
+            FROM pg_constraint k WHERE conrelid = c.oid AND contype IN ('c', 'f', 'p', 'u', 'x')
+              AND (contype <> 'f' OR conparentid = 0) ORDER BY contype = 'f', conname),
+        'indexes', ARRAY(
+            SELECT jsonb_build_object(
+                'id', indexrelid::int8, 'name', i.relname, 'label', quote_ident(i.relname), 'unique', indisunique,
+                'inherited', i.relispartition, 'definition', substr(d, 1 + length(format('CREATE %sINDEX %I ON %s%I.%I ',
+                    CASE WHEN indisunique THEN 'UNIQUE ' END, i.relname, CASE c.relkind WHEN 'p' THEN 'ONLY ' END, nspname, c.relname))))
+            FROM pg_index JOIN pg_class i ON i.oid = indexrelid, pg_get_indexdef(indexrelid) d
+            WHERE indrelid = c.oid AND indisvalid AND NOT EXISTS (
+                SELECT FROM pg_constraint WHERE conrelid = c.oid AND conindid = indexrelid AND contype <> 'f')
+            ORDER BY i.relname))
+    FROM pg_class c JOIN schemas n ON n.oid = relnamespace
+    WHERE relkind IN ('r', 'p') AND ({oids} IS NULL OR c.oid = ANY ({oids})))
+SELECT (shape || jsonb_build_object('oid', oid::int8))::text FROM found
+WHERE NOT EXISTS (SELECT FROM pg_depend d WHERE (d.classid, d.objid, deptype) = (found.classid, found.oid, 'e'))
+ORDER BY rank, oid

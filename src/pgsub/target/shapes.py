@@ -1,0 +1,45 @@
+"""The source's objects as the target has followed them so far."""
+
+import json
+from collections.abc import Iterable
+
+from pgsub.db import Session
+from pgsub.source.recorder import Shape
+
+
+def read(target: Session, name: str) -> dict[int, Shape]:
+    found = target.column("SELECT shape::text FROM pgsub.shape WHERE subscription = $1", name)
+    return {shape["oid"]: shape for shape in map(json.loads, found)}
+
+
+def store(target: Session, name: str, shapes: Iterable[Shape]) -> None:
+    texts = {shape["oid"]: json.dumps(shape) for shape in shapes}
+    target.run(
+        """INSERT INTO pgsub.shape SELECT $1, * FROM unnest($2::oid[], $3::json[])
+           ON CONFLICT (subscription, oid) DO UPDATE SET shape = excluded.shape""",
+        *(name, list(texts), list(texts.values())),
+    )
+
+
+def delete(target: Session, name: str, oid: int) -> None:
+    target.run("DELETE FROM pgsub.shape WHERE subscription = $1 AND oid = $2", name, oid)
+
+
+def same(stored: Shape, found: Shape) -> bool:
+    """Apart from pgsub's own notes, and from the missing values, which a VACUUM FULL clears."""
+
+    def essence(shape: Shape) -> Shape:
+        columns = [{**column, "missing": None} for column in shape.get("columns", ())]
+        return {**shape, "columns": columns, "pending": None, "kept": None}
+
+    return essence(stored) == essence(found)
+
+
+def behind(stored: dict[int, Shape], found: dict[int, Shape]) -> list[int]:
+    """The objects that the target has not followed to where they are now. A table with no stored shape is ignored."""
+    changed = [
+        oid
+        for oid, shape in stored.items()
+        if shape["what"] != "kept" and (oid not in found or shape.get("pending") or not same(shape, found[oid]))
+    ]
+    return changed + [oid for oid, shape in found.items() if oid not in stored and shape["what"] != "table"]

@@ -1,0 +1,265 @@
+"""The apply worker's part in following schema changes.
+
+Apply alone changes the target's schema, in stream order. A table whose copy may lie on the other side of a change, or
+whose rows the change has rewritten, is emptied and copied again. So tablesync workers need to know nothing of this.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from pgsub import sync
+from pgsub.ddl.objects import Editor
+from pgsub.ddl.tables import RECHECK, TableEditor
+from pgsub.errors import Blocked
+from pgsub.findings import raise_blockers
+from pgsub.protocol.lsn import Lsn
+from pgsub.setup import membership, plan
+from pgsub.source import publication, recorder, server
+from pgsub.source.recorder import Shape
+from pgsub.target import shapes, store, todos
+from pgsub.target.catalog import TableName
+from pgsub.target.store import Rel
+from pgsub.target.todos import Stage
+from pgsub.workers.chores import resync, serve_requests
+from pgsub.workers.context import Context
+from pgsub.workers.syncs import Syncs
+
+log = logging.getLogger(__name__)
+
+
+class Follower:
+    def __init__(self, context: Context, syncs: Syncs, relid: int) -> None:
+        self.relid = relid
+        self._context, self._syncs, self._writer, self._name = context, syncs, context.writer, context.name
+        self._editor = Editor(context.writer, {}, not context.subscription.definition.narrowed)
+        self._seen: tuple[dict[int, Shape], Lsn] | None = None
+        self.followed = False  # since this was last cleared
+
+    def _units(self, oid: int) -> list[int]:
+        """The subscribed tables that hold a table's rows, or whose rows it holds."""
+        return [
+            relid
+            for relid, rel in self._context.rels.items()
+            if oid == relid or oid in rel.source.ancestors or oid in rel.source.leaves.values()
+        ]
+
+    @contextmanager
+    def following(self, descriptions: list[Shape], final_lsn: Lsn) -> Iterator[None]:
+        """Around the transaction that has these descriptions. What must be committed before it is done here."""
+        self._editor.known = known = shapes.read(self._writer, self._name)
+        rewritten = {each["oid"] for each in descriptions if each["what"] == "rewrite"}
+        changed = [each for each in descriptions if each["oid"] in known and not shapes.same(known[each["oid"]], each)]
+        try:
+            self._clear_the_way({each["oid"] for each in changed} | self._owners(descriptions), rewritten, final_lsn)
+            for each in changed:
+                if each["what"] == "type" and each["labels"]:  # a label cannot be used by the transaction that adds it
+                    with self._writer.atomic(), self._writer.qualified():
+                        self._editor.add_labels(known[each["oid"]], each)
+            yield
+        finally:
+            if not self._writer.lost:
+                self._context.engine.abandon_transaction()
+                self._context.reload(None)
+                self._syncs.look_again()
+                self.followed = True
+
+    def _owners(self, descriptions: list[Shape]) -> set[int]:
+        """The tables of dropped indexes, and those in a renamed schema."""
+        known = self._editor.known
+        dropped = {each["oid"] for each in descriptions if each["what"] == "drop"}
+        moved = {
+            known[e["oid"]]["name"]
+            for e in descriptions
+            if e["what"] == "schema" and e["oid"] in known and known[e["oid"]]["name"] != e["name"]
+        }
+        return {
+            oid
+            for oid, shape in known.items()
+            if shape["what"] == "table"
+            and (shape["schema"] in moved or any(i["id"] in dropped for i in shape["indexes"]))
+        }
+
+    def _clear_the_way(self, oids: set[int], rewritten: set[int], final_lsn: Lsn) -> None:
+        """Afterwards nothing else works on these tables, and none has a to-do that the change could outdate."""
+        context, writer, rels = self._context, self._writer, self._context.rels
+        roots = {
+            rels[relid].source.ancestors[-1]
+            for oid in oids
+            for relid in self._units(oid)
+            if rels[relid].source.ancestors
+        }
+        family = sorted({relid for oid in oids | roots for relid in self._units(oid)})
+        if not family:
+            return
+        self._syncs.cancel([relid for relid in family if not sync.handed_over(rels[relid].state)])
+        stale = {relid for oid in rewritten for relid in self._units(oid)}
+        stale |= {
+            r
+            for r in family
+            if not sync.handed_over((rel := context.rels[r]).state) or not sync.owns(rel.lsn or 0, final_lsn)
+        }
+        again = [
+            rel for rel in context.rels.values() if any(context.rels[relid].target == rel.target for relid in stale)
+        ]
+        self._syncs.cancel([rel.relid for rel in again])
+        with writer.atomic(durable=True):
+            todos.interrupt_background(writer, self._name)
+            resync(context, [rel.relid for rel in again])
+            tables = writer.describe(again)
+            writer.empty(
+                [(replace(rel, scope=None), tables[rel.target]) for rel in again if rel.target in tables], truncate=True
+            )
+            self._settle_todos(family)
+        context.reload([rel.relid for rel in again])
+        for rel in again:
+            log.info("%s: to be copied again, for a schema change", rel.label)
+
+    def _settle_todos(self, family: list[int]) -> None:
+        """Each of the tables is empty or at this position, so its objects can be made now, under today's names."""
+        writer, name, known = self._writer, self._name, self._editor.known
+        waiting = todos.read(writer, name, Stage.TABLE, Stage.LATE, Stage.VALIDATE, Stage.CONCURRENT, needing=family)
+        for todo in waiting:
+            if todo.stage == Stage.CONCURRENT:
+                writer.run(f"DROP INDEX IF EXISTS {todo.identity}")
+            if todo.stage in (Stage.VALIDATE, Stage.CONCURRENT) or todo.title.startswith("fk constraint"):
+                todos.delete(writer, name, todo)
+            elif set(todo.needs) <= set(family):
+                todos.perform(writer, name, todo)
+        if waiting:
+            self._recheck_foreign_keys(known)
+
+    def _recheck_foreign_keys(self, known: dict[int, Shape], referencing: set[int] | None = None) -> None:
+        for shape in known.values():
+            keys = [each for each in shape.get("constraints", ()) if each["type"] == "f"]
+            more = [RECHECK] if referencing is None else [key["id"] for key in keys if key["references"] in referencing]
+            if keys and more:
+                shape["pending"] = [*(shape.get("pending") or ()), *more]
+                shapes.store(self._writer, self._name, [shape])
+
+    def apply(self, description: Shape, rels: dict[int, Rel]) -> None:
+        """Inside the target's transaction. `rels` is the engine's view, which a rename or a drop changes at once."""
+        known, oid = self._editor.known, description["oid"]
+        with self._writer.qualified():
+            if description["what"] == "drop":
+                self._drop(description, rels)
+            elif description["what"] == "table":
+                if oid in known:
+                    self._table(known[oid], description, rels)
+            elif description["what"] != "rewrite":
+                old = known.get(oid)
+                self._editor.follow(old, description)
+                shapes.store(self._writer, self._name, [description])
+                if old and old["what"] == "schema" and old["name"] != description["name"]:
+                    self._schema_renamed(old, description, rels)
+
+    def _schema_renamed(self, old: Shape, new: Shape, rels: dict[int, Rel]) -> None:
+        for shape in [shape for shape in self._editor.known.values() if shape.get("schema") == old["name"]]:
+            moved = {**shape, "schema": new["name"], "label": new["label"] + shape["label"].removeprefix(old["label"])}
+            self._remember(shape, moved, rels)
+
+    def _remember(self, old: Shape, new: Shape, rels: dict[int, Rel]) -> None:
+        self._editor.known[new["oid"]] = new
+        shapes.store(self._writer, self._name, [new])
+        was, now = (TableName(shape["schema"], shape["name"]) for shape in (old, new))
+        for relid, rel in rels.items() if was != now and new["what"] == "table" else ():
+            if rel.target == was or relid == new["oid"]:
+                source = (
+                    replace(rel.source, schema=now.schema, name=now.name, label=new["label"])
+                    if relid == new["oid"]
+                    else rel.source
+                )
+                rels[relid] = replace(rel, source=source, target=now if rel.target == was else rel.target)
+                store.store_descriptions(self._writer, self._name, [rels[relid]])
+
+    def _table(self, old: Shape, new: Shape, rels: dict[int, Rel]) -> None:
+        if shapes.same(old, new) and not old.get("pending"):
+            return
+        created = any(self._context.rels[relid].created for relid in self._units(new["oid"]))
+        editor = TableEditor(self._editor, old, new, created=created, replica=self._writer.replica, needs=self._units)
+        self._remember(old, editor.follow(), rels)
+        present = {(todo.stage, todo.title) for todo in todos.read(self._writer, self._name, *Stage)}
+        todos.insert(
+            self._writer, self._name, [todo for todo in editor.todos if (todo.stage, todo.title) not in present]
+        )
+        if not shapes.same(old, new):
+            log.info("%s: followed a schema change", new["label"])
+
+    def _drop(self, description: Shape, rels: dict[int, Rel]) -> None:
+        writer, name, known, oid = self._writer, self._name, self._editor.known, description["oid"]
+        if description["kind"] == "index":
+            for shape in [shape for shape in known.values() if any(i["id"] == oid for i in shape.get("indexes", ()))]:
+                self._table(shape, {**shape, "indexes": [i for i in shape["indexes"] if i["id"] != oid]}, rels)
+        elif description["kind"].endswith("view"):  # which would keep its tables from changing
+            if any(rel.created for rel in rels.values()):
+                self._editor.attempt(f"DROP {description['kind']} IF EXISTS {description['label']} CASCADE")
+        elif shape := known.pop(oid, None):
+            shapes.delete(writer, name, oid)
+            if shape["what"] != "table":
+                self._editor.attempt(f"DROP {shape.get('kind', 'SCHEMA')} IF EXISTS {shape['label']}")
+            elif any(self._context.rels[relid].created for relid in self._units(oid)):
+                self._editor.run(f"DROP TABLE IF EXISTS {shape['label']} CASCADE")
+            else:
+                log.warning("%s has been dropped on the source, and stays on the target", shape["label"])
+                shapes.store(writer, name, [{"what": "kept", "oid": oid, "label": shape["label"]}])
+            store.delete_for(writer, name, [oid], "rel", "chunk", "error")
+
+    def reconcile(self) -> bool:
+        """Add new tables, and follow what no description has told of. Returns False while it has to be called again.
+
+        That is safe only when the stream holds no further change: the source's catalog must be the same before a
+        position, and after the apply worker has reached it.
+        """
+        context, source = self._context, self._context.source()
+        if self._seen and context.engine.position < self._seen[1]:
+            return False
+        found = recorder.read_shapes(source)
+        if not self._seen or found != self._seen[0]:
+            self._seen = found, server.now(source)
+            return False
+        self._seen = None
+        stored = shapes.read(self._writer, self._name)
+        behind = set(shapes.behind(stored, found))
+        descriptions = [{"what": "drop", "kind": stored[oid]["what"], "oid": oid} for oid in behind - found.keys()]
+        descriptions += [shape for oid, shape in found.items() if oid in behind]
+        descriptions += [
+            {"what": "rewrite", "oid": oid}
+            for oid in behind & found.keys() & stored.keys()
+            if _columns(stored[oid]) != _columns(found[oid])
+        ]
+        if descriptions:
+            with self.following(descriptions, context.engine.position), self._writer.atomic():
+                rels = dict(context.rels)
+                for description in descriptions:
+                    self.apply(description, rels)
+            self.followed = False
+        self._adopt(found)
+        return True
+
+    def _adopt(self, found: dict[int, Shape]) -> None:
+        context, source = self._context, self._context.source()
+        with context.endpoints.target("setup") as target:
+            subscription = store.require(target, self._name)
+            selected, set_identity = plan.select(source, subscription), context.options.set_identity
+            new = [table for relid, table in selected.units.items() if relid not in context.rels and relid in found]
+            waits = {
+                t.relid: publication.check_identity(source, t, set_identity)
+                for t in new
+                if subscription.own_publication
+            }
+            try:
+                tables = [table for table in new if not waits.get(table.relid)]
+                membership.add(context.endpoints, source, target, subscription, selected, tables, set_identity)
+            except Blocked as error:
+                raise Blocked(f"cannot add a new table: {error.message}", error.detail, error.hint) from None
+        serve_requests(context, self._syncs)
+        known = shapes.read(self._writer, self._name)
+        fresh = plan.tables_to_follow(selected, context.rels.values()) & found.keys() - known.keys()
+        shapes.store(self._writer, self._name, [found[oid] for oid in fresh])
+        self._recheck_foreign_keys(known, fresh)
+        raise_blockers([finding for findings in waits.values() for finding in findings], Blocked)
+
+
+def _columns(shape: Shape) -> list[tuple[int, int, int]]:
+    return [(column["id"], column["type_oid"], column["typmod"]) for column in shape.get("columns", ())]

@@ -1,0 +1,214 @@
+"""--follow-ddl, beyond the cases in ddl/."""
+
+import os
+import random
+import re
+import signal
+from contextlib import suppress
+
+import psycopg
+import pytest
+import sqlalchemy as sa
+from alembic.migration import MigrationContext
+from alembic.operations import Operations
+from lab import until
+from test_schema import as_plain_role
+
+TABLE = "CREATE TABLE t (id int PRIMARY KEY, a int, b text); INSERT INTO t VALUES (1, 1, 'x')"
+
+
+def assert_same(lab):
+    lab.wait(60)
+    lab.assert_equal()
+    assert lab.target.digests().keys() == lab.source.digests().keys()
+    found = lab.api.verify()
+    assert (found.schema, found.equal) == ([], True)
+    assert lab.problems() == ""
+
+
+def test_a_long_series_of_changes(lab):
+    lab.source.sql(
+        TABLE,
+        "CREATE TABLE p (id int PRIMARY KEY, v text) PARTITION BY RANGE (id); CREATE TABLE p1 PARTITION OF p FOR VALUES FROM (0) TO (10)",
+        "INSERT INTO p VALUES (1, 'a'); CREATE VIEW seen AS SELECT a FROM t",
+    )
+    lab.start("--follow-ddl")
+    for step in (
+        "CREATE SCHEMA s; CREATE TYPE s.e AS ENUM ('a'); CREATE DOMAIN s.d AS int CHECK (VALUE > 0); ALTER TABLE t ADD e s.e[], ADD d s.d",
+        "ALTER TABLE t ADD n serial, ADD i int GENERATED ALWAYS AS IDENTITY, ADD g int GENERATED ALWAYS AS (id * 2) STORED",
+        "DROP VIEW seen; ALTER TABLE t ALTER a TYPE bigint, ALTER b TYPE varchar(9), ALTER b SET NOT NULL",
+        "DROP DOMAIN s.d CASCADE; ALTER TYPE s.e RENAME TO f; UPDATE t SET e = '{a}'",
+        "ALTER TABLE t SET SCHEMA s; ALTER SCHEMA s RENAME TO z; UPDATE z.t SET a = 2",
+        "ALTER TABLE p ADD w int DEFAULT 7; ALTER TABLE p RENAME v TO u; CREATE INDEX ON p (w); INSERT INTO p VALUES (2)",
+        "CREATE TABLE p2 (LIKE p INCLUDING ALL); INSERT INTO p2 VALUES (11)",
+        "ALTER TABLE p ATTACH PARTITION p2 FOR VALUES FROM (10) TO (20); ALTER TABLE p DETACH PARTITION p1; UPDATE p SET w = 1",
+        "CREATE TABLE k (id int PRIMARY KEY); INSERT INTO k VALUES (2); ALTER TABLE z.t ADD FOREIGN KEY (a) REFERENCES k",
+        "CREATE INDEX ta ON z.t (a); ALTER INDEX z.ta RENAME TO tb; ALTER TABLE z.t RENAME CONSTRAINT t_pkey TO pk",
+        "DROP INDEX z.tb; DROP TABLE k, p1 CASCADE; ALTER TABLE z.t DROP b, ADD b text DEFAULT 'new'",
+    ):
+        lab.source.sql(step)
+        assert_same(lab)
+    lab.api.drop()
+    assert lab.source.value("SELECT count(*) FROM pg_event_trigger") == 0
+
+
+def test_a_table_with_no_identity_waits_unpublished(lab):
+    lab.source.sql(TABLE)
+    lab.start("--follow-ddl")
+    lab.source.sql("CREATE TABLE bare AS SELECT 1 AS id")
+    until(lambda: "public.bare has no replica identity" in lab.problems())
+    lab.source.sql("UPDATE bare SET id = 2", "ALTER TABLE bare ADD PRIMARY KEY (id)")
+    assert_same(lab)
+
+
+def test_a_users_table_loses_nothing_and_it_is_reported(lab):
+    lab.both("CREATE TABLE t (id int PRIMARY KEY, a int); CREATE TABLE u (id int PRIMARY KEY)")
+    lab.source.sql("INSERT INTO t VALUES (1, 1)")
+    lab.start("--follow-ddl")
+    lab.source.sql("ALTER TABLE t DROP a; DROP TABLE u; INSERT INTO t VALUES (2)")
+    lab.wait()
+    assert lab.target.rows("SELECT id, a FROM t ORDER BY 1") == [(1, 1), (2, None)]
+    assert len(fixes := re.findall("(?:ALTER|DROP) TABLE.*?;", lab.problems())) == 2
+    lab.target.sql(*fixes)
+    assert_same(lab)
+
+
+def test_views_functions_and_triggers_are_drift_with_their_fix(lab):
+    lab.source.sql(TABLE)
+    lab.start("--follow-ddl")
+    lab.source.sql(
+        """CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END';
+           CREATE TRIGGER g BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION f(); CREATE VIEW v AS TABLE t"""
+    )
+    lab.wait()
+    problems = lab.api.status().problems
+    assert len(problems) == 3 and not lab.api.verify().equal
+    lab.target.sql(*(problem.hint.removeprefix("Run on the target: ") for problem in problems))
+    assert_same(lab)
+
+
+def test_what_cannot_be_followed_stops_until_it_is_made_by_hand(lab):
+    lab.source.sql("CREATE TYPE pair AS (a int); CREATE TABLE t (id int PRIMARY KEY, p pair)")
+    lab.start("--follow-ddl")
+    lab.source.sql("ALTER TYPE pair ADD ATTRIBUTE b int", "INSERT INTO t VALUES (1, (1, 2))")
+    assert "public.pair has become (a integer, b integer)" in lab.blocked().message
+    lab.target.sql("ALTER TYPE pair ADD ATTRIBUTE b int")
+    assert_same(lab)
+
+
+@pytest.mark.parametrize("administrator", [False, True])
+def test_a_role_that_cannot_create_event_triggers(lab, administrator):
+    as_plain_role(lab, role := f"follower{int(administrator)}")
+    lab.source.sql(TABLE, user=role)
+    script = lab.cli("check", "--follow-ddl", "--sql").stdout
+    if administrator:
+        lab.source.psql(script)
+    lab.start("--follow-ddl")
+    lab.source.sql("ALTER TABLE t ADD c int; INSERT INTO t VALUES (2)", user=role)
+    if administrator:
+        assert_same(lab)
+        with pytest.raises(psycopg.errors.InsufficientPrivilege):
+            lab.source.sql("INSERT INTO pgsub_ddl_default.changes (description) VALUES ('{}')", user=role)
+        assert "DROP SCHEMA IF EXISTS pgsub_ddl_default" in lab.cli("drop", "--yes").stderr
+    else:
+        assert "ALTER TABLE public.t ADD COLUMN c integer;" in lab.blocked().hint
+
+
+def test_a_failing_recorder_fails_no_ddl_and_the_comparison_backs_it_up(lab):
+    lab.source.sql(TABLE)
+    lab.start("--follow-ddl")
+    lab.source.sql(
+        "ALTER TABLE pgsub_ddl_default.changes ADD CHECK (false) NOT VALID",
+        "ALTER TABLE t ADD r float8 DEFAULT random()",
+    )
+    assert_same(lab)
+
+
+def random_change(draw, conn, number):
+    tables = conn.execute(
+        "SELECT oid::regclass::text, oid FROM pg_class WHERE relkind IN ('r', 'p') AND relname ~ '^t' ORDER BY oid"
+    ).fetchall()
+    (table, oid), other = draw.choice(tables), draw.choice(tables)[0]
+    columns = conn.execute(
+        "SELECT attname FROM pg_attribute WHERE attrelid = %s AND attname ~ '^c[0-9]' ORDER BY attnum", [oid]
+    ).fetchall()
+    (column,) = draw.choice(columns or [("c0",)])
+    return draw.choice(
+        [
+            f"ALTER TABLE {table} ADD c{number} int DEFAULT {draw.choice(['NULL', str(number), 'random() * 100'])}",
+            f"ALTER TABLE {table} ADD c{number} int DEFAULT {number}",
+            f"ALTER TABLE {table} DROP {column} CASCADE",
+            f"ALTER TABLE {table} RENAME {column} TO c{number}",
+            f"ALTER TABLE {table} ALTER {column} TYPE {draw.choice(['bigint', 'numeric'])} USING {column} + 1",
+            f"ALTER TABLE {table} ALTER {column} SET DEFAULT {number}",
+            f"ALTER TABLE {table} RENAME TO t{number}",
+            f"ALTER TABLE {table} ADD CONSTRAINT k{number} CHECK ({column} >= 0)",
+            f"CREATE INDEX i{number} ON {table} ({column})",
+            f"ALTER TABLE {table} ADD up{number} int REFERENCES {other}",
+            f"CREATE TABLE t{number} (id int PRIMARY KEY, c0 int); INSERT INTO t{number} VALUES (0, 0)",
+            f"DROP TABLE {table} CASCADE" if len(tables) > 4 and "part" not in table else "SELECT",
+        ]
+    ) + "; " + "; ".join(
+        f"""DO $$ DECLARE t regclass := {each}; BEGIN IF EXISTS (SELECT FROM pg_class WHERE oid = t) THEN
+            EXECUTE format('INSERT INTO %s (id) VALUES ({number + 1000}) ON CONFLICT DO NOTHING', t);
+            EXECUTE format('UPDATE %s SET id = -id WHERE abs(id) = {draw.randint(1, 50)}', t); END IF; END $$"""
+        for _, each in draw.sample(tables, 2)
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 2))))
+def test_random_changes_with_writes_and_kills_from_the_first_sync_on(lab, seed):
+    draw = random.Random(seed)
+    lab.source.sql(
+        *(
+            f"CREATE TABLE t_{n} (id int PRIMARY KEY, c0 int); INSERT INTO t_{n} SELECT generate_series(1, 50), 0"
+            for n in range(3)
+        ),
+        """CREATE TABLE t_parted (id int PRIMARY KEY, c0 int) PARTITION BY RANGE (id);
+           CREATE TABLE low PARTITION OF t_parted FOR VALUES FROM (-99) TO (25); CREATE TABLE high PARTITION OF t_parted DEFAULT;
+           INSERT INTO t_parted SELECT generate_series(1, 50), 0""",
+    )
+    lab.run("--follow-ddl")
+    until(lab.states)
+    with lab.source.connect() as conn:
+        for number in range(1, 61):
+            with suppress(psycopg.errors.UndefinedColumn):
+                conn.execute(random_change(draw, conn, number))
+            conn.execute("SELECT pg_sleep(%s)", [draw.choice([0, 0, 0.05, 0.3])])
+            if draw.random() < 0.15:
+                with suppress(ProcessLookupError, IndexError):
+                    os.kill(draw.choice(list(lab.workers().values())), signal.SIGKILL)
+    assert_same(lab)
+
+
+def test_alembic_migrates_a_live_source(lab):
+    lab.source.sql("CREATE TABLE visits (id serial PRIMARY KEY)")
+    lab.start("--follow-ddl")
+    plan = sa.Enum("free", "paid", name="plan")
+    migrations = [
+        lambda op: op.create_table(
+            "users", sa.Column("id", sa.Integer, primary_key=True), sa.Column("name", sa.String(20))
+        ),
+        lambda op: op.execute("INSERT INTO users (name) SELECT 'user' || g FROM generate_series(1, 100) g"),
+        lambda op: (
+            plan.create(op.get_bind()),
+            op.add_column("users", sa.Column("plan", plan, server_default="free", nullable=False)),
+        ),
+        lambda op: op.add_column(
+            "visits", sa.Column("user_id", sa.Integer, sa.ForeignKey("users.id"), server_default="1")
+        ),
+        lambda op: op.create_index("visits_user", "visits", ["user_id"]),
+        lambda op: op.alter_column("users", "name", new_column_name="login", type_=sa.Text, nullable=False),
+        lambda op: op.create_unique_constraint("users_login", "users", ["login"]),
+        lambda op: op.alter_column("visits", "id", type_=sa.BigInteger),
+        lambda op: (op.rename_table("users", "accounts"), op.drop_column("accounts", "plan"), plan.drop(op.get_bind())),
+    ]
+    engine = sa.create_engine("postgresql+psycopg://", creator=lambda: psycopg.connect(lab.source.conninfo))
+    with lab.source.writing("INSERT INTO visits DEFAULT VALUES"):
+        for migration in migrations:
+            with engine.begin() as conn:
+                migration(Operations(MigrationContext.configure(conn)))
+            lab.wait()
+        assert lab.api.verify().equal
+    engine.dispose()
+    assert_same(lab)
