@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2
 
-.PHONY: demo test lint matrix torture bench install
+.PHONY: soak demo test lint matrix torture bench install
 
 demo: install  ## replicate a busy shop between two throwaway servers
 	$(BIN)/pgsub demo
@@ -24,6 +24,9 @@ torture: install  ## FAULTS=1000 SEED=1
 
 bench: install  ## ONLY="tpcb copy" runs some of the workloads
 	$(BIN)/python -m bench $(ONLY)
+
+soak: install  ## MINUTES=30
+	$(BIN)/python -m bench.soak $(MINUTES)
 
 install: .venv/installed
 	@$(BIN)/python -m compileall -q src

@@ -70,11 +70,20 @@ class Subscriber:
         publications: Sequence[str] = (),
         copy_data: bool = True,
         follow_ddl: bool = False,
+        map_schemas: Sequence[str] = (),
+        map_tables: Sequence[str] = (),
         set_replica_identity: bool = False,
     ) -> Check:
         """Every blocker and warning that `run` would meet with the same arguments. Changes nothing."""
         definition = Definition(
-            tuple(tables), tuple(schemas), tuple(exclude_tables), tuple(publications), not copy_data, follow_ddl
+            tuple(tables),
+            tuple(schemas),
+            tuple(exclude_tables),
+            tuple(publications),
+            not copy_data,
+            follow_ddl,
+            tuple(map_schemas),
+            tuple(map_tables),
         )
         with self._source() as source, self._endpoints.target("check") as target:
             return check.check(self._endpoints, source, target, definition, set_replica_identity)
@@ -88,33 +97,48 @@ class Subscriber:
         publications: Sequence[str] = (),
         copy_data: bool = True,
         follow_ddl: bool = False,
+        map_schemas: Sequence[str] = (),
+        map_tables: Sequence[str] = (),
         jobs: int = DEFAULT_JOBS,
         loop: bool = True,
         on_conflict: Literal["stop", "source", "target"] | OnConflict = "stop",
         on_missing: Literal["stop", "skip", "insert"] | OnMissing = "stop",
         set_replica_identity: bool = False,
         endpos: str | None = None,
+        failover: bool = False,
+        metrics: str | None = None,
         stop: threading.Event | None = None,
+        on_ready: Callable[[], None] | None = None,
         on_status: Callable[[Status], None] | None = None,
     ) -> None:
         """Create the subscription or resume it, and stream until `stop` is set or `endpos` is reached.
 
-        The workers are forked from the calling process. `on_status` is called a few times a second.
+        The workers are forked from the calling process. `on_ready` is called once the subscription exists, and
+        `on_status` a few times a second.
         """
         _check_jobs(jobs)
         options = Options(
             Definition(
-                tuple(tables), tuple(schemas), tuple(exclude_tables), tuple(publications), not copy_data, follow_ddl
+                tuple(tables),
+                tuple(schemas),
+                tuple(exclude_tables),
+                tuple(publications),
+                not copy_data,
+                follow_ddl,
+                tuple(map_schemas),
+                tuple(map_tables),
             ),
             Policy(OnConflict(on_conflict), OnMissing(on_missing)),
             jobs,
             loop,
             set_replica_identity,
             None if endpos is None else "now" if endpos.lower() == "now" else Lsn.parse(endpos),
+            failover,
+            metrics,
         )
         from pgsub.workers.launcher import Launcher  # the other commands start sooner without the workers
 
-        Launcher(self._endpoints, options, on_status).run(stop or threading.Event())
+        Launcher(self._endpoints, options, on_status, on_ready or (lambda: None)).run(stop or threading.Event())
 
     def wait(self, timeout: float | None = None) -> str:
         """Wait until every table is ready and the target shows all that is committed now. Returns that position."""

@@ -14,7 +14,7 @@ from psycopg.adapt import Dumper, Loader
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg.rows import class_row, namedtuple_row
 
-from pgsub.errors import Error, Transient, Usage, from_database, one_line
+from pgsub.errors import Error, Refused, Transient, Usage, from_database, one_line
 from pgsub.protocol.lsn import Lsn
 
 Side = Literal["source", "target"]
@@ -72,6 +72,8 @@ class Session:
     def __init__(self, conninfo: str, side: Side, application: str, **options: str) -> None:
         self.side = side
         given = {**_DEFAULTS, **parse_conninfo(conninfo, side), "client_encoding": "UTF8", **options}
+        if "," in str(given.get("host", "")):
+            given.setdefault("target_session_attrs", "primary")
         self.conninfo = make_conninfo(**{**given, "application_name": application})
         try:
             self.conn = psycopg.connect(
@@ -115,11 +117,28 @@ class Session:
         return False
 
     def pin(self, **settings: str) -> Self:
+        self._refuse_transaction_pooler()
         pinned = dict(_PINNED)
         for major, newer in _PINNED_SINCE.items():
             pinned |= newer if self.major >= major else {}
         self.run(set_config(pinned | settings, local=False))
         return self
+
+    def _refuse_transaction_pooler(self) -> None:
+        """Before any setting is made, which such a pooler would pass on to its other clients."""
+        ask = "SELECT pg_catalog.pg_backend_pid()"
+        if (backend := self.value(ask)) == self.backend:  # a pooler announces a pid of its own
+            return
+        self.backend = backend
+        with self.errors(), psycopg.connect(self.conninfo) as other:
+            shared = other.execute(ask).fetchall() == [(backend,)] or self.value(ask) != backend
+        if shared:
+            self.close()
+            raise Refused(
+                f"the {self.side} is behind a pooler in transaction mode",
+                "pgsub's locks and settings need a session of their own.",
+                "Connect to the server itself, or through a pool in session mode.",
+            )
 
     def set(self, **settings: str) -> None:
         self.run(set_config(settings, local=False))

@@ -65,7 +65,7 @@ def find(programs: Sequence[str], majors: Sequence[int]) -> Path:
             f"found no {' and '.join(programs)} of PostgreSQL {majors[0]}",
             hint="Install them and put their folder on PATH, or let pgsub fetch them: pip install py-rattler",
         )
-    return _fetch(majors[0])
+    return fetch(f"postgresql {majors[0]}.*", str(majors[0]))
 
 
 # In a process of its own: the library starts threads, and pgsub's processes fork.
@@ -79,18 +79,18 @@ os._exit(0)
 """
 
 
-def _fetch(major: int) -> Path:
-    prefix = cache() / str(major)
+def fetch(package: str, folder: str) -> Path:
+    prefix = cache() / folder
     prefix.mkdir(parents=True, exist_ok=True)
-    with (cache() / f"{major}.lock").open("w") as lock:
+    with (cache() / f"{folder}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (prefix / _COMPLETE).exists():
-            log.info("fetching PostgreSQL %s from conda-forge into %s", major, prefix)
-            command = [sys.executable, "-c", _FETCH, f"postgresql {major}.*", str(prefix)]
+            log.info("fetching %s from conda-forge into %s", package, prefix)
+            command = [sys.executable, "-c", _FETCH, package, str(prefix)]
             done = subprocess.run(command, capture_output=True, text=True, check=False, umask=0o022)
             if done.returncode:
-                raise Transient(f"cannot fetch PostgreSQL {major} from conda-forge: {one_line(done.stderr)[-300:]}")
-            for folder in (cache(), prefix):
-                folder.chmod(0o755)
+                raise Transient(f"cannot fetch {package} from conda-forge: {one_line(done.stderr)[-300:]}")
+            for each in (cache(), prefix):
+                each.chmod(0o755)
             (prefix / _COMPLETE).touch()
     return prefix / "bin"

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+from pgsub.apply import timeline
 from pgsub.apply.batch import Batcher, SchemaChange
 from pgsub.apply.binding import NeedsText
 from pgsub.apply.pipeline import Pipeline, Statement
@@ -38,7 +39,8 @@ IDLE_STORE_SECONDS = 5.0
 LINGER_PER_CHANGE, MOST_LINGER = 20e-6, 0.1
 _NO_BINARY_OUTPUT = "42883"
 
-_STORE_STREAM = b"UPDATE pgsub.progress SET lsn = $2, as_of = coalesce($3, as_of) WHERE subscription = $1"
+_STORE_STREAM = b"""UPDATE pgsub.progress SET lsn = $2, as_of = coalesce($3, as_of), changed = coalesce($4, changed)
+                    WHERE subscription = $1"""
 _STORE_TABLES = b"UPDATE pgsub.rel SET lsn = greatest(lsn, $2) WHERE subscription = $1 AND relid = ANY ($3)"
 
 
@@ -86,7 +88,7 @@ class Engine:
         self._change_at: Lsn | None = None  # of the next transaction with a schema change
         self.floor = FOREVER  # where another table still needs this slot
         self.culprit: Rel | None = None  # of the last error
-        self.tally: Tally = Counter()
+        self._tally: Tally = Counter()
         began = time.monotonic()
         writer.set(enable_seqscan="off")  # a statement prepared for a small table must still be good when it is large
         self._round_trip = time.monotonic() - began
@@ -99,6 +101,11 @@ class Engine:
     @property
     def running(self) -> bool:
         return self._batcher is not None
+
+    def take_tally(self) -> dict[tuple[str, str], int]:
+        """The changes committed since this was last called."""
+        tally, self._tally = self._tally, Counter()
+        return dict(tally)
 
     def own(self, rels: Mapping[int, Rel], since: Mapping[int, Lsn]) -> None:
         """Between batches: the tables that this worker may come to own, and from where on it owns each so far."""
@@ -194,8 +201,11 @@ class Engine:
         with self._endpoints.source(role) as source:
             server.require_identity(source, self._subscription.source)
             segments.binary = source.major >= 14 and not (self._suspects or self._text_only) and segments.binary_fits()
-            self._sound_from = min(Lsn(self.position + 1), server.position(source))
             replication = slots.connect(self._endpoints, role, self._writer.encoding)
+            if self._main:
+                self.position = self.stored = timeline.follow(replication, self._writer, name, self.stored)
+                self.flushed = min(self.flushed, self.stored)
+            self._sound_from = min(Lsn(self.position + 1), server.position(source))
             stream = Stream(replication, self._arrived, self._worth_applying_early)
             stream.start(source, self._slot, self.stored, publications, segments.binary)
         self._batcher = Batcher(stream, self._pipeline, segments, name, self.stored)
@@ -228,7 +238,7 @@ class Engine:
         if batcher.opened:
             (Failpoint.APPLY_WRITTEN if self._main else Failpoint.CATCHUP_WRITTEN).reach()
             self._commit_changes(batcher, durable)
-            self.tally += batcher.tally
+            self._tally.update(batcher.tally)
             (Failpoint.APPLY_COMMITTED if self._main else Failpoint.CATCHUP_COMMITTED).reach()
         elif (
             (durable and batcher.position > self.flushed)
@@ -242,18 +252,21 @@ class Engine:
 
     def _commit_changes(self, batcher: Batcher, durable: bool) -> None:
         try:
-            self._commit(batcher.position, durable)
+            self._commit(batcher.position, durable, changed=True)
         except Blocked as error:  # of a deferred constraint or trigger
             assert batcher.last_begin
             label = next(iter(batcher.tally))[0]
             rel = next(rel for rel in self._rels.values() if rel.label == label)
             raise Rejection(error, batcher.last_begin, rel, exact=False) from None
 
-    def _commit(self, position: Lsn, durable: bool) -> None:
+    def _commit(self, position: Lsn, durable: bool, changed: bool = False) -> None:
         params: list[bytes | None] = [self._subscription.name.encode(), str(position).encode()]
         if self._main:
             clock = self._batcher.time if self._batcher else 0
-            store = Statement(_STORE_STREAM, [*params, timestamp(clock).isoformat().encode() if clock else None])
+            store = Statement(
+                _STORE_STREAM,
+                [*params, timestamp(clock).isoformat().encode() if clock else None, params[1] if changed else None],
+            )
         else:
             store = Statement(_STORE_TABLES, [*params, b"{%s}" % b",".join(b"%d" % relid for relid in self._since)])
         if durable:

@@ -22,6 +22,8 @@ from pgsub.cli.options import (
     FollowDdl,
     Jobs,
     Json,
+    MapSchemas,
+    MapTables,
     Name,
     NoCopyData,
     Patterns,
@@ -46,6 +48,11 @@ app = typer.Typer(rich_markup_mode=None, pretty_exceptions_enable=False, context
 class Side(StrEnum):
     SOURCE = auto()
     TARGET = auto()
+
+
+class LogFormat(StrEnum):
+    TEXT = auto()
+    JSON = auto()
 
 
 def _print_version(wanted: bool) -> None:
@@ -90,23 +97,30 @@ def run(
     publication: Publications = None,
     no_copy_data: NoCopyData = False,
     follow_ddl: FollowDdl = False,
+    map_schema: MapSchemas = None,
+    map_table: MapTables = None,
     jobs: Jobs = DEFAULT_JOBS,
     no_loop: Annotated[bool, Option("--no-loop", help="Exit on the first error.")] = False,
     on_conflict: Annotated[OnConflict, Option(help="On a duplicate key: whose row stays.")] = OnConflict.STOP,
     on_missing: Annotated[OnMissing, Option(help="On an update of a row that the target lacks.")] = OnMissing.STOP,
     set_replica_identity: SetIdentity = False,
     endpos: Annotated[str | None, Option(metavar="LSN|now", help="Exit once all up to here is applied.")] = None,
+    failover: Annotated[
+        bool, Option("--failover", help="Make slots that survive the source's failover (17+).")
+    ] = False,
+    metrics: Annotated[str | None, Option(metavar="HOST:PORT", help="Serve /metrics and /health.")] = None,
+    log_format: Annotated[LogFormat, Option(help="Of the lines on stderr.")] = LogFormat.TEXT,
     verbose: Annotated[bool, Option("--verbose", "-v", help="Log more.")] = False,
 ) -> None:
     """Create the subscription if it is new, copy the tables, and stream until stopped."""
     subscriber, stop = Subscriber(source, target, name), threading.Event()
     setproctitle(f"pgsub run {name}")
-    output.start_logging(verbose)
+    output.start_logging(verbose, as_json=log_format is LogFormat.JSON)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
     with ExitStack() as stack:
         show = None
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and log_format is LogFormat.TEXT:
             from pgsub.cli.display import progress
 
             show = stack.enter_context(progress())
@@ -117,13 +131,18 @@ def run(
             publications=publication or (),
             copy_data=not no_copy_data,
             follow_ddl=follow_ddl,
+            map_schemas=map_schema or (),
+            map_tables=map_table or (),
             jobs=jobs,
             loop=not no_loop,
             on_conflict=on_conflict,
             on_missing=on_missing,
             set_replica_identity=set_replica_identity,
             endpos=endpos,
+            failover=failover,
+            metrics=metrics,
             stop=stop,
+            on_ready=output.tell_systemd_ready,
             on_status=show,
         )
 

@@ -51,6 +51,8 @@ def check(
     publication: o.Publications = None,
     no_copy_data: o.NoCopyData = False,
     follow_ddl: o.FollowDdl = False,
+    map_schema: o.MapSchemas = None,
+    map_table: o.MapTables = None,
     set_replica_identity: o.SetIdentity = False,
     as_sql: Annotated[bool, Option("--sql", help="Print the fixes as SQL.")] = False,
     as_json: o.Json = False,
@@ -63,6 +65,8 @@ def check(
         publications=publication or (),
         copy_data=not no_copy_data,
         follow_ddl=follow_ddl,
+        map_schemas=map_schema or (),
+        map_tables=map_table or (),
         set_replica_identity=set_replica_identity,
     )
     blockers = sum(finding.level == "blocker" for finding in found.findings)

@@ -26,3 +26,9 @@ NoCopyData = Annotated[bool, Option("--no-copy-data", help="Copy nothing, and st
 Jobs = Annotated[int, Option("--jobs", "-j", metavar="N", help="Tables, chunks and indexes to work on at once.")]
 MaxPause = Annotated[float, Option(metavar="SECONDS", help="Lift the fence and give up rather than pause for longer.")]
 FollowDdl = Annotated[bool, Option("--follow-ddl", help="Follow schema changes, through event triggers.")]
+MapSchemas = Annotated[
+    list[str] | None, Option("--map-schema", metavar="OLD=NEW", help="Write a schema's tables to yours in another.")
+]
+MapTables = Annotated[
+    list[str] | None, Option("--map-table", metavar="OLD=NEW", help="Write a table to one of yours with another name.")
+]

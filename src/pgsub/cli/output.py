@@ -2,9 +2,13 @@
 
 import json
 import logging
+import os
 import re
+import socket
 import sys
+from contextlib import suppress
 from dataclasses import asdict
+from datetime import UTC, datetime
 from typing import Any
 
 import typer
@@ -22,6 +26,14 @@ class _Lines(logging.Formatter):
         return printable(super().format(record)).replace("\n", "\n    ")
 
 
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        return json.dumps(
+            {"time": time, "level": record.levelname.lower(), "pid": record.process, "message": record.getMessage()}
+        )
+
+
 class _Stderr(logging.Handler):
     """Looks the stream up each time, since a progress display replaces it."""
 
@@ -32,9 +44,9 @@ class _Stderr(logging.Handler):
             self.handleError(record)
 
 
-def start_logging(verbose: bool = False) -> None:
+def start_logging(verbose: bool = False, as_json: bool = False) -> None:
     handler, logger = _Stderr(), logging.getLogger("pgsub")
-    handler.setFormatter(_Lines("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(_Json() if as_json else _Lines("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logger.handlers = [handler]
     logger.setLevel(logging.DEBUG if verbose else logging.INFO)
 
@@ -48,8 +60,18 @@ def note(text: str) -> None:
 
 
 def fail(error: Error) -> int:
-    note(f"pgsub: error: {error}")
+    logger = logging.getLogger("pgsub")
+    if any(isinstance(handler.formatter, _Json) for handler in logger.handlers):
+        logger.critical("%s", error)
+    else:
+        note(f"pgsub: error: {error}")
     return error.exit_code
+
+
+def tell_systemd_ready() -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notifier, suppress(OSError):
+            notifier.sendto(b"READY=1", re.sub("^@", "\0", address))
 
 
 def confirm(question: str, yes: bool) -> None:

@@ -96,7 +96,7 @@ class Copier:
 
         lane.reading(lambda source: slots.drop(source, self._slot))
         with slots.connect(self._endpoints, "sync") as replication:
-            snapshot = slots.create(replication, self._slot)
+            snapshot = slots.create(replication, self._slot, failover=self._subscription.failover)
             Failpoint.SYNC_SLOT_CREATED.reach()
             tables = self._as_of(lane, snapshot, relids)
             size = lane.reading(lambda source: sizes(source, [n for t in tables.values() for n in t.leaves.values()]))

@@ -24,9 +24,11 @@ class Finisher:
         self._whole = not subscription.definition.narrowed
         catalog = comparison.selected.catalog
         unlogged = [t for relid in comparison.selected.taken if (t := catalog[relid]).unlogged and t.kind == "r"]
-        self._sequences = unstreamed.Sequences(source, writer, self._whole)
+        taken = comparison.selected.taken | comparison.rels.keys()
+        moving = {(catalog[n].schema, catalog[n].name) for relid in taken for n in (relid, *catalog[relid].ancestors)}
+        self._sequences = unstreamed.Sequences(source, writer, subscription.definition, moving)
         self._objects = unstreamed.LargeObjects(source, mirror=bool(subscription.reverses) and self._whole)
-        self._unlogged = unstreamed.UnloggedTables(endpoints, source, writer, unlogged)
+        self._unlogged = unstreamed.UnloggedTables(endpoints, source, writer, subscription, unlogged)
         self._views = unstreamed.MaterializedViews(source, writer)
         self.findings = [*self._sequences.findings, *self._unlogged.findings]
         self._seen: object = None

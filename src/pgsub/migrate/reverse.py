@@ -46,6 +46,8 @@ class WayBack:
                 definition = Definition(
                     tuple(catalog[relid].identifier.as_string() for relid in kept), no_copy_data=True
                 )
+            schemas, tables = self._forward.definition.mapping.inverse()
+            definition = replace(definition, map_schemas=schemas, map_tables=tables)
             subscription, self._planned = creation.survey(self._endpoints, source, target, definition, set_identity)
         self.subscription = replace(subscription, reverses=self._forward.id)
         other = {"source": "target", "target": "source"}

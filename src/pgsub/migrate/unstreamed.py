@@ -17,9 +17,9 @@ from pgsub.errors import Error
 from pgsub.findings import Finding, blocker, warning
 from pgsub.source import publication
 from pgsub.source.catalog import USER_SCHEMA, SourceTable
-from pgsub.target.catalog import TableName
+from pgsub.source.selection import Definition
 from pgsub.target.fit import check_columns
-from pgsub.target.store import Rel
+from pgsub.target.store import Rel, Subscription
 from pgsub.target.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -37,8 +37,10 @@ def attempt(target: Session, statement: sql.Composable, what: str) -> Iterator[F
 class Sequences:
     _LIST = f"""
         SELECT c.oid::regclass::text AS label, has_sequence_privilege(c.oid, $1) AS allowed,
-               (SELECT format('%s.%I', refobjid::regclass, attname) FROM pg_depend JOIN pg_attribute
-                    ON (attrelid, attnum) = (refobjid, refobjsubid) WHERE (classid, objid) = (c.tableoid, c.oid)
+               n.nspname AS schema, c.relname AS name,
+               (SELECT ARRAY[tn.nspname, t.relname, attname]::text[] FROM pg_depend
+                JOIN pg_attribute ON (attrelid, attnum) = (refobjid, refobjsubid) JOIN pg_class t ON t.oid = attrelid
+                JOIN pg_namespace tn ON tn.oid = t.relnamespace WHERE (classid, objid) = (c.tableoid, c.oid)
                   AND refclassid = c.tableoid AND deptype IN ('a', 'i')) AS owner,
                format('CREATE SEQUENCE %s AS %s INCREMENT %s MINVALUE %s MAXVALUE %s START %s CACHE %s %s', c.oid::regclass,
                       seqtypid::regtype, seqincrement, seqmin, seqmax, seqstart, seqcache,
@@ -46,16 +48,20 @@ class Sequences:
         FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid JOIN pg_namespace n ON n.oid = relnamespace
         WHERE {USER_SCHEMA} ORDER BY 1"""
 
-    def __init__(self, source: Session, target: Session, whole: bool) -> None:
-        """`whole` says that the whole database moves, so that the target must have every sequence that stands alone."""
+    def __init__(self, source: Session, target: Session, definition: Definition, tables: set[tuple[str, str]]) -> None:
+        """Those of `tables`, and those that stand alone, which the target must have if the whole database moves."""
+        mapped, whole = definition.mapping.of, not definition.narrowed
         self._source = source
         with target.qualified():
             there = target.rows(self._LIST, "UPDATE")
-        by_name, by_owner = {row.label: row for row in there}, {row.owner: row for row in there if row.owner}
+        by_name, by_owner = {(r.schema, r.name): r for r in there}, {tuple(r.owner): r for r in there if r.owner}
         self.findings: list[Finding] = []
         self._pairs: dict[str, str] = {}
         for row in source.rows(self._LIST, "SELECT"):
-            if twin := by_owner.get(row.owner) or by_name.get(row.label):
+            if row.owner and tuple(row.owner[:2]) not in tables:
+                continue
+            owner = (*mapped(*row.owner[:2]), row.owner[2]) if row.owner else ()
+            if twin := by_owner.get(owner) or by_name.get(mapped(row.schema, row.name)):
                 self._pairs[row.label] = twin.label
                 if not row.allowed:
                     fix = f"GRANT SELECT ON SEQUENCE {row.label} TO {source.value('SELECT quote_ident(user)')};"
@@ -128,10 +134,17 @@ class LargeObjects:
 
 
 class UnloggedTables:
-    def __init__(self, endpoints: Endpoints, source: Session, writer: Writer, tables: list[SourceTable]) -> None:
+    def __init__(
+        self,
+        endpoints: Endpoints,
+        source: Session,
+        writer: Writer,
+        subscription: Subscription,
+        tables: list[SourceTable],
+    ) -> None:
         self._endpoints, self._source, self._writer = endpoints, source, writer
         described = publication.as_own(source, "", tables).values()
-        rels = [Rel(table, TableName(table.schema, table.name), None, True, 0) for table in described]
+        rels = [Rel(table, subscription.target_of(table), None, True, 0) for table in described]
         targets = writer.describe(rels)
         self._pairs = [(rel, targets[rel.target]) for rel in rels if rel.target in targets]
         self.findings = [each for rel, table in self._pairs for each in check_columns(source, rel.source, table)]

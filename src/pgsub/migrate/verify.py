@@ -119,6 +119,8 @@ class Verifier:
             raise Refused(
                 "rows differ, and a repair needs a runner", hint=f"Start one: {self._subscription.command('run')}"
             )
+        with Writer(self._endpoints, "repair", "UTF8") as writer:
+            writer.require_unshared([rel for rel, _ in damaged])
         by_key = [(rel, found) for rel, found in damaged if rel.source.row_key and found.complete]
         try:
             self._recopy(by_key)

@@ -235,3 +235,8 @@ def cannot_record(name: str) -> Finding:
         "That takes an administrator, once, before the first run.",
         source=recorder.script(name),
     )
+
+
+def failover(source: Session) -> Iterator[Finding]:
+    if source.major < 17 or server.is_standby(source):
+        yield blocker("--failover needs a source that is a primary, of PostgreSQL 17 or later")

@@ -8,8 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from psycopg import sql
+
 from pgsub.db import Endpoints, Session
-from pgsub.errors import LOCK_NOT_AVAILABLE, Error, Refused
+from pgsub.errors import LOCK_NOT_AVAILABLE, Error, Refused, Usage
 from pgsub.failpoints import Failpoint
 from pgsub.findings import raise_blockers
 from pgsub.protocol.lsn import Lsn
@@ -41,6 +43,14 @@ def survey(
     planned.findings = [*findings, *plan.left_out(selected), *planned.findings]
     followed = plan.tables_to_follow(selected, planned.rels)
     planned.shapes = [shape for oid, shape in before.items() if shape["what"] != "table" or oid in followed]
+    known = {(table.schema, table.name) for table in selected.catalog.values()}
+    for absent in [
+        *(definition.mapping.tables.keys() - known),
+        *((s,) for s in definition.mapping.schemas.keys() - {s for s, _ in known}),
+    ]:
+        raise Usage(
+            f"the source has no {'table' if len(absent) == 2 else 'schema with tables'} {'.'.join(absent)} to map"
+        )
     if not tables:
         planned.findings.append(checks.no_tables())
     return subscription, planned
@@ -72,6 +82,18 @@ def store_new(target: Session, subscription: Subscription, planned: plan.Plan) -
             raise Refused(error.message, error.detail, error.hint or "Nothing has been changed.") from None
         raise
     Failpoint.SUBSCRIPTION_STORED.reach()
+
+
+def enable_failover(endpoints: Endpoints, source: Session, target: Session, subscription: Subscription) -> Subscription:
+    with slots.connect(endpoints, "apply") as replication:
+        for slot in slots.read(source, subscription.slot):
+            if (
+                slot == subscription.slot or slot.removeprefix(subscription.sync_slot("")).isalnum()
+            ):  # not a temporary one
+                slots.release(source, slot)
+                replication.run(sql.SQL("ALTER_REPLICATION_SLOT {} (FAILOVER)").format(sql.Identifier(slot)))
+    target.run("UPDATE pgsub.subscription SET failover = true WHERE name = $1", subscription.name)
+    return replace(subscription, failover=True)
 
 
 def require_same(subscription: Subscription, given: Definition) -> None:
@@ -109,7 +131,9 @@ def complete(
     else:
         slots.drop(source, subscription.slot)
         with slots.connect(endpoints, "apply") as replication:
-            position = slots.create(replication, subscription.slot, export=False).position
+            position = slots.create(
+                replication, subscription.slot, export=False, failover=subscription.failover
+            ).position
     Failpoint.MAIN_SLOT_CREATED.reach()
 
     with target.atomic(durable=True):

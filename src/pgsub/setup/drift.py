@@ -55,7 +55,7 @@ def compare(source: Session, target: Session, subscription: Subscription) -> Com
             result.drift.append(blocker("pgsub's publication has been altered", "Then resync the tables.", source=fix))
 
     roots = {catalog[t.ancestors[-1]].relid: catalog[t.ancestors[-1]] for t in selected.units.values() if t.ancestors}
-    names = [_name(table) for table in (*current.values(), *roots.values())]
+    names = [subscription.target_of(table) for table in (*current.values(), *roots.values())]
     targets = describe(target, {*names, *(rel.target for rel in rels.values())}, replica=True)
     for rel in rels.values():
         if rel.state not in (State.INIT, State.DATASYNC) and not result.unfollowed:
@@ -70,7 +70,7 @@ def compare(source: Session, target: Session, subscription: Subscription) -> Com
     subscribed = {rel.source.ancestors[-1] for rel in rels.values() if rel.source.ancestors}
     for table in (table for relid, table in selected.units.items() if relid not in rels):
         root = roots[table.ancestors[-1]] if table.ancestors else None
-        joins = root and (root.relid in subscribed or _name(root) in targets)
+        joins = root and (root.relid in subscribed or subscription.target_of(root) in targets)
         (result.new_partitions if joins else result.new_tables).append(table)
     return result
 
@@ -78,10 +78,6 @@ def compare(source: Session, target: Session, subscription: Subscription) -> Com
 def start_again(subscription: Subscription) -> str:
     drop, run = subscription.command("drop"), subscription.command("run")
     return f"Changes are lost, so the target must be copied again: {drop}, empty the target's tables, and {run}."
-
-
-def _name(table: SourceTable) -> TableName:
-    return TableName(table.schema, table.name)
 
 
 class _Table:
@@ -114,18 +110,21 @@ class _Table:
             yield blocker(message, source=publication.identity_fix(table))
         yield from self._partitions(was, table)
 
-        if _name(table) != _name(was) and rel.target == _name(was):
-            if (renamed := self._targets.get(rel.target)) and _name(table) not in self._targets:
-                yield blocker(f"{rel.label} has been renamed to {table.label}", target=self._rename(renamed, table))
+        name = self._subscription.target_of
+        if name(table) != name(was) and rel.target == name(was):
+            if (renamed := self._targets.get(rel.target)) and name(table) not in self._targets:
+                yield blocker(
+                    f"{rel.label} has been renamed to {table.label}", target=self._rename(renamed, name(table))
+                )
                 return
-            self.now = replace(self.now, target=_name(table))
+            self.now = replace(self.now, target=name(table))
         if (target := self._targets.get(self.now.target)) is None:
             yield blocker(f"the target has no table for {rel.label}", f"Create it. {self._resync}")
             return
         changes = [] if self._subscription.following else list(self._columns(was, table, target))
         yield from changes or (f for f in check_columns(self._source, table, target) if f.level == "blocker")
 
-    def _rename(self, target: TargetTable, table: SourceTable) -> str:
+    def _rename(self, target: TargetTable, table: TableName) -> str:
         statement: str = self._source.value(
             """SELECT concat_ws(' ',
                    CASE WHEN $2 <> $4 THEN format('ALTER TABLE %I.%I RENAME TO %I;', $1, $2, $4) END,

@@ -1,7 +1,7 @@
 """What it takes to subscribe to some tables: where each goes, what is created for it, and what stands in the way."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from pgsub.db import Endpoints, Session
@@ -68,21 +68,27 @@ def make(
 ) -> Plan:
     """`existing` is None for a subscription that is being created."""
     catalog, replica = selected.catalog, can_enter_replica_mode(target)
+    name = subscription.target_of
     family = {relid for t in tables for relid in (t.relid, *t.ancestors)}
     family = selection.with_partitions(family, catalog)
-    found = describe(target, (_name(catalog[relid]) for relid in family), replica)
+    found = describe(target, (name(catalog[relid]) for relid in family), replica)
     size = sizes(source, [relid for table in tables for relid in table.leaves.values()])
 
     plan = Plan()
     for table in tables:
-        root = None if _name(table) in found else _root_to_go_through(table, catalog, found, existing or ())
-        destination = _name(root or table)
+        root = None if name(table) in found else _root_to_go_through(table, catalog, found, existing or (), name)
+        destination = name(root or table)
         scope = partition_scope(source, table.relid) if root else None
         weight = sum(size.get(relid, 0) for relid in table.leaves.values())
         plan.rels.append(Rel(table, destination, scope, destination not in found, weight))
     plan.findings += checks.source_tables(source, subscription, tables, catalog, set_identity)
     plan.findings += checks.target_tables(source, target, subscription, [(r, found.get(r.target)) for r in plan.rels])
-    if any(rel.created for rel in plan.rels) or (existing is None and not tables):
+    if unmade := [rel for rel in plan.rels if rel.created and rel.target != (rel.source.schema, rel.source.name)]:
+        hint = "Create it. pgsub creates no table under another name."
+        plan.findings += [
+            blocker(f"the target has no table {'.'.join(rel.target)} for {rel.label}", hint) for rel in unmade
+        ]
+    elif any(rel.created for rel in plan.rels) or (existing is None and not tables):
         wish = _wish(source, subscription, selected, plan.rels, existing, replica)
         try:
             entries = dump.read(endpoints, source, [catalog[relid] for relid in wish.left_out])
@@ -110,19 +116,19 @@ def make(
     return plan
 
 
-def _name(table: SourceTable) -> TableName:
-    return TableName(table.schema, table.name)
-
-
 def _root_to_go_through(
-    table: SourceTable, catalog: dict[int, SourceTable], found: dict[TableName, TargetTable], existing: Sequence[Rel]
+    table: SourceTable,
+    catalog: dict[int, SourceTable],
+    found: dict[TableName, TargetTable],
+    existing: Sequence[Rel],
+    name: Callable[[SourceTable], TableName],
 ) -> SourceTable | None:
     """Where the target's partitions mirror the source's, a missing one is created instead."""
-    root = next((catalog[relid] for relid in table.ancestors if _name(catalog[relid]) in found), None)
-    if root is None or not found[_name(root)].partitioned:
+    root = next((catalog[relid] for relid in table.ancestors if name(catalog[relid]) in found), None)
+    if root is None or not found[name(root)].partitioned:
         return root
-    namesakes = {found[_name(t)].oid for t in catalog.values() if root.relid in t.ancestors and _name(t) in found}
-    mirrored = set(found[_name(root)].members[1:]) <= namesakes
+    namesakes = {found[name(t)].oid for t in catalog.values() if root.relid in t.ancestors and name(t) in found}
+    mirrored = set(found[name(root)].members[1:]) <= namesakes
     return None if mirrored or any(rel.created and root.relid in rel.source.ancestors for rel in existing) else root
 
 
@@ -157,11 +163,24 @@ def _wish(
     create = selection.with_partitions({rel.relid for rel in rels if rel.created}, catalog)
     schemas: set[str] | None = set()
     if existing is None:  # what is selected and not streamed is created too, to be filled at cutover
-        create |= {r for r in selected.taken - units.keys() if catalog[r].readable and not catalog[r].in_extension}
+        create |= {
+            r
+            for r in selected.taken - units.keys()
+            if catalog[r].readable
+            and not catalog[r].in_extension
+            and subscription.target_of(catalog[r]) == (catalog[r].schema, catalog[r].name)
+        }
         narrowed = (
-            definition.tables or definition.schemas or (definition.publications and catalog.keys() - units.keys())
+            definition.tables
+            or definition.schemas
+            or definition.mapping
+            or (definition.publications and catalog.keys() - units.keys())
         )
-        schemas = {catalog[relid].schema for relid in selected.taken} if narrowed else None
+        schemas = (
+            {catalog[relid].schema for relid in selected.taken} - definition.mapping.schemas.keys()
+            if narrowed
+            else None
+        )
     create = with_parents(create)
     kept = with_parents(create | {relid for relid in units if catalog[relid].readable})
     whole = len(publication.operations(source, definition.publications)) == 4 or not definition.publications

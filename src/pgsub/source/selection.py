@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pgsub.db import Session
 from pgsub.errors import Usage
 from pgsub.source.catalog import SourceTable
+from pgsub.source.mapping import Mapping, parse
 
 
 @dataclass(frozen=True)
@@ -19,21 +20,29 @@ class Definition:
     publications: tuple[str, ...] = ()
     no_copy_data: bool = False
     follow_ddl: bool = False
+    map_schemas: tuple[str, ...] = ()
+    map_tables: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        for name in ("tables", "schemas", "exclude_tables", "publications"):
+        for name in ("tables", "schemas", "exclude_tables", "publications", "map_schemas", "map_tables"):
             object.__setattr__(self, name, tuple(sorted(set(getattr(self, name)))))
         if self.publications and (self.tables or self.schemas or self.exclude_tables):
             raise Usage("--publication cannot be combined with --table, --schema or --exclude-table")
+        if self.mapping and self.follow_ddl:
+            raise Usage("--follow-ddl cannot be combined with --map-schema or --map-table")
         for pattern in self.tables + self.exclude_tables:
             parse_pattern(pattern, 2)
         for pattern in self.schemas:
             parse_pattern(pattern, 1)
 
     @property
+    def mapping(self) -> Mapping:
+        return parse(self.map_schemas, self.map_tables)
+
+    @property
     def narrowed(self) -> bool:
-        """Whether it names some tables, rather than taking the whole database."""
-        return bool(self.tables or self.schemas or self.publications)
+        """Whether it names some tables, rather than taking the whole database as it is."""
+        return bool(self.tables or self.schemas or self.publications or self.mapping)
 
     def flags(self) -> dict[str, tuple[str, ...]]:
         return {
@@ -41,6 +50,8 @@ class Definition:
             "--schema": self.schemas,
             "--exclude-table": self.exclude_tables,
             "--publication": self.publications,
+            "--map-schema": self.map_schemas,
+            "--map-table": self.map_tables,
             "--follow-ddl": ("",) * self.follow_ddl,
             "--no-copy-data": ("",) * self.no_copy_data,
         }

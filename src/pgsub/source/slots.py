@@ -44,7 +44,9 @@ def read(source: Session, prefix: str) -> dict[str, Slot]:
                 active_pid AS pid,
                 coalesce(wal_status = 'lost' OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL
                          OR (to_jsonb(s) ->> 'conflicting')::bool, false) AS lost,
-                CASE WHEN confirmed_flush_lsn IS NULL THEN (
+                CASE WHEN confirmed_flush_lsn IS NULL AND pg_is_in_recovery()
+                THEN 'the primary to log its running transactions, as SELECT pg_log_standby_snapshot() there does'
+                WHEN confirmed_flush_lsn IS NULL THEN (
                     SELECT string_agg(CASE WHEN blocker = 0 THEN 'a prepared transaction (see pg_prepared_xacts)'
                         ELSE format('the open transaction of pid %s (user %s, database %s%s)', blocker, a.usename,
                                     a.datname, ', since ' || date_trunc('second', a.xact_start)) END, ' and ')
@@ -73,13 +75,16 @@ def fault(name: str, slot: Slot | None, stored: Lsn) -> Refused | None:
     return None
 
 
-def create(replication: Session, name: str, *, temporary: bool = False, export: bool = True) -> Snapshot:
+def create(
+    replication: Session, name: str, *, temporary: bool = False, export: bool = True, failover: bool = False
+) -> Snapshot:
     """Waits for the source's open transactions, for as long as they take. That blocks nobody."""
     replication.set(lock_timeout="0")
+    options = "EXPORT_SNAPSHOT" if export else "NOEXPORT_SNAPSHOT"
+    if failover:
+        options = f"(SNAPSHOT '{'export' if export else 'nothing'}', FAILOVER)"
     command = sql.SQL("CREATE_REPLICATION_SLOT {} {} LOGICAL pgoutput {}").format(
-        sql.Identifier(name),
-        sql.SQL("TEMPORARY" if temporary else ""),
-        sql.SQL("EXPORT_SNAPSHOT" if export else "NOEXPORT_SNAPSHOT"),
+        sql.Identifier(name), sql.SQL("TEMPORARY" if temporary else ""), sql.SQL(options)
     )
     try:
         (made,) = replication.rows(command)

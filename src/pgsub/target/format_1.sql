@@ -12,6 +12,7 @@ CREATE TABLE pgsub.subscription (
     added text[] NOT NULL DEFAULT '{}',    -- tables that `add` and `remove` have set apart from the patterns
     removed text[] NOT NULL DEFAULT '{}',
     dropping bool NOT NULL DEFAULT false,
+    failover bool NOT NULL DEFAULT false,
     following bool NOT NULL,               -- whether event triggers describe the source's schema changes
     cutover text,                          -- its phase, once one has begun
     reverses text,                         -- for a way back, the id of the subscription whose fence it passes
@@ -21,6 +22,8 @@ CREATE TABLE pgsub.subscription (
 CREATE TABLE pgsub.progress (
     subscription text PRIMARY KEY,
     lsn pg_lsn,                            -- NULL until the main slot exists
+    changed pg_lsn,                        -- the end of the last batch that changed something
+    timeline int,
     as_of timestamptz                      -- the source's time at that position
 );
 

@@ -48,6 +48,7 @@ class Subscription:
     cutover: Phase | None = None
     reverses: str | None = None
     following: bool = False
+    failover: bool = False
 
     @property
     def slot(self) -> str:
@@ -76,6 +77,9 @@ class Subscription:
             return publication.as_own(source, self.own_publication, read_tables(source, list(relids)).values())
         tables = publication.as_defined(source, self.publications, read_tables(source))
         return {relid: tables[relid] for relid in relids if relid in tables}
+
+    def target_of(self, table: SourceTable) -> TableName:
+        return TableName(*self.definition.mapping.of(table.schema, table.name))
 
     def with_added(self, labels: Sequence[str]) -> Self:
         return replace(self, added=[*self.added, *labels], removed=list(set(self.removed) - set(labels)))
@@ -127,7 +131,17 @@ def find(target: Session, name: str) -> Subscription | None:
         source = Identity(row.source_system, row.source_database)
         definition, phase = Definition(**json.loads(row.json)), Phase(row.cutover) if row.cutover else None
         return Subscription(
-            name, row.id, definition, source, row.added, row.removed, row.dropping, phase, row.reverses, row.following
+            name,
+            row.id,
+            definition,
+            source,
+            row.added,
+            row.removed,
+            row.dropping,
+            phase,
+            row.reverses,
+            row.following,
+            row.failover,
         )
     return None
 

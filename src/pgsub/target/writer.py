@@ -64,6 +64,7 @@ class Writer(Session):
         self.pin(default_transaction_read_only="off", synchronous_commit="off")
         if self.major >= 14:
             self.set(client_connection_check_interval="1s")  # so that a dead worker's index build ends too
+        self._name = endpoints.name
         self.replica = enter_replica_mode(self)
         self._superuser = self.conn.info.parameter_status("is_superuser") == "on"
         self._user = self.conn.info.parameter_status("session_authorization")
@@ -104,6 +105,7 @@ class Writer(Session):
 
     def empty(self, tables: Sequence[tuple[Rel, TargetTable]], *, truncate: bool, restart: bool = False) -> None:
         """Remove the rows that come from these source tables, and never those of any other."""
+        self.require_unshared([rel for rel, _ in tables])
         whole = [table for rel, table in tables if truncate and rel.scope is None]
         pinned = pinned_by_others(self, whole) if whole else set()
         if free := {table.oid: table for table in whole if table.oid not in pinned}:
@@ -123,6 +125,14 @@ class Writer(Session):
                     self.run(sql.SQL("DELETE FROM {} WHERE {}").format(table.only, sql.SQL(rel.scope or "true")))
                     if restart and rel.scope is None:
                         self._restart_sequences(table)
+
+    def require_unshared(self, rels: Sequence[Rel]) -> None:
+        for label, other in self.rows(
+            """SELECT pg_catalog.format('%I.%I', target_schema, target_table) AS label, subscription FROM pgsub.rel
+               WHERE subscription <> $1 AND (target_schema, target_table) IN (SELECT * FROM unnest($2::text[], $3::text[]))""",
+            *(self._name, [rel.target.schema for rel in rels], [rel.target.name for rel in rels]),
+        ):
+            raise Blocked(f"subscription {other} writes to {label} too, and its rows cannot be told from this one's")
 
     def _restart_sequences(self, table: TargetTable) -> None:
         for schema, name in self.rows(

@@ -20,7 +20,7 @@ from pgsub.target.store import Phase, Subscription
 from pgsub.target.todos import Stage
 from pgsub.target.troubles import FOLLOWING, REQUESTS, SCHEMA, STREAM
 from pgsub.target.writer import Writer
-from pgsub.workers.channel import Channel, Connected, Ended, Letter
+from pgsub.workers.channel import METRICS, Applied, Channel, Connected, Ended, Letter
 from pgsub.workers.chores import Chore, create_late_objects, serve_requests
 from pgsub.workers.context import Context
 from pgsub.workers.follower import Follower
@@ -49,6 +49,8 @@ def _start(
     with endpoints.target("setup") as target:
         raise_blockers(list(checks.versions(source(), target)))
         raise_blockers(list(checks.same_database(source(), target)))
+        if options.failover:
+            raise_blockers(list(checks.failover(source())))
         if options.endpos == "now":
             options = replace(options, endpos=server.now(source()))
         endpos = options.endpos if isinstance(options.endpos, Lsn) else None
@@ -79,6 +81,8 @@ def _start(
                 layout.install(target)
         else:
             subscription = creation.create(endpoints, source(), target, options.definition, options.set_identity)
+        if options.failover and not subscription.failover:
+            subscription = creation.enable_failover(endpoints, source(), target, subscription)
         channel.send(Connected(subscription, endpos))
         began = time.monotonic()
         monitors = Monitors(channel, endpoints, options, subscription, writer.value("SELECT pg_backend_pid()"))
@@ -123,7 +127,7 @@ class ApplyWorker:
         self._reconciling = Chore(context, FOLLOWING, self._reconcile)
         self._stopping, self._nudged = False, True
         self._held = FOREVER  # how far a hold, or a cutover, lets the stream go
-        self._failures = 0
+        self._failures, self._count_at = 0, 0.0
         self._retry_at = self._attempt_began = time.monotonic()
         monitors.activity = lambda: {
             relid: facts for each in list(syncs.activity.values()) for relid, facts in each.items()
@@ -157,6 +161,10 @@ class ApplyWorker:
             self._syncs.tend()
             self._promote()
             self._late_objects.run()
+            if context.options.metrics and time.monotonic() >= self._count_at:
+                self._count_at = time.monotonic() + 0.2
+                if rows := self._engine.take_tally():
+                    context.channel.send(Letter(METRICS, Applied(rows)))
             if self._at_end():
                 log.info("reached the end position, at %s", self._engine.position)
                 break

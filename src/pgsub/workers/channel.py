@@ -12,6 +12,7 @@ from pgsub.protocol.lsn import Lsn
 from pgsub.target.store import Subscription
 
 APPLY = 0  # its address. Tablesync workers are numbered from 1.
+METRICS = -1
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,19 @@ class Catchup:
 @dataclass(frozen=True)
 class Share:
     jobs: int
+
+
+# To the metrics process.
+
+
+@dataclass(frozen=True)
+class Applied:
+    rows: dict[tuple[str, str], int]  # since the last such message, by table and operation
+
+
+@dataclass(frozen=True)
+class Restarted:
+    worker: str
 
 
 class Channel(logging.Handler):

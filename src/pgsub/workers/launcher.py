@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import secrets
 import signal
+import socket
 import sys
 import threading
 import time
@@ -21,10 +22,10 @@ from setproctitle import setproctitle
 
 from pgsub.control.status import Status
 from pgsub.db import Endpoints
-from pgsub.errors import Error, Refused, Transient, backoff
+from pgsub.errors import Error, Refused, Transient, Usage, backoff
 from pgsub.target.store import Subscription
 from pgsub.workers import apply_worker, tablesync
-from pgsub.workers.channel import APPLY, Channel, Connected, Ended, Exited, Kill, Launch, Letter
+from pgsub.workers.channel import APPLY, METRICS, Channel, Connected, Ended, Exited, Kill, Launch, Letter, Restarted
 from pgsub.workers.options import Options
 
 log = logging.getLogger(__name__)
@@ -38,8 +39,23 @@ class _Child:
     connection: Connection
 
 
+def _listen(address: str) -> socket.socket:
+    host, _, port = address.rpartition(":")
+    if not port.isdecimal() or int(port) > 65535:
+        raise Usage(f"--metrics takes HOST:PORT, not {address}")
+    try:
+        return socket.create_server(
+            (host.strip("[]"), int(port)), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except OSError as error:
+        raise Transient(f"cannot serve metrics on {address}: {error.strerror}") from None
+
+
 class Launcher:
-    def __init__(self, endpoints: Endpoints, options: Options, show: Callable[[Status], None] | None) -> None:
+    def __init__(
+        self, endpoints: Endpoints, options: Options, show: Callable[[Status], None] | None, ready: Callable[[], None]
+    ) -> None:
+        self._ready, self._listener = ready, _listen(options.metrics) if options.metrics else None
         self._endpoints, self._options, self._show = endpoints, replace(options, reports=bool(show)), show
         self._children: dict[int, _Child] = {}
         self._token = secrets.token_hex(4)  # by which an apply worker knows its predecessor's connection
@@ -60,9 +76,12 @@ class Launcher:
                     raise error
                 failures = 1 if time.monotonic() - began > 10 else failures + 1
                 log.error("%s", error)
+                self._send(METRICS, Letter(APPLY, Restarted("apply")))
                 stop.wait(backoff(failures))
         finally:
-            self._end_all()
+            self._end_all(sparing=None)
+            if self._listener:
+                self._listener.close()
 
     def _is_final(self, error: Error) -> bool:
         if isinstance(error, Transient):
@@ -75,8 +94,12 @@ class Launcher:
         self._fork(APPLY, apply_worker.main, self._options, self._token, self._subscription)
         apply = self._children[APPLY].process
         while APPLY in self._children and not stop.is_set():
+            if self._listener and METRICS not in self._children:
+                from pgsub.workers import metrics  # which most runs do without
+
+                self._fork(METRICS, metrics.main, self._listener)
             self._receive(0.1)
-        self._end_all()
+        self._end_all(sparing=METRICS)
         if self._ended:
             return self._ended.error
         return Transient(f"the apply worker {tablesync.how_it_ended(apply.exitcode)}")
@@ -106,6 +129,8 @@ class Launcher:
             case Kill(worker) if worker in self._children:
                 self._children[worker].process.kill()
             case Connected(subscription, endpos):
+                if subscription and not self._subscription:
+                    self._ready()
                 self._connected, self._subscription = True, subscription
                 self._options = replace(self._options, endpos=endpos)
             case Ended():
@@ -138,15 +163,14 @@ class Launcher:
         theirs.close()
         self._children[number] = _Child(process, ours)
 
-    def _end_all(self) -> None:
+    def _end_all(self, sparing: int | None) -> None:
         """The apply worker gets a moment to confirm its position."""
         deadline = time.monotonic() + _GRACE_SECONDS
         if APPLY in self._children:
             self._children[APPLY].process.terminate()
         while APPLY in self._children and time.monotonic() < deadline:
             self._receive(0.05)
-        while self._children:
-            _, child = self._children.popitem()
+        for child in [self._children.pop(number) for number in self._children.keys() - {sparing}]:
             child.process.kill()
             child.process.join()
             child.connection.close()

@@ -18,4 +18,6 @@ class Options:
     loop: bool = True
     set_identity: bool = False
     endpos: Lsn | Literal["now"] | None = None
+    failover: bool = False
+    metrics: str | None = None  # HOST:PORT
     reports: bool = False  # whether the launcher is to be sent the status, to show it

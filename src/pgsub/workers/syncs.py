@@ -16,7 +16,20 @@ from pgsub.source import recorder, server, slots
 from pgsub.sync import State
 from pgsub.target import locks, shapes
 from pgsub.target.store import Rel
-from pgsub.workers.channel import Activity, Catchup, Exited, Failed, Kill, Launch, Letter, Share, SyncDone, SyncWait
+from pgsub.workers.channel import (
+    METRICS,
+    Activity,
+    Catchup,
+    Exited,
+    Failed,
+    Kill,
+    Launch,
+    Letter,
+    Restarted,
+    Share,
+    SyncDone,
+    SyncWait,
+)
 from pgsub.workers.context import Context
 from pgsub.workers.tablesync import how_it_ended
 
@@ -89,6 +102,8 @@ class Syncs:
                 if code and not worker.killed:
                     error = Transient(f"the tablesync worker {how_it_ended(code)}")
                     self._failed(worker, self._unfinished(worker), error, 1)
+                if worker.failed:
+                    context.channel.send(Letter(METRICS, Restarted("tablesync")))
                 self._untidy |= bool(code or worker.failed)
                 self.look_again()
 

@@ -27,7 +27,20 @@ from pgsub.target import locks, store, todos, troubles
 from pgsub.target.store import Rel
 from pgsub.target.todos import Stage
 from pgsub.target.writer import Writer
-from pgsub.workers.channel import APPLY, Activity, Catchup, Channel, Failed, Launch, Letter, Share, SyncDone, SyncWait
+from pgsub.workers.channel import (
+    APPLY,
+    METRICS,
+    Activity,
+    Applied,
+    Catchup,
+    Channel,
+    Failed,
+    Launch,
+    Letter,
+    Share,
+    SyncDone,
+    SyncWait,
+)
 from pgsub.workers.options import Options
 
 log = logging.getLogger(__name__)
@@ -217,6 +230,7 @@ class Tablesync:
         Failpoint.SYNCDONE_STORED.reach()
         self._relids = []
         self._channel.send(Letter(APPLY, SyncDone()))
+        self._channel.send(Letter(METRICS, Applied(engine.take_tally())))
         engine.stop()
         if engine.floor == FOREVER:
             slots.drop(self._source(), self._slot)

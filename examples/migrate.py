@@ -1,0 +1,21 @@
+"""Move a database: python migrate.py SOURCE TARGET"""
+
+import sys
+
+import pgsub
+
+subscriber = pgsub.Subscriber(source=sys.argv[1], target=sys.argv[2])
+
+check = subscriber.check()
+if not check.ok:
+    sys.exit("\n".join(str(finding) for finding in check.findings))
+
+subscriber.run(endpos="now")  # copies, catches up, and returns
+print("copied", [table.name for table in subscriber.status().tables])
+
+cutover = subscriber.cutover(max_pause=10)
+print(f"{cutover.outcome}: writes paused for {cutover.pause_seconds} s")
+
+if not subscriber.verify().equal:
+    sys.exit("the target differs")
+subscriber.drop()

@@ -1,0 +1,60 @@
+"""Other names on the target, from --map-schema and --map-table."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+
+from psycopg import sql
+
+from pgsub.errors import Usage
+
+_NAME = r'\s*("(?:[^"]|"")+"|[^\s".=]+)\s*'
+Pair = tuple[str, str]
+
+
+def _unquoted(name: str) -> str:
+    return (
+        name[1:-1].replace('""', '"') if name.startswith('"') else re.sub("[A-Z]", lambda found: found[0].lower(), name)
+    )
+
+
+@dataclass(frozen=True)
+class Mapping:
+    schemas: dict[str, str]
+    tables: dict[Pair, Pair]
+
+    def __bool__(self) -> bool:
+        return bool(self.schemas or self.tables)
+
+    def of(self, schema: str, name: str) -> Pair:
+        return self.tables.get((schema, name), (self.schemas.get(schema, schema), name))
+
+    def inverse(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """As the two options of the way back."""
+        schemas = (
+            f"{sql.Identifier(new).as_string()}={sql.Identifier(old).as_string()}" for old, new in self.schemas.items()
+        )
+        tables = (
+            f"{sql.Identifier(*new).as_string()}={sql.Identifier(*old).as_string()}" for old, new in self.tables.items()
+        )
+        return tuple(schemas), tuple(tables)
+
+
+@cache
+def parse(schemas: tuple[str, ...], tables: tuple[str, ...]) -> Mapping:
+    """Names are written as in SQL. A table with no schema is in public."""
+    mapping = Mapping({}, {})
+    for text in schemas:
+        if not (found := re.fullmatch(f"{_NAME}={_NAME}", text)):
+            raise Usage(f"--map-schema takes OLD=NEW, not {text}")
+        old, new = map(_unquoted, found.groups())
+        if mapping.schemas.setdefault(old, new) != new:
+            raise Usage(f"the schema {old} is mapped twice")
+    table = rf"(?:{_NAME}\.)?{_NAME}"
+    for text in tables:
+        if not (found := re.fullmatch(f"{table}={table}", text)):
+            raise Usage(f"--map-table takes SCHEMA.OLD=SCHEMA.NEW, not {text}")
+        old_schema, old, new_schema, new = map(_unquoted, found.groups("public"))
+        if mapping.tables.setdefault((old_schema, old), (new_schema, new)) != (new_schema, new):
+            raise Usage(f"the table {old_schema}.{old} is mapped twice")
+    return mapping

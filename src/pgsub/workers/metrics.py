@@ -1,0 +1,126 @@
+"""The process that serves /metrics and /health. It reads both servers as `status` does, so it outlasts the workers."""
+
+import json
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from setproctitle import setproctitle
+
+from pgsub.control import status
+from pgsub.control.status import Problem, Status
+from pgsub.db import Endpoints, Reconnecting
+from pgsub.errors import explain
+from pgsub.sync import State
+from pgsub.target import store
+from pgsub.target.troubles import ConflictKind
+from pgsub.workers.channel import Applied, Channel, Letter, Restarted
+
+FRESH_SECONDS = 1.0
+
+
+class _Metrics(Collector):
+    def __init__(self, endpoints: Endpoints) -> None:
+        self._name = endpoints.name
+        self._source = Reconnecting(lambda: endpoints.source("metrics"))
+        self._target = Reconnecting(lambda: endpoints.target("metrics"))
+        self._reading = threading.Lock()
+        self._status, self._read_at = Status(self._name), 0.0
+        self.rows: Counter[tuple[str, str]] = Counter()
+        self.restarts = Counter({"apply": 0, "tablesync": 0})
+
+    def status(self) -> Status:
+        with self._reading:
+            if time.monotonic() - self._read_at > FRESH_SECONDS:
+                try:
+                    self._status = status.read(self._source, self._target(), store.require(self._target(), self._name))
+                except Exception as error:
+                    self._status = Status(self._name, problems=[Problem(explain(error).message)])
+                self._read_at = time.monotonic()
+            return self._status
+
+    def _family(self, kind: Any, name: str, about: str, labels: list[str], values: dict[Any, Any]) -> Metric:
+        family: Any = kind(f"pgsub_{name}", about, labels=["subscription", *labels])
+        for key, value in values.items():
+            if value is not None:
+                family.add_metric([self._name, *(key if isinstance(key, tuple) else [key])], value)
+        return family  # type: ignore[no-any-return]
+
+    def collect(self) -> Iterator[Metric]:
+        found, gauge, counter = self.status(), GaugeMetricFamily, CounterMetricFamily
+        states = Counter(table.state for table in found.tables)
+        conflicts = {str(kind): found.conflicts.get(kind, 0) for kind in ConflictKind} if found.tables else {}
+        families: list[tuple[Any, str, str, list[str], dict[Any, Any]]] = [
+            (gauge, "healthy", "1 if status would exit 0", [], {(): int(found.healthy)}),
+            (gauge, "lag_bytes", "WAL that is not applied yet", [], {(): found.lag_bytes}),
+            (gauge, "lag_seconds", "Age of the target's state", [], {(): found.lag_seconds}),
+            (
+                gauge,
+                "retained_wal_bytes",
+                "WAL that a slot keeps",
+                ["slot"],
+                {s.name: s.retained_bytes for s in found.slots},
+            ),
+            (gauge, "tables", "Tables in a state", ["state"], {state.name.lower(): states[state] for state in State}),
+            (counter, "rows", "Changes applied by this runner", ["table", "operation"], dict(self.rows)),
+            (counter, "conflicts", "Conflicts recorded", ["kind"], conflicts),
+            (counter, "restarts", "Workers of this runner that failed", ["worker"], dict(self.restarts)),
+        ]
+        return (self._family(*family) for family in families)
+
+
+def main(channel: Channel, endpoints: Endpoints, listener: socket.socket) -> None:
+    setproctitle(f"pgsub: {endpoints.name} metrics")
+    metrics, registry = _Metrics(endpoints), CollectorRegistry(auto_describe=False)
+    registry.register(metrics)
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 30
+
+        def do_GET(self) -> None:
+            path = self.path.partition("?")[0]
+            if path == "/metrics":
+                self._answer(HTTPStatus.OK, CONTENT_TYPE_LATEST, generate_latest(registry))
+            elif path in ("/health", "/healthz"):
+                found = metrics.status()
+                body = json.dumps({"healthy": found.healthy, "problems": list(map(asdict, found.problems))})
+                self._answer(
+                    HTTPStatus.OK if found.healthy else HTTPStatus.SERVICE_UNAVAILABLE,
+                    "application/json",
+                    body.encode(),
+                )
+            else:
+                self.send_error(HTTPStatus.NOT_FOUND)
+
+        def _answer(self, code: HTTPStatus, kind: str, body: bytes) -> None:
+            self.send_response(code)
+            self.send_header("Content-Type", kind)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *_: object) -> None:
+            pass
+
+    class Server(ThreadingHTTPServer):
+        def handle_error(self, *_: object) -> None:
+            """A client has hung up."""
+
+    server = Server(listener.getsockname()[:2], Handler, bind_and_activate=False)
+    server.socket = listener
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    while True:
+        match channel.inbox.get():
+            case Letter(message=Applied(rows)):
+                metrics.rows.update(rows)
+            case Letter(message=Restarted(worker)):
+                metrics.restarts[worker] += 1
