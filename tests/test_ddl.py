@@ -68,7 +68,8 @@ def test_a_users_table_loses_nothing_and_it_is_reported(lab):
     lab.source.sql("ALTER TABLE t DROP a; DROP TABLE u; INSERT INTO t VALUES (2)")
     lab.wait()
     assert lab.target.rows("SELECT id, a FROM t ORDER BY 1") == [(1, 1), (2, None)]
-    assert len(fixes := re.findall("(?:ALTER|DROP) TABLE.*?;", lab.problems())) == 2
+    fixes = re.findall("(?:ALTER|DROP) TABLE.*?;", lab.problems())
+    assert len(fixes) == 2
     lab.target.sql(*fixes)
     assert_same(lab)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -19,6 +20,7 @@ from pgsub.sandbox import processes
 from pgsub.sandbox.server import Server, free_port
 
 ROOT = Path(__file__).parents[1]
+PGBOUNCER = shutil.which("pgbouncer", path=os.environ["PATH"] + ":/usr/sbin")
 TABLE = "CREATE TABLE t (id serial PRIMARY KEY, v int); INSERT INTO t (v) VALUES (1)"
 INSERT = "INSERT INTO t (v) VALUES (2)"
 
@@ -194,6 +196,7 @@ def test_tls_and_scram_with_no_password_in_any_arguments(make_lab, own_server, h
     assert "s3cret" not in lab.log
 
 
+@pytest.mark.skipif(not PGBOUNCER, reason="PgBouncer is not installed")
 @pytest.mark.parametrize("mode", ["transaction", "session"])
 def test_a_pooler_in_front_of_the_target(lab, mode):
     lab.source.sql(TABLE)
@@ -203,7 +206,7 @@ def test_a_pooler_in_front_of_the_target(lab, mode):
         f"listen_port = {port}\nunix_socket_dir =\nauth_type = any\npool_mode = {mode}\n"
     )
     command = [
-        programs.fetch("pgbouncer", "pgbouncer") / "pgbouncer",
+        PGBOUNCER,
         *["-u", "nobody"] * (os.geteuid() == 0),
         configuration,
     ]

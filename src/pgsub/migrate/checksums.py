@@ -198,10 +198,8 @@ class Comparer:
         return groups
 
     def _narrow(self, relid: int, groups: dict[int, list[int]]) -> Differences:
-        found, bits = (
-            Differences(*(sum(group[side] for group in groups.values()) for side in (SOURCE, TARGET))),
-            FIRST_BITS,
-        )
+        rows, target_rows = (sum(group[side] for group in groups.values()) for side in (SOURCE, TARGET))
+        found, bits = Differences(rows, target_rows), FIRST_BITS
         while True:
             differing = [number for number, (here, there, checksum) in groups.items() if here != there or checksum]
             if not differing:

@@ -194,7 +194,8 @@ class Follower:
         elif description["kind"].endswith("view"):  # which would keep its tables from changing
             if any(rel.created for rel in rels.values()):
                 self._editor.attempt(f"DROP {description['kind']} IF EXISTS {description['label']} CASCADE")
-        elif shape := known.pop(oid, None):
+        elif oid in known:
+            shape = known.pop(oid)
             shapes.delete(writer, name, oid)
             if shape["what"] != "table":
                 self._editor.attempt(f"DROP {shape.get('kind', 'SCHEMA')} IF EXISTS {shape['label']}")
