@@ -11,7 +11,8 @@ from pgsub.sandbox.server import Server, find_programs, free_port
 
 minutes = float(sys.argv[1]) if len(sys.argv) > 1 else 30
 folder = find_programs(18)
-STATE = "SELECT sum(pg_total_relation_size(oid))::int8 FROM pg_class WHERE relnamespace = 'pgsub'::regnamespace AND relkind = 'r'"
+STATE = """SELECT sum(pg_total_relation_size(oid))::int8 FROM pg_class
+           WHERE relnamespace = 'pgsub'::regnamespace AND relkind = 'r'"""
 
 with Server(folder) as source, Server(folder) as target, target.connect() as conn:
     subprocess.run([folder / "pgbench", "-iq", source.conninfo()], check=True, capture_output=True)

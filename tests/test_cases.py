@@ -54,19 +54,13 @@ def play(make_lab, case, pair="18:18", *, before_start="", empty_target=False, e
 
 @pytest.mark.parametrize("case", CASES + DDL_CASES, ids=lambda case: case.stem)
 def test_case(make_lab, case, pair):
-    play(make_lab, case, pair)
+    """Between different versions the target starts empty, where the case allows that."""
+    text = case.read_text()
+    empty = len(set(pair.split(":"))) == 2 and not any(part in text for part in ("-- target", "compare: no", "setval"))
+    lab = play(make_lab, case, pair, empty_target=empty)
+    assert not empty or lab.api.verify().equal
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.stem)
 def test_case_ordered_and_in_python(make_lab, case):
     play(make_lab, case, before_start=FORCE_ORDERED, env={"PGSUB_PURE_PYTHON": "1"})
-
-
-def leaves_target_to_pgsub(case):
-    text = case.read_text()
-    return "-- target" not in text and "compare: no" not in text and "setval" not in text
-
-
-@pytest.mark.parametrize("case", list(filter(leaves_target_to_pgsub, CASES + DDL_CASES)), ids=lambda case: case.stem)
-def test_case_into_an_empty_target(make_lab, case):
-    assert play(make_lab, case, empty_target=True).api.verify().equal

@@ -65,7 +65,7 @@ def find(programs: Sequence[str], majors: Sequence[int]) -> Path:
             f"found no {' and '.join(programs)} of PostgreSQL {majors[0]}",
             hint="Install them and put their folder on PATH, or let pgsub fetch them: pip install py-rattler",
         )
-    return fetch(f"postgresql {majors[0]}.*", str(majors[0]))
+    return _fetch(majors[0])
 
 
 # In a process of its own: the library starts threads, and pgsub's processes fork.
@@ -79,10 +79,10 @@ os._exit(0)
 """
 
 
-def fetch(package: str, folder: str) -> Path:
-    prefix = cache() / folder
+def _fetch(major: int) -> Path:
+    package, prefix = f"postgresql {major}.*", cache() / str(major)
     prefix.mkdir(parents=True, exist_ok=True)
-    with (cache() / f"{folder}.lock").open("w") as lock:
+    with (cache() / f"{major}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (prefix / _COMPLETE).exists():
             log.info("fetching %s from conda-forge into %s", package, prefix)

@@ -88,8 +88,8 @@ def read(source: Callable[[], Session], target: Session, subscription: Subscript
         )
         status.problems.append(
             Problem(
-                f"a cutover stands in its phase {subscription.cutover}: the source is fenced, and the target is not finished",
-                "Keep the application on the source.",
+                f"a cutover stands in its phase {subscription.cutover}: the source is fenced",
+                "The target is not finished, so keep the application on the source.",
                 f"If it has been interrupted, finish it: {again}"
                 + ("" if subscription.reverses else f". Or lift the fence: {back}"),
             )

@@ -72,7 +72,7 @@ class TableEditor:
                 self._look()
 
     def _successors(self, kind: str) -> Iterator[tuple[Shape, Shape | None]]:
-        """Each earlier index or constraint, with what it has become. Retyping a column remakes them under their names."""
+        """Each earlier index or constraint, with what it has become. A retype remakes them under their names."""
         by_id, by_name = _by("id", self._new[kind]), _by("name", self._new[kind])
         retyped = any(old and _type(old) != _type(new) for old, new in self._column_pairs())
         for old in self._old[kind]:

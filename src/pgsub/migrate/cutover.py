@@ -148,7 +148,7 @@ class Mover:
         comparison = drift.compare(self._source, self._target, self._subscription)
         findings = list(comparison.drift)
         if labels := [table.label for table in (*comparison.new_tables, *comparison.new_partitions)]:
-            hint = f"To take them along: {self._subscription.command('refresh')}. To leave one behind, remove it afterwards."
+            hint = f"To take them along: {self._subscription.command('refresh')}. To leave one behind, then remove it."
             findings.append(blocker(f"the source has tables that are not subscribed yet: {some(labels)}", hint))
         raise_blockers(findings)
         return comparison

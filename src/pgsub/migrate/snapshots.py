@@ -70,7 +70,8 @@ def _require_nothing_unapplied(source: Session, subscription: Subscription, appl
     slots.release(source, subscription.slot)
     if source.value(
         """SELECT count(*) >= $4 OR bool_or(changes AND committed > $3) FROM (
-               SELECT bool_or(get_byte(data, 0) IN (68, 73, 84, 85)) OVER whole AS changes, max(lsn) OVER whole AS committed
+               SELECT bool_or(get_byte(data, 0) IN (68, 73, 84, 85)) OVER whole AS changes,
+                      max(lsn) OVER whole AS committed
                FROM pg_logical_slot_peek_binary_changes($1, NULL, $4, 'proto_version', '1', 'publication_names', (
                    SELECT string_agg(quote_ident(name), ',') FROM unnest($2::text[]) name))
                WINDOW whole AS (PARTITION BY xid::text)) messages""",

@@ -42,8 +42,8 @@ class Sequences:
                 JOIN pg_attribute ON (attrelid, attnum) = (refobjid, refobjsubid) JOIN pg_class t ON t.oid = attrelid
                 JOIN pg_namespace tn ON tn.oid = t.relnamespace WHERE (classid, objid) = (c.tableoid, c.oid)
                   AND refclassid = c.tableoid AND deptype IN ('a', 'i')) AS owner,
-               format('CREATE SEQUENCE %s AS %s INCREMENT %s MINVALUE %s MAXVALUE %s START %s CACHE %s %s', c.oid::regclass,
-                      seqtypid::regtype, seqincrement, seqmin, seqmax, seqstart, seqcache,
+               format('CREATE SEQUENCE %s AS %s INCREMENT %s MINVALUE %s MAXVALUE %s START %s CACHE %s %s',
+                      c.oid::regclass, seqtypid::regtype, seqincrement, seqmin, seqmax, seqstart, seqcache,
                       CASE WHEN seqcycle THEN 'CYCLE' END) AS definition
         FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid JOIN pg_namespace n ON n.oid = relnamespace
         WHERE {USER_SCHEMA} ORDER BY 1"""

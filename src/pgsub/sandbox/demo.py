@@ -39,16 +39,13 @@ def run_demo(say: Say) -> None:
             say(f"  {'healthy' if status.healthy else 'unhealthy'}, {status.lag_seconds} s behind the source")
             say("\n$ pgsub verify")
             verification = subscriber.verify()
-            rows = sum(table.rows for table in verification.tables)
-            say(
-                f"  {rows:,} rows are {'equal' if verification.equal else 'NOT equal'} at {verification.lsn}, under live writes"
-            )
             if not verification.equal:
                 raise Blocked("the target differs from the source")
+            rows = sum(table.rows for table in verification.tables)
+            say(f"  {rows:,} rows are equal at {verification.lsn}, under live writes")
             say("\n$ pgsub cutover --yes")
-            say(
-                f"  done: writes were paused for {subscriber.cutover().pause_seconds} s, and the source refuses them now"
-            )
+            pause = subscriber.cutover().pause_seconds
+            say(f"  done: writes were paused for {pause} s, and the source refuses them now")
         say(f"\nThe shop made {len(sales):,} sales during the move. Comparing every table without pgsub:")
         with source.connect() as here, target.connect() as there:
             expected, found = digests(here), digests(there)

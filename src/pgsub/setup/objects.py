@@ -31,16 +31,19 @@ _OBJECTS = f"""
         SELECT 'column', 'pg_class'::regclass::oid, attrelid, attnum::int, label,
                concat(replace(format_type(atttypid, atttypmod), '(', '<'), ' NOT NULL' || nullif(attnotnull, false),
                       ' DEFAULT ' || pg_get_expr(adbin, adrelid), attidentity, attgenerated), '', ''
-        FROM pg_attribute JOIN tables t ON t.oid = attrelid LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+        FROM pg_attribute JOIN tables t ON t.oid = attrelid
+        LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
         WHERE attnum > 0 AND NOT attisdropped AND 'column' = ANY ($1)
         UNION ALL
         SELECT 'index', 'pg_class'::regclass, indexrelid, 0, label, regexp_replace(d, ' INDEX .*? ON ', ' ON '), d,
                'DROP INDEX ' || indexrelid::regclass
         FROM pg_index JOIN tables t ON t.oid = indrelid, pg_get_indexdef(indexrelid) d
         WHERE indisvalid AND 'index' = ANY ($1)
-          AND NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = indrelid AND conindid = indexrelid AND contype <> 'f')
+          AND NOT EXISTS (
+              SELECT FROM pg_constraint WHERE conrelid = indrelid AND conindid = indexrelid AND contype <> 'f')
         UNION ALL
-        SELECT 'constraint', k.tableoid, k.oid, 0, label, d, format('ALTER TABLE %s ADD CONSTRAINT %I %s', label, conname, d),
+        SELECT 'constraint', k.tableoid, k.oid, 0, label, d,
+               format('ALTER TABLE %s ADD CONSTRAINT %I %s', label, conname, d),
                format('ALTER TABLE %s DROP CONSTRAINT %I', label, conname)
         FROM pg_constraint k JOIN tables t ON t.oid = conrelid, pg_get_constraintdef(k.oid) d
         WHERE contype NOT IN ('n', 't') AND (conparentid = 0 OR contype <> 'f') AND 'constraint' = ANY ($1)
@@ -62,7 +65,8 @@ _OBJECTS = f"""
           AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = (p.tableoid, p.oid, 'i'))
         UNION ALL
         SELECT 'enum', tableoid, oid, 0, NULL, array_to_string(ARRAY(
-                   SELECT quote_literal(enumlabel) FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder), ', '), '', ''
+                   SELECT quote_literal(enumlabel) FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder
+               ), ', '), '', ''
         FROM pg_type t WHERE typtype = 'e' AND typnamespace IN (TABLE schemas) AND 'enum' = ANY ($1))
     SELECT kind, i.type || ' ' || i.identity AS identity, "table", definition, "create", "drop"
     FROM found f, pg_identify_object(classid, objid, objsubid) i
@@ -133,13 +137,8 @@ def kept(target: Session, name: str) -> Iterator[Finding]:
             yield blocker(
                 f"{label} has been dropped on the source, and kept on the target", target=f"DROP TABLE {label};"
             )
-        for column in (
-            target.column(
-                "SELECT quote_ident(attname) FROM pg_attribute WHERE attrelid = to_regclass($1::text) AND attname = ANY ($2)",
-                *(label, shape["kept"]),
-            )
-            if shape.get("kept")
-            else ()
-        ):
+        query = """SELECT quote_ident(attname) FROM pg_attribute
+                   WHERE attrelid = to_regclass($1::text) AND attname = ANY ($2)"""
+        for column in target.column(query, label, shape["kept"]) if shape.get("kept") else ():
             message = f"column {column} of {label} has been dropped on the source, and kept on the target"
             yield blocker(message, target=f"ALTER TABLE {label} DROP COLUMN {column};")

@@ -15,7 +15,8 @@ _REFUSING = """
 BEGIN
     IF pg_catalog.current_setting('pgsub.pass', true) OPERATOR(pg_catalog.=) {} THEN RETURN NULL; END IF;
     RAISE read_only_sql_transaction USING
-        MESSAGE = pg_catalog.format('cannot write to %I.%I: pgsub has fenced this database', TG_TABLE_SCHEMA, TG_TABLE_NAME),
+        MESSAGE = pg_catalog.format(
+            'cannot write to %I.%I: pgsub has fenced this database', TG_TABLE_SCHEMA, TG_TABLE_NAME),
         HINT = 'The database is being moved. Connect to the new one.';
 END"""
 

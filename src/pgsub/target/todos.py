@@ -128,6 +128,7 @@ def interrupt_background(target: Session, name: str) -> None:
         target.run(
             """SELECT pg_catalog.pg_terminate_backend(pid), pg_catalog.pg_sleep(0.005) FROM pg_catalog.pg_locks
                WHERE locktype = 'advisory' AND classid = 1885827959 AND objid = pg_catalog.hashtext($1)::oid AND granted
-                 AND database = (SELECT oid FROM pg_catalog.pg_database WHERE datname = pg_catalog.current_database())""",
+                 AND database = (SELECT oid FROM pg_catalog.pg_database
+                                 WHERE datname = pg_catalog.current_database())""",
             name,
         )

@@ -129,7 +129,8 @@ class Writer(Session):
     def require_unshared(self, rels: Sequence[Rel]) -> None:
         for label, other in self.rows(
             """SELECT pg_catalog.format('%I.%I', target_schema, target_table) AS label, subscription FROM pgsub.rel
-               WHERE subscription <> $1 AND (target_schema, target_table) IN (SELECT * FROM unnest($2::text[], $3::text[]))""",
+               WHERE subscription <> $1
+                 AND (target_schema, target_table) IN (SELECT * FROM unnest($2::text[], $3::text[]))""",
             *(self._name, [rel.target.schema for rel in rels], [rel.target.name for rel in rels]),
         ):
             raise Blocked(f"subscription {other} writes to {label} too, and its rows cannot be told from this one's")
