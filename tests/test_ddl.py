@@ -127,7 +127,7 @@ def test_a_failing_recorder_fails_no_ddl_and_the_comparison_backs_it_up(lab):
 
 def random_change(draw, conn, number):
     tables = conn.execute(
-        "SELECT oid::regclass::text, oid FROM pg_class WHERE relkind IN ('r', 'p') AND relname ~ '^t' ORDER BY oid"
+        "SELECT relname, oid FROM pg_class WHERE relkind IN ('r', 'p') AND relname ~ '^t' ORDER BY oid"
     ).fetchall()
     (table, oid), other = draw.choice(tables), draw.choice(tables)[0]
     columns = conn.execute(

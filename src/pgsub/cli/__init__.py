@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 from contextlib import suppress
 
@@ -11,6 +12,9 @@ from setproctitle import setproctitle
 def main() -> None:
     # A connection string among the arguments may hold a password, which `ps` would show.
     setproctitle(" ".join(["pgsub", *(word for word in sys.argv[1:2] if word.isalpha())]))
+    if sys.argv[1:2] == ["run"]:  # which exits 0 when it is stopped, even before it has begun
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: os._exit(0))
     # Collecting garbage among the modules, and taking them apart at exit, would add half again to a short command.
     gc.set_threshold(200_000)
     from pgsub.cli.commands import execute

@@ -72,7 +72,8 @@ def _start(
     Exit codes: 0 done, 1 a retry may help, 2 wrong usage, 3 a person is needed.
     """
     output.start_logging()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a cutover lifts its fence
 
 
 @app.command()

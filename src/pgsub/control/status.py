@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pgsub.db import Session
-from pgsub.errors import Error
+from pgsub.errors import LOCK_NOT_AVAILABLE, Error
 from pgsub.protocol.lsn import Lsn
 from pgsub.setup import drift, objects
 from pgsub.source import server, slots
@@ -105,7 +105,8 @@ def read(source: Callable[[], Session], target: Session, subscription: Subscript
     try:
         _read_source(source(), target, subscription, status, compare)
     except Error as error:
-        status.problems.append(Problem(error.message, error.detail, error.hint))
+        if error.sqlstate != LOCK_NOT_AVAILABLE:  # the comparison has given way to the application's DDL
+            status.problems.append(Problem(error.message, error.detail, error.hint))
     unique: dict[str, Problem] = {}
     for problem in status.problems:
         unique.setdefault(problem.message, problem)

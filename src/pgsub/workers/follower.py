@@ -162,6 +162,7 @@ class Follower:
     def _remember(self, old: Shape, new: Shape, rels: dict[int, Rel]) -> None:
         self._editor.known[new["oid"]] = new
         shapes.store(self._writer, self._name, [new])
+        self._forget_todos(old)
         was, now = (TableName(shape["schema"], shape["name"]) for shape in (old, new))
         for relid, rel in rels.items() if was != now and new["what"] == "table" else ():
             if rel.target == was or relid == new["oid"]:
@@ -172,6 +173,14 @@ class Follower:
                 )
                 rels[relid] = replace(rel, source=source, target=now if rel.target == was else rel.target)
                 store.store_descriptions(self._writer, self._name, [rels[relid]])
+
+    def _forget_todos(self, shape: Shape) -> None:
+        """Those that an earlier change of this transaction has made. What is still pending gets them again."""
+        for todo in (
+            todos.read(self._writer, self._name, Stage.VALIDATE, Stage.CONCURRENT) if shape.get("pending") else ()
+        ):
+            if todo.needs == self._units(shape["oid"]) or (todo.identity or "").endswith(f" on {shape['label']}"):
+                todos.delete(self._writer, self._name, todo)
 
     def _table(self, old: Shape, new: Shape, rels: dict[int, Rel]) -> None:
         if shapes.same(old, new) and not old.get("pending"):
@@ -197,6 +206,7 @@ class Follower:
         elif oid in known:
             shape = known.pop(oid)
             shapes.delete(writer, name, oid)
+            self._forget_todos(shape)
             if shape["what"] != "table":
                 self._editor.attempt(f"DROP {shape.get('kind', 'SCHEMA')} IF EXISTS {shape['label']}")
             elif any(self._context.rels[relid].created for relid in self._units(oid)):
