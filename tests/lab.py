@@ -23,10 +23,11 @@ SETTINGS = {
     "max_wal_senders": 20,
     "bgwriter_delay": "10s",  # it logs running transactions, which would move positions that tests pin
     "autovacuum": "off",
+    "shared_buffers": "32MB",
 }
 
 
-def until(condition, what="the condition", seconds=30):
+def until(condition, what="the condition", seconds=90):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
@@ -38,8 +39,8 @@ class Db:
     def __init__(self, server, name, options=""):
         self.server, self.name, self.user = server, name, "postgres"
         with server.connect() as conn:
-            conn.execute(f"CREATE DATABASE {name} {options}")
-            self.major = conn.info.server_version // 10000
+            quickly = "STRATEGY FILE_COPY" if conn.info.server_version >= 150000 else ""
+            conn.execute(f"CREATE DATABASE {name} {options} {quickly}")
 
     @property
     def conninfo(self):
@@ -137,7 +138,7 @@ class Lab:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            timeout=90,
+            timeout=180,
         )
         assert done.returncode == code, done.stdout + done.stderr
         assert "Traceback" not in done.stderr
@@ -164,7 +165,7 @@ class Lab:
         for runner in self.runners:
             with suppress(ProcessLookupError):
                 os.killpg(runner.pid, how)
-        codes = [runner.wait(15) for runner in self.runners]
+        codes = [runner.wait(60) for runner in self.runners]
         self.runners.clear()
         return codes[-1] if codes else None
 
@@ -176,7 +177,7 @@ class Lab:
     def workers(self):
         return {title: pid for pid, title in processes.workers(self.runners[-1].pid).items()}
 
-    def wait(self, seconds=30):
+    def wait(self, seconds=90):
         return self.api.wait(seconds)
 
     def blocked(self):

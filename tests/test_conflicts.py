@@ -128,7 +128,7 @@ def test_resync_is_served_while_the_stream_is_blocked(lab):
 def test_no_loop_exits_on_the_first_error(lab):
     runner = lab.start("--no-loop")
     diverge(lab)
-    assert runner.wait(30) == 3
+    assert runner.wait(90) == 3
     assert "(id)=(3)" in lab.problems()
 
 

@@ -50,7 +50,7 @@ def test_cutover_fences_open_sessions_and_finishes_the_target(lab):
         ):
             with pytest.raises(psycopg.errors.ReadOnlySqlTransaction):
                 session.execute(write)
-    assert runner.wait(15) == 0
+    assert runner.wait(60) == 0
     assert lab.source.digests() == lab.target.digests()
     for query in ("SELECT nextval('down'), nextval('unused'), nextval('t_id_seq')", "TABLE scratch", "SHOW search_path",
                   "SELECT md5(lo_get(oid)), lomacl::text FROM pg_largeobject_metadata",

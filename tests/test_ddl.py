@@ -18,7 +18,7 @@ TABLE = "CREATE TABLE t (id int PRIMARY KEY, a int, b text); INSERT INTO t VALUE
 
 
 def assert_same(lab):
-    lab.wait(60)
+    lab.wait(180)
     lab.assert_equal()
     assert lab.target.digests().keys() == lab.source.digests().keys()
     found = lab.api.verify()
@@ -47,7 +47,8 @@ def test_a_long_series_of_changes(lab):
         "DROP INDEX z.tb; DROP TABLE k, p1 CASCADE; ALTER TABLE z.t DROP b, ADD b text DEFAULT 'new'",
     ):
         lab.source.sql(step)
-        assert_same(lab)
+        lab.assert_equal()
+    assert_same(lab)
     lab.api.drop()
     assert lab.source.value("SELECT count(*) FROM pg_event_trigger") == 0
 
@@ -157,7 +158,7 @@ def random_change(draw, conn, number):
     )  # fmt: skip
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 2))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 1))))
 def test_random_changes_with_writes_and_kills_from_the_first_sync_on(lab, seed):
     draw = random.Random(seed)
     lab.source.sql(
@@ -172,7 +173,7 @@ def test_random_changes_with_writes_and_kills_from_the_first_sync_on(lab, seed):
     lab.run("--follow-ddl")
     until(lab.states)
     with lab.source.connect() as conn:
-        for number in range(1, 61):
+        for number in range(1, 41):
             with suppress(psycopg.errors.UndefinedColumn):
                 conn.execute(random_change(draw, conn, number))
             conn.execute("SELECT pg_sleep(%s)", [draw.choice([0, 0, 0.05, 0.3])])

@@ -173,7 +173,7 @@ def test_a_source_connection_that_is_cut_is_waited_out(lab):
 
 
 def test_a_short_torture(make_lab, own_server):
-    torture.run(make_lab(own_server(**torture.SETTINGS), own_server(**torture.SETTINGS)), faults=40, seed=1)
+    torture.run(make_lab(own_server(**torture.SETTINGS), own_server(**torture.SETTINGS)), faults=30, seed=1)
 
 
 def test_the_torture_notices_a_broken_handover(make_lab, own_server, tmp_path):

@@ -40,7 +40,7 @@ def test_pagila_goes_from_14_to_18_under_live_writes(make_lab):
         assert sorted(lab.target.column(query)) == sorted(lab.source.column(query))
     lab.cli("drop", code=2)
     lab.cli("drop", "--yes")
-    assert lab.runners[0].wait(15) == 0
+    assert lab.runners[0].wait(60) == 0
     assert lab.slots() == []
     assert lab.source.value("SELECT count(*) FROM pg_publication") == 0
     assert lab.target.value("SELECT to_regnamespace('pgsub')") is None

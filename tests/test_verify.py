@@ -102,4 +102,4 @@ def test_a_hold_ends_with_its_requester(make_lab, own_server):
         verify.send_signal(signal.SIGKILL)
         verify.wait()
         lab.source.sql("UPDATE a SET n = 5 WHERE id = 2")
-        lab.wait(10)
+        lab.wait(25)  # sooner than the hold would run out

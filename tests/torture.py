@@ -77,14 +77,14 @@ class Torture:
                 if draw < 0.003:
                     raise psycopg.Rollback
         self.transfers += 1
-        time.sleep(0.01)
+        time.sleep(0.03)
 
     def audit(self, conn):
         ready, accounts, *sums = conn.execute(BALANCE).fetchone()
         if ready and (accounts != ACCOUNTS or len(set(sums)) > 1):
             self.violations.append(f"a reader saw {accounts} accounts and the sums {sums}")
         self.balanced_reads += bool(ready)
-        time.sleep(0.1)
+        time.sleep(0.3)
 
     def run_pgsub(self):
         return self.lab.run("--source", self.addresses[0], "--target", self.addresses[1])
@@ -150,7 +150,7 @@ class Torture:
 
     def resync_behind_apply(self):
         """The table is handed over ahead of the apply worker, which a lock keeps back."""
-        self.request(lambda: self.lab.api.wait(10))
+        self.request(lambda: self.lab.api.wait(5))
         self.lab.arm("finishedcopy_stored", "pause")
         self.request(lambda: self.lab.api.resync("ledger"))
         with suppress(psycopg.Error), self.lab.target.holding("LOCK vault IN EXCLUSIVE MODE"):
@@ -179,14 +179,16 @@ def run(lab, faults, seed, only=None):
         try:
             while done.total() < faults and not torture.violations:
                 torture.revive()
-                time.sleep(torture.random.choice([0.05, 0.2, 0.4, 0.8]))
+                time.sleep(torture.random.choice([0.02, 0.1, 0.2, 0.5]))
                 (fault,) = torture.random.choices(list(weights), list(weights.values()))
                 getattr(torture, fault)()
                 done[fault] += 1
+                if done.total() % 100 == 0:
+                    print(f"{done.total()} faults", flush=True)
                 if done.total() % 20 == 0:  # or the backlog and the back-offs would only grow
                     torture.revive()
                     with suppress(pgsub.Transient):
-                        lab.wait(10)
+                        lab.wait(3)
             for _ in range(30):
                 torture.revive()  # one that could not connect at its start has exited
                 with suppress(pgsub.Transient):

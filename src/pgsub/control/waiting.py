@@ -16,6 +16,7 @@ from pgsub.target import locks, requests, store, todos, troubles
 from pgsub.target.store import Phase, Subscription
 
 _POLL_SECONDS = 0.02
+_COMPARE_SECONDS = 0.2
 _RESTART_SECONDS = 5.0  # how long an error of a runner that is gone is not held against its successor
 
 
@@ -75,12 +76,15 @@ class _Waiter:
         comparison = drift.compare(source, target, subscription)
         raise_blockers(comparison.drift, Blocked)
         if new := comparison.new_partitions or (comparison.new_tables if subscription.following else []):
-            requests.nudge(target, self._name, retry=True)
-            return f"the new table {new[0].label} has not been added"
+            return self._ask_again(target, f"the new table {new[0].label} has not been added")
         if comparison.unfollowed:
-            requests.nudge(target, self._name, retry=True)
-            return "a schema change has not been followed yet"
+            return self._ask_again(target, "a schema change has not been followed yet")
         return self._behind(source, target, subscription)  # a partition may have been added meanwhile
+
+    def _ask_again(self, target: Session, reason: str) -> str:
+        requests.nudge(target, self._name, retry=True)
+        time.sleep(_COMPARE_SECONDS)  # both this and the runner read whole catalogs each time
+        return reason
 
     def _behind(self, source: Session, target: Session, subscription: Subscription) -> str | None:
         name, alive = self._name, locks.runner(target, self._name) is not None

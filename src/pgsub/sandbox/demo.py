@@ -34,7 +34,7 @@ def run_demo(say: Say) -> None:
             runner = stack.enter_context(_running(source, target))
             _watch(target, runner, say)
             say("\n$ pgsub wait")
-            subscriber.wait(30)
+            subscriber.wait(120)
             status = subscriber.status()
             say(f"  {'healthy' if status.healthy else 'unhealthy'}, {status.lag_seconds} s behind the source")
             say("\n$ pgsub verify")
@@ -100,7 +100,7 @@ def _watch(target: Server, runner: subprocess.Popen[bytes], say: Say) -> None:
     states: dict[str, str] = {}
     with target.connect() as conn:
         while not states or set(states.values()) != {State.READY}:
-            if runner.poll() is not None or time.monotonic() - began > 45:
+            if runner.poll() is not None or time.monotonic() - began > 120:
                 raise Blocked(
                     "the demo's subscription did not get ready", (target.home / "pgsub.log").read_text()[-800:]
                 )

@@ -74,7 +74,8 @@ class Launcher:
                     return
                 if self._is_final(error):
                     raise error
-                failures = 1 if time.monotonic() - began > 10 else failures + 1
+                # Back off only from a worker that keeps failing at its start.
+                failures = failures + 1 if self._ended and time.monotonic() - began < 2 else 0
                 log.error("%s", error)
                 self._send(METRICS, Letter(APPLY, Restarted("apply")))
                 stop.wait(backoff(failures))

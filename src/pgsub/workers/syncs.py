@@ -120,7 +120,7 @@ class Syncs:
                 found = recorder.read_shapes(context.source(), list(stored))
                 if all(oid in found and shapes.same(shape, found[oid]) for oid, shape in stored.items()):
                     return error
-            return Transient(error.message)
+            return Transient("its copy waits until a schema change has been followed")
         return error
 
     def _unfinished(self, worker: _Worker) -> list[int]:
