@@ -11,6 +11,7 @@ import pytest
 from lab import DATASETS, until
 from test_schema import PAGILA_WRITES, as_plain_role, needs_datasets
 
+import pgsub
 from pgsub.sandbox import processes
 
 SHOP = """
@@ -117,6 +118,9 @@ def test_a_kill_in_any_phase_is_explained_and_then_finished_or_undone(lab, point
     assert lab.source.rows("SELECT v, (SELECT count(*) FROM pg_largeobject_metadata) FROM scratch") == [("new", 0)]
     lab.source.sql(INSERT)
     assert is_fenced(lab.target)
+    assert lab.api.status().cutover == "rolled_back"
+    with pytest.raises(pgsub.Blocked, match="rolled back"):
+        lab.api.cutover()
 
 
 def test_what_would_fail_later_is_refused_before_the_fence(make_lab, own_server):

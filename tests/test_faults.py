@@ -155,7 +155,8 @@ def test_a_full_spool_disk_stops_the_stream_and_loses_nothing(lab):
     lab.start()
     apply = lab.workers()["pgsub: default apply"]
     resource.prlimit(apply, resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY))
-    lab.source.sql(LARGE)
+    with lab.source.holding(LARGE):
+        lab.source.sql("INSERT INTO ledger VALUES (1)")  # a commit inside it, so that it cannot be applied early
     assert "cannot spool" in lab.blocked().message
     resource.prlimit(apply, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
     lab.assert_equal()

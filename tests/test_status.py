@@ -40,8 +40,8 @@ def test_watch_prints_until_it_is_interrupted(lab):
         processes.command("status", "--watch", "--json"), env=lab.environment(), stdout=subprocess.PIPE
     ) as watch:
         assert all(json.loads(watch.stdout.readline())["healthy"] for _ in range(2))
-        watch.send_signal(signal.SIGINT)
-    assert watch.returncode == 0
+        watch.terminate()
+        assert watch.wait() == 0
 
 
 def test_a_suspended_runner_or_a_stuck_writer_is_unhealthy(lab):

@@ -14,7 +14,7 @@ from pgsub.control.tables import TableChanges
 from pgsub.db import Endpoints, Reconnecting, Session
 from pgsub.errors import Blocked, Error, Refused, Transient, Usage
 from pgsub.findings import Finding
-from pgsub.migrate import check, reverse
+from pgsub.migrate import check
 from pgsub.migrate.check import Check
 from pgsub.migrate.cutover import DEFAULT_MAX_PAUSE, Cutover, Mover
 from pgsub.migrate.verify import TableVerdict, Verification, Verifier
@@ -188,7 +188,7 @@ class Subscriber:
         """Compare every row, and the schemas. `on_progress` is told the share that is done, from several threads."""
         _check_jobs(jobs)
         with self._connected() as (source, target, subscription):
-            if subscription.cutover is Phase.DONE and reverse.find(source, subscription):
+            if subscription.cutover is Phase.DONE and store.find_reverse(source, subscription):
                 return self._reversed().verify(repair=repair, jobs=jobs, on_progress=on_progress)
             return Verifier(self._endpoints, source, target, subscription, jobs, on_progress or (lambda _: None)).run(
                 repair
@@ -218,7 +218,7 @@ class Subscriber:
                 raise Refused("there has been no cutover to roll back")
             if Mover(self._endpoints, source, target, subscription).undo():
                 return Cutover("undone")
-            if not reverse.find(source, subscription):
+            if not store.find_reverse(source, subscription):
                 raise Refused(
                     "there is no way back, since the cutover was made without --reverse",
                     "The source lacks whatever has been written to the target since.",
@@ -238,7 +238,7 @@ class Subscriber:
                     dropping.remove_fence(source(), name)
                 return None
             subscription = store.require(target, name)
-            if subscription.cutover and not target_only and reverse.find(source(), subscription):
+            if subscription.cutover and not target_only and store.find_reverse(source(), subscription):
                 self._reversed().drop(lift_fence=lift_fence)
             return dropping.drop(None if target_only else source(), target, subscription, lift_fence)
 

@@ -1,7 +1,7 @@
 """A subscription's status as plain text."""
 
 from pgsub.cli.output import duration, size
-from pgsub.control.status import Status, TableStatus
+from pgsub.control.status import ROLLED_BACK, Status, TableStatus
 from pgsub.errors import Error
 from pgsub.findings import some
 from pgsub.sync import State
@@ -30,8 +30,10 @@ def _columns(rows: list[tuple[str, ...]]) -> list[str]:
 
 
 def text(status: Status) -> str:
-    if status.cutover == Phase.DONE:
-        return f"subscription {status.name}: cut over. The application belongs on its target, and nothing is applied."
+    if status.cutover == ROLLED_BACK:
+        return f"subscription {status.name}: rolled back. The application belongs on its source."
+    if status.cutover == Phase.DONE and status.healthy:
+        return f"subscription {status.name}: cut over. The application belongs on its target."
     lines = [f"subscription {status.name}: {'healthy' if status.healthy else 'UNHEALTHY'}", lag(status)]
     lines.append(f"applied up to {status.applied_lsn or '-'}, source at {status.source_lsn or '-'}")
     if status.runner:

@@ -11,10 +11,11 @@ from pgsub.protocol.lsn import Lsn
 from pgsub.setup import drift, objects
 from pgsub.source import server, slots
 from pgsub.sync import State
-from pgsub.target import locks, todos, troubles
+from pgsub.target import locks, store, todos, troubles
 from pgsub.target.store import Phase, Subscription
 
 HEARTBEAT_SECONDS = 10  # a runner that has been silent for longer is taken to hang
+ROLLED_BACK = "rolled_back"
 LOCK_WAIT_SECONDS = 10  # a writer that has waited for longer is taken to be stuck
 
 
@@ -60,7 +61,7 @@ class Status:
     name: str
     healthy: bool = False
     problems: list[Problem] = field(default_factory=list)
-    cutover: str | None = None  # its phase, once one has begun
+    cutover: str | None = None  # its phase, once one has begun, or rolled_back
     runner: Runner | None = None
     applied_lsn: str | None = None
     source_lsn: str | None = None
@@ -80,7 +81,13 @@ def read(source: Callable[[], Session], target: Session, subscription: Subscript
     status.conflicts = troubles.conflict_counts(target, name) if compare else {}
     status.cutover = subscription.cutover and str(subscription.cutover)
     if subscription.cutover is Phase.DONE:
-        status.healthy = True
+        back = store.find_reverse(source(), subscription)
+        if back and back.cutover is Phase.DONE:
+            status.cutover = ROLLED_BACK
+        elif back and back.cutover:
+            hint = f"If it has been interrupted, finish it: {subscription.command('rollback')}"
+            status.problems.append(Problem(f"a rollback stands in its phase {back.cutover}", hint=hint))
+        status.healthy = not status.problems
         return status
     if subscription.cutover and subscription.cutover is not Phase.PREPARED:
         again, back = map(

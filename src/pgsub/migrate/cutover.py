@@ -59,7 +59,13 @@ class Mover:
         self._subscription = store.require(target, self._name)
 
     def run(self, *, reverse: bool, rehearse: bool, max_pause: float, set_identity: bool) -> Cutover:
-        if self._subscription.cutover is not Phase.DONE:
+        if self._subscription.cutover is Phase.DONE:
+            if (back := store.find_reverse(self._source, self._subscription)) and back.cutover:
+                raise Refused(
+                    "this cutover is being rolled back, or has been",
+                    hint=f"Finish that with {back.command('rollback')}. To move again, drop it and start anew.",
+                )
+        else:
             if rehearse and self._subscription.cutover not in (None, Phase.PREPARED):
                 raise Refused("an interrupted cutover has fenced the source", hint="Finish it, or run pgsub rollback.")
             try:
@@ -249,11 +255,7 @@ class Mover:
         with self._endpoints.source("cutover") as source, self._endpoints.target("cutover") as target:
             requests.nudge(target, self._name)
             creation.remove_from_source(source, self._subscription)  # or the slot would keep the source's WAL for ever
-            if (
-                (found := store.find(source, self._name))
-                and found.reverses == self._subscription.id
-                and not found.cutover
-            ):
+            if store.find_reverse(source, self._subscription):
                 self._result.reverse_command = self._way_back.command
             for todo in todos.read(target, self._name, Stage.VALIDATE):
                 log.info("the application can move now; validating %s", todo.title)

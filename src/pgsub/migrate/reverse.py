@@ -4,19 +4,13 @@ import shlex
 from dataclasses import replace
 
 from pgsub.control import dropping
-from pgsub.db import Endpoints, Session, without_secrets
+from pgsub.db import Endpoints, without_secrets
 from pgsub.findings import Finding, blocker
 from pgsub.setup import creation, plan
 from pgsub.source.catalog import read_tables
 from pgsub.source.selection import Definition, with_partitions
 from pgsub.target import store
 from pgsub.target.store import Rel, Subscription
-
-
-def find(source: Session, forward: Subscription) -> Subscription | None:
-    """It is stored on the forward subscription's source."""
-    found = store.find(source, forward.name)
-    return found if found and found.reverses == forward.id else None
 
 
 class WayBack:
@@ -35,7 +29,7 @@ class WayBack:
 
     def survey(self, rels: list[Rel], set_identity: bool) -> list[Finding]:
         with self._endpoints.source("cutover") as source, self._endpoints.target("cutover") as target:
-            if store.find(target, self._forward.name) and not find(target, self._forward):
+            if store.find(target, self._forward.name) and not store.find_reverse(target, self._forward):
                 message = f"the source has a subscription named {self._forward.name} of its own"
                 return [blocker(f"there is no way back: {message}", "Drop that one first.")]
             catalog, targets = read_tables(source), {rel.target for rel in rels}
@@ -78,5 +72,5 @@ class WayBack:
     def discard(self) -> None:
         """Of a cutover that is not done."""
         with self._endpoints.source("cutover") as source, self._endpoints.target("cutover") as target:
-            if found := find(target, self._forward):
+            if found := store.find_reverse(target, self._forward):
                 dropping.drop(source, target, found)

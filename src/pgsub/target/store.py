@@ -146,6 +146,12 @@ def find(target: Session, name: str) -> Subscription | None:
     return None
 
 
+def find_reverse(source: Session, forward: Subscription) -> Subscription | None:
+    """The way back, which is stored on the forward subscription's source."""
+    found = find(source, forward.name)
+    return found if found and found.reverses == forward.id else None
+
+
 def require(target: Session, name: str) -> Subscription:
     if subscription := find(target, name):
         return subscription
