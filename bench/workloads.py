@@ -78,6 +78,16 @@ def one_update(rows: int, **more: object) -> Backlog:
     return Backlog(f"one update of {rows:,} rows", items(rows), update, 1, update, **more)
 
 
+def one_insert(rows: int) -> Backlog:
+    return Backlog(
+        f"one insert of {rows:,} rows",
+        items(0),
+        f"INSERT INTO items SELECT generate_series(1, {rows}), 0",
+        1,
+        peers=False,
+    )
+
+
 def events(rows: int, title: str, indexes: str = "", goal: float | None = None) -> Copy:
     return Copy(
         f"empty target to ready: {rows:,} rows, {title}",
@@ -161,6 +171,6 @@ CLIFFS: dict[str, Backlog | Copy] = {
     ),
     "inserts-x10": inserts(150_000),
     "copy-x10": events(30_000_000, "primary key only"),
-    "memory-tenth": one_update(500_000, peers=False),
-    "memory": one_update(5_000_000, peers=False),
+    "memory-tenth": one_insert(500_000),
+    "memory": one_insert(5_000_000),
 }
