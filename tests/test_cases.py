@@ -54,9 +54,9 @@ def play(make_lab, case, pair="18:18", *, before_start="", empty_target=False, e
 
 @pytest.mark.parametrize("case", CASES + DDL_CASES, ids=lambda case: case.stem)
 def test_case(make_lab, case, pair):
-    """Between different versions the target starts empty, where the case allows that."""
+    """In an upgrade the target starts empty, where the case allows that."""
     text = case.read_text()
-    empty = len(set(pair.split(":"))) == 2 and not any(part in text for part in ("-- target", "compare: no", "setval"))
+    empty = pair[:2] < pair[3:] and not any(part in text for part in ("-- target", "compare: no", "setval"))
     lab = play(make_lab, case, pair, empty_target=empty)
     assert not empty or lab.api.verify().equal
 

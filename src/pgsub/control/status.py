@@ -90,7 +90,7 @@ def read(source: Callable[[], Session], target: Session, subscription: Subscript
         status.healthy = not status.problems
         return status
     if subscription.cutover and subscription.cutover is not Phase.PREPARED:
-        again, back = map(
+        again, undo = map(
             subscription.command, ("rollback", "rollback") if subscription.reverses else ("cutover", "rollback")
         )
         status.problems.append(
@@ -98,7 +98,7 @@ def read(source: Callable[[], Session], target: Session, subscription: Subscript
                 f"a cutover stands in its phase {subscription.cutover}: the source is fenced",
                 "The target is not finished, so keep the application on the source.",
                 f"If it has been interrupted, finish it: {again}"
-                + ("" if subscription.reverses else f". Or lift the fence: {back}"),
+                + ("" if subscription.reverses else f". Or lift the fence: {undo}"),
             )
         )
     activity = _read_runner(target, subscription, status)
