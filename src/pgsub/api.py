@@ -229,7 +229,7 @@ class Subscriber:
     def drop(self, *, target_only: bool = False, lift_fence: bool = False) -> Dropped | None:
         """Returns None if the target has no subscription at all. `target_only` is for a source that is gone.
 
-        A way back that has not been used goes with its subscription. A fence stays up unless `lift_fence`.
+        A way back goes with its subscription. A fence stays up unless `lift_fence`.
         """
         name = self._endpoints.name
         with self._endpoints.target("drop") as target, closing(Reconnecting(self._source)) as source:

@@ -23,7 +23,6 @@ from pgsub.protocol.walsender import unframe
 from pgsub.source import slots
 from pgsub.source.catalog import SourceTable
 from pgsub.source.stream import Stream
-from pgsub.target.writer import Writer
 
 MOST_KEYS = 200_000  # beyond this, starting over is about as cheap, and memory stays bounded
 Keys = set[tuple[bytes, ...]]
@@ -80,11 +79,11 @@ def _collect(stream: Stream, table: SourceTable, since: Lsn, until: Lsn) -> Keys
     return keys
 
 
-def recopy(lane: Lane, job: Job, finished: list[Chunk], keys: Keys, scope: str | None = None) -> None:
+def recopy(lane: Lane, job: Job, finished: list[Chunk], keys: Keys) -> None:
     """Delete the rows with these keys, and copy those that lie in the chunks, inside the target's transaction."""
     if not keys:
         return
-    writer: Writer = lane.writer
+    writer = lane.writer
     names = job.source.row_key
     try:
         columns = [[value.decode(writer.codec) for value in column] for column in zip(*keys, strict=True)]
@@ -100,9 +99,7 @@ def recopy(lane: Lane, job: Job, finished: list[Chunk], keys: Keys, scope: str |
 
     with writer.acting_as(job.role):
         condition = among_keys({name: column.type for name, column in job.target.columns.items()})
-        writer.run(
-            sql.SQL("DELETE FROM {} WHERE {} AND {}").format(job.target.only, condition, sql.SQL(scope or "true"))
-        )
+        writer.run(sql.SQL("DELETE FROM {} WHERE {}").format(job.target.only, condition))
     condition = among_keys({column.name: column.type for column in job.source.columns})
     for _, of_leaf in groupby(finished, key=lambda chunk: chunk.relid):
         chunks = list(of_leaf)
