@@ -11,7 +11,7 @@ from typing import Literal, TypedDict, Unpack
 from pgsub.apply.policy import OnConflict, OnMissing, Policy
 from pgsub.db import Endpoints, Reconnecting, Session
 from pgsub.errors import Blocked, Error, Refused, Transient, Usage
-from pgsub.findings import Finding, raise_blockers, warning
+from pgsub.findings import Finding, raise_blockers, summarized, warning
 from pgsub.migrate import check, cutover, undoing, whole_move
 from pgsub.migrate.check import Check
 from pgsub.migrate.cutover import DEFAULT_MAX_PAUSE, Cutover, CutoverRun
@@ -273,7 +273,10 @@ class Subscriber:
             subscription = store.find(target, self._endpoints.name)
         if not subscription:
             log.info("checking both servers")
-            raise_blockers(self.check(set_replica_identity=set_replica_identity, failover=failover, **choice).findings)
+            findings = self.check(set_replica_identity=set_replica_identity, failover=failover, **choice).findings
+            raise_blockers(findings)
+            for finding in summarized([each for each in findings if check.is_about_cutover(each)]):
+                log.warning("%s", finding)  # `run` logs the others
         elif subscription.cutover is Phase.DONE:
             return cut_over()
         with whole_move.streaming(run):

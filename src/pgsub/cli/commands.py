@@ -7,40 +7,29 @@ import time
 from contextlib import ExitStack
 from enum import StrEnum, auto
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from setproctitle import setproctitle
 from typer import Argument, Option
 
 from pgsub.api import Subscriber
-from pgsub.apply.policy import OnConflict, OnMissing
 from pgsub.cli import migration, output, report
 from pgsub.cli.options import (
-    Conflicts,
-    Excluded,
-    Failover,
-    FollowDdl,
+    RUNNING,
+    SELECTION,
     Jobs,
     Json,
     LogAs,
     LogFormat,
-    MapSchemas,
-    MapTables,
-    Metrics,
-    Missing,
     Name,
-    NoCopyData,
     Patterns,
-    Publications,
-    Schemas,
     SetIdentity,
-    SkipObjects,
     Source,
-    Tables,
     Target,
     Verbose,
     Yes,
+    taking,
 )
 from pgsub.errors import Blocked, Transient, Usage, explain
 from pgsub.findings import some
@@ -93,29 +82,18 @@ app.command()(migration.check)
 
 
 @app.command()
+@taking(SELECTION, RUNNING)
 def run(
     source: Source,
     target: Target,
     name: Name = "default",
-    table: Tables = None,
-    schema: Schemas = None,
-    exclude_table: Excluded = None,
-    skip_object: SkipObjects = None,
-    publication: Publications = None,
-    no_copy_data: NoCopyData = False,
-    follow_ddl: FollowDdl = False,
-    map_schema: MapSchemas = None,
-    map_table: MapTables = None,
     jobs: Jobs = DEFAULT_JOBS,
     no_loop: Annotated[bool, Option("--no-loop", help="Exit on the first error.")] = False,
-    on_conflict: Conflicts = OnConflict.STOP,
-    on_missing: Missing = OnMissing.STOP,
     set_replica_identity: SetIdentity = False,
     endpos: Annotated[str | None, Option(metavar="LSN|now", help="Exit once all up to here is applied.")] = None,
-    failover: Failover = False,
-    metrics: Metrics = None,
     log_format: LogAs = LogFormat.TEXT,
     verbose: Verbose = False,
+    **options: Any,
 ) -> None:
     """Create the subscription if it is new, copy the tables, and stream until stopped."""
     output.start_logging(verbose, as_json=log_format is LogFormat.JSON)
@@ -131,26 +109,14 @@ def run(
 
             show = stack.enter_context(progress())
         subscriber.run(
-            tables=table or (),
-            schemas=schema or (),
-            exclude_tables=exclude_table or (),
-            skip_objects=skip_object or (),
-            publications=publication or (),
-            no_copy_data=no_copy_data,
-            follow_ddl=follow_ddl,
-            map_schemas=map_schema or (),
-            map_tables=map_table or (),
             jobs=jobs,
             loop=not no_loop,
-            on_conflict=on_conflict,
-            on_missing=on_missing,
             set_replica_identity=set_replica_identity,
             endpos=endpos,
-            failover=failover,
-            metrics=metrics,
             stop=stop,
             on_ready=output.tell_systemd_ready,
             on_status=show,
+            **options,
         )
 
 

@@ -5,18 +5,16 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
 from pgsub.api import Check, Cutover, Subscriber, TableVerdict
-from pgsub.apply.policy import OnConflict, OnMissing
 from pgsub.cli import options as o
 from pgsub.cli import output, report
 from pgsub.errors import Blocked, one_line
 from pgsub.findings import Finding, counted, some, summarized
-from pgsub.migrate.cutover import DEFAULT_MAX_PAUSE
 from pgsub.workers.options import DEFAULT_JOBS
 
 log = logging.getLogger(__name__)
@@ -44,38 +42,18 @@ def _script(found: Check) -> str:
     return "\n".join(filter(None, lines)).strip()
 
 
+@o.taking(o.SELECTION)
 def check(
     source: o.Source,
     target: o.Target,
     name: o.Name = "default",
-    table: o.Tables = None,
-    schema: o.Schemas = None,
-    exclude_table: o.Excluded = None,
-    skip_object: o.SkipObjects = None,
-    publication: o.Publications = None,
-    no_copy_data: o.NoCopyData = False,
-    follow_ddl: o.FollowDdl = False,
-    map_schema: o.MapSchemas = None,
-    map_table: o.MapTables = None,
     set_replica_identity: o.SetIdentity = False,
-    failover: o.Failover = False,
     as_sql: Annotated[bool, Option("--sql", help="Print the fixes as SQL.")] = False,
     as_json: o.Json = False,
+    **options: Any,
 ) -> None:
     """Report every blocker and warning, each with its fix, and change nothing. Exits 3 on a blocker."""
-    found = Subscriber(source, target, name).check(
-        tables=table or (),
-        schemas=schema or (),
-        exclude_tables=exclude_table or (),
-        skip_objects=skip_object or (),
-        publications=publication or (),
-        no_copy_data=no_copy_data,
-        follow_ddl=follow_ddl,
-        map_schemas=map_schema or (),
-        map_tables=map_table or (),
-        failover=failover,
-        set_replica_identity=set_replica_identity,
-    )
+    found = Subscriber(source, target, name).check(set_replica_identity=set_replica_identity, **options)
     blockers = sum(finding.level == "blocker" for finding in found.findings)
     counts = {"table": found.tables, "blocker": blockers, "warning": len(found.findings) - blockers}
     summary = ", ".join(counted(number, noun) for noun, number in counts.items())
@@ -173,17 +151,17 @@ def _moved(result: Cutover, destination: str, as_json: bool) -> None:
     output.result(result, "\n".join(lines), as_json)
 
 
+@o.taking(o.SWITCHING)
 def cutover(
     source: o.Source,
     target: o.Target,
     name: o.Name = "default",
     reverse: o.Reverse = False,
     rehearse: o.Rehearse = False,
-    max_pause: o.MaxPause = DEFAULT_MAX_PAUSE,
     set_replica_identity: o.SetIdentity = False,
-    accept_differences: o.AcceptDifferences = False,
     yes: o.Yes = False,
     as_json: o.Json = False,
+    **options: Any,
 ) -> None:
     """Fence the source, drain the stream and finish the target. Move the application once it says done."""
     subscriber = Subscriber(source, target, name)
@@ -191,40 +169,26 @@ def cutover(
     subscriber.cutover(
         reverse=reverse,
         rehearse=rehearse,
-        max_pause=max_pause,
         set_replica_identity=set_replica_identity,
-        accept_differences=accept_differences,
         on_result=lambda result: _moved(result, "target", as_json),
+        **options,
     )
 
 
+@o.taking(o.SELECTION, o.RUNNING, o.SWITCHING)
 def migrate(
     source: o.Source,
     target: o.Target,
     name: o.Name = "default",
-    table: o.Tables = None,
-    schema: o.Schemas = None,
-    exclude_table: o.Excluded = None,
-    skip_object: o.SkipObjects = None,
-    publication: o.Publications = None,
-    no_copy_data: o.NoCopyData = False,
-    follow_ddl: o.FollowDdl = False,
-    map_schema: o.MapSchemas = None,
-    map_table: o.MapTables = None,
     jobs: o.Jobs = DEFAULT_JOBS,
-    on_conflict: o.Conflicts = OnConflict.STOP,
-    on_missing: o.Missing = OnMissing.STOP,
     set_replica_identity: o.SetIdentity = False,
-    failover: o.Failover = False,
-    metrics: o.Metrics = None,
     reverse: o.Reverse = False,
     rehearse: o.Rehearse = False,
-    max_pause: o.MaxPause = DEFAULT_MAX_PAUSE,
-    accept_differences: o.AcceptDifferences = False,
     log_format: o.LogAs = o.LogFormat.TEXT,
     verbose: o.Verbose = False,
     yes: o.Yes = False,
     as_json: o.Json = False,
+    **options: Any,
 ) -> None:
     """The whole move: check, run, verify, ask, cutover. Run it again to go on where it was."""
     output.start_logging(verbose, as_json=log_format is o.LogFormat.JSON)
@@ -232,43 +196,25 @@ def migrate(
     output.require_someone_to_ask(yes or rehearse)
     subscriber.migrate(
         confirm=lambda: yes or typer.confirm(f"The stream goes on meanwhile. {_FENCE_IT}", err=True),
-        tables=table or (),
-        schemas=schema or (),
-        exclude_tables=exclude_table or (),
-        skip_objects=skip_object or (),
-        publications=publication or (),
-        no_copy_data=no_copy_data,
-        follow_ddl=follow_ddl,
-        map_schemas=map_schema or (),
-        map_tables=map_table or (),
         jobs=jobs,
-        on_conflict=on_conflict,
-        on_missing=on_missing,
         set_replica_identity=set_replica_identity,
-        failover=failover,
-        metrics=metrics,
         reverse=reverse,
         rehearse=rehearse,
-        max_pause=max_pause,
-        accept_differences=accept_differences,
         on_result=lambda result: _moved(result, "target", as_json),
+        **options,
     )
 
 
+@o.taking(o.SWITCHING)
 def rollback(
     source: o.Source,
     target: o.Target,
     name: o.Name = "default",
-    max_pause: o.MaxPause = DEFAULT_MAX_PAUSE,
-    accept_differences: o.AcceptDifferences = False,
     yes: o.Yes = False,
     as_json: o.Json = False,
+    **options: Any,
 ) -> None:
     """Return to the source, with the writes made on the target since cutover --reverse. Or undo an unfinished one."""
     subscriber = Subscriber(source, target, name)
     output.confirm("Fence the new database, and return to the old one?", yes)
-    subscriber.rollback(
-        max_pause=max_pause,
-        accept_differences=accept_differences,
-        on_result=lambda result: _moved(result, "original source", as_json),
-    )
+    subscriber.rollback(on_result=lambda result: _moved(result, "original source", as_json), **options)

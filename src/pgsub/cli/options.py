@@ -1,12 +1,17 @@
 """Options that several commands share."""
 
+from collections.abc import Callable
 from enum import StrEnum, auto
-from typing import Annotated
+from functools import wraps
+from inspect import Parameter, Signature, signature
+from typing import Annotated, NamedTuple
 
 from typer import Argument, Option
+from typer.models import OptionInfo
 
 from pgsub.apply.policy import OnConflict, OnMissing
 from pgsub.cli import output
+from pgsub.migrate.cutover import DEFAULT_MAX_PAUSE
 
 
 class LogFormat(StrEnum):
@@ -20,6 +25,7 @@ def _log_as(log_format: LogFormat) -> LogFormat:
     return log_format
 
 
+_ADDRESSES = 3  # --source, --target and --name lead every command's help
 _CONNINFO = "a URI, key=value pairs or service=NAME. An empty string leaves it all to the PG* variables."
 
 Source = Annotated[str, Option(envvar="PGSUB_SOURCE", metavar="CONN", help=f"The source database: {_CONNINFO}")]
@@ -32,34 +38,79 @@ SetIdentity = Annotated[
     bool,
     Option("--set-replica-identity", help="Set REPLICA IDENTITY FULL on tables with none, while they are subscribed."),
 ]
-Tables = Annotated[list[str] | None, Option("--table", "-t", metavar="PATTERN", help="Take these tables.")]
-Schemas = Annotated[list[str] | None, Option("--schema", "-n", metavar="PATTERN", help="Take these schemas' tables.")]
-Excluded = Annotated[list[str] | None, Option("--exclude-table", "-T", metavar="PATTERN", help="Leave these out.")]
-SkipObjects = Annotated[
-    list[str] | None,
-    Option("--skip-object", metavar="PATTERN", help="Leave out any object, with what depends on it."),
-]
-AcceptDifferences = Annotated[
-    bool, Option("--accept-differences", help="Move even if a part of the schema cannot be carried over.")
-]
-Publications = Annotated[
-    list[str] | None, Option("--publication", metavar="NAME", help="Follow a publication of yours instead.")
-]
-NoCopyData = Annotated[bool, Option("--no-copy-data", help="Copy nothing, and stream only new changes.")]
 Jobs = Annotated[int, Option("--jobs", "-j", metavar="N", help="Tables, chunks and indexes to work on at once.")]
-MaxPause = Annotated[float, Option(metavar="SECONDS", help="Lift the fence and give up rather than pause for longer.")]
-FollowDdl = Annotated[bool, Option("--follow-ddl", help="Follow schema changes. It can be turned on later.")]
-MapSchemas = Annotated[
-    list[str] | None, Option("--map-schema", metavar="OLD=NEW", help="Write a schema's tables to yours in another.")
-]
-MapTables = Annotated[
-    list[str] | None, Option("--map-table", metavar="OLD=NEW", help="Write a table to one of yours with another name.")
-]
-Failover = Annotated[bool, Option("--failover", help="Make slots that survive the source's failover (17+).")]
-Conflicts = Annotated[OnConflict, Option(help="On a duplicate key: whose row stays.")]
-Missing = Annotated[OnMissing, Option(help="On an update of a row that the target lacks.")]
-Metrics = Annotated[str | None, Option(metavar="HOST:PORT", help="Serve /metrics and /health.")]
 LogAs = Annotated[LogFormat, Option(callback=_log_as, is_eager=True, help="Of the lines on stderr.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Log more.")]
+
+
+class Flag(NamedTuple):
+    """An option that a command passes on to the library, as the keyword under which its group lists it."""
+
+    kind: object
+    option: OptionInfo
+    default: object = None
+
+
+Group = dict[str, Flag]
+
+
+def _switch(flag: str, text: str) -> Flag:
+    return Flag(bool, Option(flag, help=text), False)
+
+
+def _repeatable(*flags: str, metavar: str, text: str) -> Flag:
+    return Flag(list[str] | None, Option(*flags, metavar=metavar, help=text))
+
+
+SELECTION: Group = {
+    "tables": _repeatable("--table", "-t", metavar="PATTERN", text="Take these tables."),
+    "schemas": _repeatable("--schema", "-n", metavar="PATTERN", text="Take these schemas' tables."),
+    "exclude_tables": _repeatable("--exclude-table", "-T", metavar="PATTERN", text="Leave these out."),
+    "skip_objects": _repeatable(
+        "--skip-object", metavar="PATTERN", text="Leave out any object, with what depends on it."
+    ),
+    "publications": _repeatable("--publication", metavar="NAME", text="Follow a publication of yours instead."),
+    "no_copy_data": _switch("--no-copy-data", "Copy nothing, and stream only new changes."),
+    "follow_ddl": _switch("--follow-ddl", "Follow schema changes. It can be turned on later."),
+    "map_schemas": _repeatable("--map-schema", metavar="OLD=NEW", text="Write a schema's tables to yours in another."),
+    "map_tables": _repeatable(
+        "--map-table", metavar="OLD=NEW", text="Write a table to one of yours with another name."
+    ),
+    "failover": _switch("--failover", "Make slots that survive the source's failover (17+)."),
+}
+RUNNING: Group = {
+    "on_conflict": Flag(OnConflict, Option(help="On a duplicate key: whose row stays."), OnConflict.STOP),
+    "on_missing": Flag(OnMissing, Option(help="On an update of a row that the target lacks."), OnMissing.STOP),
+    "metrics": Flag(str | None, Option(metavar="HOST:PORT", help="Serve /metrics and /health.")),
+}
+SWITCHING: Group = {
+    "max_pause": Flag(
+        float,
+        Option(metavar="SECONDS", help="Lift the fence and give up rather than pause for longer."),
+        DEFAULT_MAX_PAUSE,
+    ),
+    "accept_differences": _switch("--accept-differences", "Move even if a part of the schema cannot be carried over."),
+}
 Reverse = Annotated[bool, Option("--reverse", help="Make a reverse subscription, for rollback.")]
 Rehearse = Annotated[bool, Option("--rehearse", help="Time the steps, and fence nothing.")]
+
+
+def taking(*groups: Group) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command these groups of options. It gets those that have a value in its `**options`."""
+    flags = {keyword: flag for group in groups for keyword, flag in group.items()}
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def call(**given: object) -> None:
+            command(**{keyword: value for keyword, value in given.items() if value is not None or keyword not in flags})
+
+        own = [each for each in signature(command).parameters.values() if each.kind is not Parameter.VAR_KEYWORD]
+        shared = [
+            Parameter(keyword, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
+            for keyword, (kind, option, default) in flags.items()
+        ]
+        own = [each.replace(kind=Parameter.KEYWORD_ONLY) for each in own]
+        call.__signature__ = Signature([*own[:_ADDRESSES], *shared, *own[_ADDRESSES:]])  # type: ignore[attr-defined]
+        return call
+
+    return decorate

@@ -92,6 +92,10 @@ def _event_triggers(source: Session, name: str, wanted: bool) -> Iterator[Findin
         yield warning(message, "A runner replaces it if its role may.", source=function)
 
 
+def is_about_cutover(finding: Finding) -> bool:
+    return finding.message.startswith(("cutover may fail", "verify will fail", "the role is no superuser"))
+
+
 def _only_for_cutover(finding: Finding) -> Finding:
     return replace(finding, level="warning", message=f"cutover may fail, since {finding.message}")
 

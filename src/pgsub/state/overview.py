@@ -26,14 +26,6 @@ class TableProgress:
     reason: str | None  # why --follow-ddl has last had it copied again
 
 
-@dataclass(frozen=True)
-class Heartbeat:
-    host: str
-    pid: int
-    activity: str  # JSON
-    silence: float  # the seconds since the runner wrote it
-
-
 def position(target: Session, name: str) -> Position:
     query = "SELECT lsn, as_of FROM (SELECT) one LEFT JOIN pgsub.progress ON subscription = $1"
     return target.records(Position, query, name)[0]
@@ -53,10 +45,10 @@ def tables(target: Session, name: str) -> list[TableProgress]:
     )
 
 
-def heartbeat(target: Session, name: str) -> Heartbeat | None:
-    query = """SELECT host, pid, activity::text, extract(epoch FROM now() - heartbeat)::float8 AS silence
-               FROM pgsub.runner WHERE subscription = $1"""
-    return next(iter(target.records(Heartbeat, query, name)), None)
+def table_name(target: Session, name: str, relid: int) -> str | None:
+    query = "SELECT table_name FROM pgsub.rel WHERE subscription = $1 AND relid = $2"
+    table: str | None = target.value(query, name, relid)
+    return table
 
 
 def first_unready_table(target: Session, name: str) -> str | None:

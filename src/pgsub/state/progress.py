@@ -27,6 +27,10 @@ def stream_trace(target: Session, name: str) -> list[int] | None:
     return trace
 
 
+def forget_trace(target: Session, name: str) -> None:
+    target.run("UPDATE pgsub.progress SET trace = NULL WHERE subscription = $1", name)
+
+
 def table_traces(target: Session, name: str, relids: Sequence[int]) -> list[tuple[int, list[int]]]:
     """Return the relid and the trace of each of these tables that is in FINISHEDCOPY or SYNCDONE."""
     query = """SELECT relid, trace FROM pgsub.rel_trace JOIN pgsub.rel USING (subscription, relid)

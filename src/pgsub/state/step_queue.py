@@ -125,18 +125,15 @@ def run(target: Session, name: str, queued: QueuedStep) -> None:
     if not claimed:
         return
     try:
-        target.run("SAVEPOINT todo")
-        if validating:
-            owners.run_as(target, owners.of_check(target, queued.identity), str(queued.validation))
-        else:
-            run_definition(target, queued.statement, queued.owner)
-        target.run("RELEASE todo")
+        with target.savepoint():
+            if validating:
+                owners.run_as(target, owners.of_check(target, queued.identity), str(queued.validation))
+            else:
+                run_definition(target, queued.statement, queued.owner)
     except Error as error:
         if queued.stage == Stage.ACCESS and error.sqlstate in _GONE:  # the object has been renamed or dropped meanwhile
-            target.run("ROLLBACK TO todo")
             return
         if error.sqlstate in (*_EXISTS_ALREADY, "42P16", "42704"):
-            target.run("ROLLBACK TO todo")
             exists = target.value(f"SELECT $1 IN (SELECT identity FROM ({OBJECTS}) objects)", queued.identity)
             # Nothing is left to do if a user has created the object by hand, or dropped the one to validate.
             if exists != validating:

@@ -283,6 +283,13 @@ def update_rels(target: Session, name: str, relids: Sequence[int], **columns: ob
         raise Transient("a table was removed or resynced while it was being worked on")
 
 
+def clear_handover(target: Session, name: str, relids: Sequence[int]) -> None:
+    """Take tables out of SYNCWAIT and CATCHUP, which hold only while their worker lives."""
+    query = """UPDATE pgsub.rel SET handover = NULL
+               WHERE subscription = $1 AND relid = ANY ($2::oid[]) AND handover IS NOT NULL"""
+    target.run(query, name, list(relids))
+
+
 def delete_for(target: Session, name: str, relids: Sequence[int], *tables: str) -> None:
     for table in tables:
         query = sql.SQL("DELETE FROM pgsub.{} WHERE subscription = $1 AND relid = ANY ($2::oid[])")

@@ -23,6 +23,10 @@ def mark_failover(target: Session, name: str) -> None:
     target.run("UPDATE pgsub.subscription SET failover = true WHERE name = $1", name)
 
 
+def mark_following(target: Session, name: str) -> None:
+    target.run("UPDATE pgsub.subscription SET following = true WHERE name = $1", name)
+
+
 def record_added(target: Session, name: str, labels: Sequence[str]) -> None:
     """Remember the tables that `add` was given, so that `refresh` does not remove them."""
     _move_tables(target, name, labels, into="added", out_of="removed")

@@ -12,7 +12,7 @@ from pgsub.errors import LOCK_NOT_AVAILABLE, Error
 from pgsub.phases import Fence, Phase
 from pgsub.protocol.lsn import Lsn
 from pgsub.source import fence, server, slots
-from pgsub.state import followed, locks, overview, problems, shapes, step_queue, store
+from pgsub.state import followed, locks, overview, problems, runners, shapes, step_queue, store
 from pgsub.state.store import IN_REVERSE, Subscription
 from pgsub.subscription.progress import Progress, Rates, Sample
 from pgsub.sync import State
@@ -193,7 +193,7 @@ def _read_runner(target: Session, subscription: Subscription, status: Status) ->
     if locks.runner(target, subscription.name) is None:
         status.problems.append(Problem("no runner is alive", hint=f"Start one: {subscription.command('run')}"))
         return {}
-    beat = overview.heartbeat(target, subscription.name)
+    beat = runners.heartbeat(target, subscription.name)
     if not beat:
         return {}
     status.runner = Runner(beat.host, beat.pid)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from pgsub.db import Session
 from pgsub.errors import Error, Transient
-from pgsub.state import locks
+from pgsub.state import locks, overview
 from pgsub.state.store import Subscription
 
 APPLY_SECONDS = 20.0  # its loop goes round many times a second
@@ -141,8 +141,7 @@ class Hangs:
             sharing = (tablesyncs[each] for each in sorted(relids) if each in tablesyncs)
             counters = [(each["doing"], each["rows"], each.get("bytes"), each["turns"]) for each in sharing]
             if self._is_silent("tablesync", relid, counters, own, SILENT_SECONDS):
-                query = "SELECT table_name FROM pgsub.rel WHERE subscription = $1 AND relid = $2"
-                label = target.value(query, self._subscription.name, relid)
+                label = overview.table_name(target, self._subscription.name, relid)
                 yield _silence(f"the tablesync worker of {label}", SILENT_SECONDS)
 
     def _is_silent(self, kind: str, number: int, counters: object, own: list[_Backend], seconds: float) -> bool:

@@ -4,7 +4,6 @@ They keep the heartbeat, listen for commands, compare the catalogs, and run the 
 They never touch the main thread's `Context`. What it must know is posted to its inbox, and read between batches.
 """
 
-import json
 import logging
 import os
 import socket
@@ -22,7 +21,7 @@ from pgsub.errors import Blocked, Error, Refused, Transient, explain
 from pgsub.findings import summarized
 from pgsub.planning import checks
 from pgsub.source import server
-from pgsub.state import dumper, locks, requests, step_queue, store, xids
+from pgsub.state import dumper, locks, requests, runners, step_queue, store, xids
 from pgsub.state.problems import CATALOG, STANDSTILL, VALIDATION
 from pgsub.state.store import Rel, Subscription
 from pgsub.subscription import extension_data, membership, status, summary
@@ -118,11 +117,7 @@ class Monitors:
         published: dict[str, object] = {str(relid): facts for relid, facts in activity.items()}
         if self._rates:
             published[status.RATES] = asdict(self._rates)
-        self._target.run(
-            """INSERT INTO pgsub.runner VALUES ($1, $2, $3, now(), $4) ON CONFLICT (subscription) DO UPDATE
-               SET (host, pid, heartbeat, activity) = (excluded.host, excluded.pid, now(), excluded.activity)""",
-            *(self._name, socket.gethostname(), os.getppid(), json.dumps(published)),
-        )
+        runners.store_heartbeat(self._target, self._name, socket.gethostname(), os.getppid(), published)
         self._last_heartbeat = time.monotonic()
         if hang := self._hangs.find(self._target, self.turned_at, activity):
             self._errors.record(self._target, [STANDSTILL], hang, self._last_heartbeat)

@@ -25,7 +25,7 @@ from pgsub.failpoints import Failpoint
 from pgsub.protocol.lsn import FOREVER, Lsn
 from pgsub.protocol.pgoutput import Relation
 from pgsub.source import publication, server, slots
-from pgsub.state import locks, problems, step_queue, store
+from pgsub.state import locks, problems, step_queue, store, sync_slots
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Rel
 from pgsub.subscription import creation
@@ -228,11 +228,8 @@ class Tablesync:
         engine.own({rel.relid: rel for rel in rels}, since)
         if self._subscription.definition.follow_ddl:
             engine.expects = partial(_is_as_copied, {rel.relid: rel for rel in rels}, writer.codec)
-        others = "SELECT lsn FROM pgsub.rel WHERE subscription = $1 AND slot = $2 AND relid <> ALL ($3::oid[])"
         # Other tables may still need this slot, so it must not be confirmed beyond their positions.
-        engine.floor = min(
-            filter(None, writer.column(others + " AND state = 'f'", name, self._slot, relids)), default=FOREVER
-        )
+        engine.floor = sync_slots.needed_by_others_from(writer, name, self._slot, relids)
         cleared = False
 
         def advance(goal: Lsn) -> None:

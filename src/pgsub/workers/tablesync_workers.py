@@ -17,7 +17,7 @@ from pgsub import sync
 from pgsub.errors import Error, Transient, backoff
 from pgsub.failpoints import Failpoint
 from pgsub.source import server, slots
-from pgsub.state import locks
+from pgsub.state import locks, store, sync_slots
 from pgsub.state.problems import STREAM
 from pgsub.state.store import Rel
 from pgsub.sync import State
@@ -150,11 +150,7 @@ class TablesyncWorkers:
                 if not context.writer.lost:
                     context.errors.record(context.writer, [STREAM], error, began)
                 raise
-            context.writer.run(
-                """UPDATE pgsub.rel SET handover = NULL
-                   WHERE subscription = $1 AND relid = ANY ($2::oid[]) AND handover IS NOT NULL""",
-                *(context.name, relids),
-            )
+            store.clear_handover(context.writer, context.name, relids)
             context.reload(relids)
 
     def cancel(self, relids: list[int]) -> None:
@@ -198,12 +194,7 @@ class TablesyncWorkers:
         context = self._context
         source = context.source()
         server.require_identity(source, context.subscription.source)
-        needed = context.writer.column(
-            """SELECT DISTINCT slot FROM pgsub.rel r WHERE subscription = $1 AND (state = 'f' OR EXISTS (
-                   SELECT FROM pgsub.chunk c WHERE (c.subscription, c.relid) = (r.subscription, r.relid)
-                     AND copied_rows IS NOT NULL))""",
-            context.name,
-        )
+        needed = sync_slots.needed(context.writer, context.name)
         in_use = [worker.slot for worker in self._workers.values()]
         for slot in slots.read(source, context.subscription.sync_slot("")):
             if slot not in needed and slot.removesuffix("_t") not in in_use:

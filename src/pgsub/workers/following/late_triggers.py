@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from pgsub import drift
 from pgsub.source import ddl_triggers, server
-from pgsub.state import store
+from pgsub.state import progress, store, subscriptions
 from pgsub.workers.context import Context
 from pgsub.workers.following.follower import Follower
 
@@ -50,9 +50,8 @@ class LateTriggers:
                 return
         context.engine.store()
         with writer.atomic(durable=True):
-            writer.run("UPDATE pgsub.subscription SET following = true WHERE name = $1", name)
-            # Its commit is too old to be sent again with the new publication.
-            writer.run("UPDATE pgsub.progress SET trace = NULL WHERE subscription = $1", name)
+            subscriptions.mark_following(writer, name)
+            progress.forget_trace(writer, name)  # Its commit is too old to be sent again with the new publication.
         context.subscription = replace(context.subscription, following=True)
         self._follower.relid = ddl_triggers.table(context.source(), name)
         context.engine.follow(context.subscription, self._follower)

@@ -1,0 +1,23 @@
+"""Which tablesync slots the stored tables still need, and from which position."""
+
+from collections.abc import Sequence
+
+from pgsub.db import Session
+from pgsub.protocol.lsn import FOREVER, Lsn
+
+
+def needed(target: Session, name: str) -> list[str]:
+    """The slots that hold the changes since a finished copy, or since a committed chunk."""
+    return target.column(
+        """SELECT DISTINCT slot FROM pgsub.rel r WHERE subscription = $1 AND (state = 'f' OR EXISTS (
+               SELECT FROM pgsub.chunk c WHERE (c.subscription, c.relid) = (r.subscription, r.relid)
+                 AND copied_rows IS NOT NULL))""",
+        name,
+    )
+
+
+def needed_by_others_from(target: Session, name: str, slot: str, relids: Sequence[int]) -> Lsn:
+    """The lowest position at which any other copied table stands in this slot. FOREVER if none does."""
+    query = """SELECT lsn FROM pgsub.rel
+               WHERE subscription = $1 AND slot = $2 AND relid <> ALL ($3::oid[]) AND state = 'f' AND lsn IS NOT NULL"""
+    return Lsn(min(target.column(query, name, slot, list(relids)), default=FOREVER))
