@@ -28,7 +28,8 @@ for name in names:
         APART[name](args.rounds)
         continue
     work = WORKLOADS.get(name)
-    with arena(find_programs(18)) as here:
+    buffers = {"shared_buffers": "128MB"} if isinstance(work, Backlog) and work.slow_disk else {}
+    with arena(find_programs(18), **buffers) as here:
         if name == "latency":
             latency.run(here)
         elif name == "operations":

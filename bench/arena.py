@@ -1,6 +1,7 @@
 """Two servers with a source database, and the subscribers that compete between them."""
 
 import itertools
+import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ SETTINGS = {
     "max_worker_processes": 16,
     "wal_retrieve_retry_interval": "100ms",  # or the built-in subscriber would idle between its workers
 }
+SLOW_DISK = Path(__file__).parents[1] / "tests" / "slow_disk.c"
 BUILTIN = {"built-in": "", "built-in, binary": ", binary = true"}
 
 
@@ -67,10 +69,18 @@ class Arena:
                 time.sleep(0.01)
 
 
+def put_on_slow_disk(server: Server) -> None:
+    library = server.home / "slow_disk.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, SLOW_DISK, "-ldl"], check=True)
+    server.stop()
+    server.environment["LD_PRELOAD"] = str(library)
+    server.start()
+
+
 @contextmanager
-def arena(folder: Path) -> Iterator[Arena]:
+def arena(folder: Path, **of_target: object) -> Iterator[Arena]:
     with (
         Server(folder, SETTINGS) as source,
-        Server(folder, SETTINGS | {"fsync": "on", "wal_level": "replica"}) as target,
+        Server(folder, SETTINGS | {"fsync": "on", "wal_level": "replica"} | of_target) as target,
     ):
         yield Arena(source, target)

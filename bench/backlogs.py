@@ -4,7 +4,7 @@ import threading
 from collections import defaultdict
 from functools import partial
 
-from bench.arena import BUILTIN, Arena
+from bench.arena import BUILTIN, Arena, put_on_slow_disk
 from bench.measure import Sample, measure
 from bench.workloads import Backlog
 from pgsub.db import Endpoints
@@ -44,6 +44,8 @@ def run(arena: Arena, work: Backlog, rounds: int, quick: bool) -> dict[str, list
         arena.sql(target, database, f"ALTER SUBSCRIPTION {database} ENABLE")
         arena.until(database, "SELECT count(*) FROM finished")
 
+    if work.slow_disk:
+        put_on_slow_disk(target)
     samples = defaultdict(list)
     with Proxy(target.port, work.round_trip) as proxy:
         for name, database in contestants:

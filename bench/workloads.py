@@ -1,5 +1,6 @@
 """What is measured. All data is a function of row numbers, so every run and every peer gets the same."""
 
+import re
 from dataclasses import dataclass
 
 
@@ -14,6 +15,7 @@ class Backlog:
     round_trip: float = 0.0  # between pgsub and the target
     target_only: str = ""
     peers: bool = True
+    slow_disk: bool = False  # under the target, which then has 128 MB of shared buffers
 
 
 @dataclass(frozen=True)
@@ -65,12 +67,26 @@ def tpcb(count: int, **more: object) -> Backlog:
     )
 
 
+EVENTS = "CREATE TABLE events (id bigint, account int, at timestamptz, amount numeric(10, 2), token uuid, note text)"
+EVENT_KEY = "ALTER TABLE events ADD PRIMARY KEY (id)"
+
+
+def insert_events(first: object, last: object, key: str = "n") -> str:
+    """Every value but the key is spread at random."""
+    return f"""INSERT INTO events SELECT {key}, {pick(0, 100_000)},
+               timestamptz '2030-01-01' + {pick(1, 30_000_000)} * interval '1 s', {pick(2, 100_000)} / 100.0,
+               md5(n::text)::uuid, md5((-n)::text) FROM generate_series({first}, ({last})::int8) n"""
+
+
 def inserts(count: int, **more: object) -> Backlog:
-    insert = "INSERT INTO items SELECT g, g % 1000, md5(g::text) FROM generate_series({}) g"
-    title = f"{count * 100:,} inserts, 100 a transaction"
-    return Backlog(
-        title, items(0), insert.format("n * 100 - 99, n * 100"), count, insert.format(f"1, {count * 100}"), **more
-    )
+    transaction = f"DECLARE last int8 := n * 100; BEGIN {by_row(insert_events('last - 99', 'last'))}; END"
+    title = f"{count * 100:,} inserts of six columns, 100 a transaction"
+    return Backlog(title, f"{EVENTS}; {EVENT_KEY}", transaction, count, insert_events(1, count * 100), **more)
+
+
+def by_row(statement: str) -> str:
+    """In a backlog `n` is the transaction's number, so a statement's own `n` needs another name."""
+    return re.sub(r"\bn\b", "g", statement)
 
 
 def one_update(rows: int, **more: object) -> Backlog:
@@ -89,15 +105,8 @@ def one_insert(rows: int) -> Backlog:
 
 
 def events(rows: int, title: str, indexes: str = "", goal: float | None = None) -> Copy:
-    return Copy(
-        f"empty target to ready: {rows:,} rows, {title}",
-        "CREATE TABLE events (id bigint, account int, amount numeric(10, 2), at timestamptz, note text)",
-        f"""INSERT INTO events SELECT n, {pick(0, 100_000)}, {pick(1, 100_000)} / 100.0,
-            timestamptz '2030-01-01' + n * interval '1 s', md5(n::text) FROM generate_series(1, {rows}::int8) n""",
-        f"ALTER TABLE events ADD PRIMARY KEY (id); {indexes}",
-        goal,
-        "events",
-    )
+    title = f"empty target to ready: {rows:,} rows of six columns, {title}"
+    return Copy(title, EVENTS, insert_events(1, rows), f"{EVENT_KEY}; {indexes}", goal, "events")
 
 
 def each_table(count: int, statement: str, first: int = 1) -> str:
@@ -113,8 +122,31 @@ REPLICA_TRIGGER = """CREATE FUNCTION nothing() RETURNS trigger LANGUAGE plpgsql 
                      CREATE TRIGGER nothing AFTER UPDATE ON items FOR EACH ROW EXECUTE FUNCTION nothing();
                      ALTER TABLE items ENABLE REPLICA TRIGGER nothing"""
 
+SHUFFLED = f"""CREATE TABLE items (id int, n int NOT NULL, account int, note text);
+    INSERT INTO items SELECT n, 0, {pick(0, 1_000_000)}, rpad(md5(n::text), 200, '.')
+    FROM generate_series(1, 2000000::int8) n ORDER BY hashint8(n), n;
+    ALTER TABLE items ADD PRIMARY KEY (id); CREATE INDEX ON items (account)"""
+RANDOM_KEY = "hashint8extended(n, 0)"
+WIDE = ", ".join(f"c{number} int DEFAULT {number}" for number in range(1600))
+
 MAIN: dict[str, Backlog | Copy] = {
-    "tpcb": tpcb(200_000, goal=2.0),
+    "disk-updates": Backlog(
+        "30,000 random updates into 2,000,000 shuffled rows with two indexes, on a slow disk",
+        SHUFFLED,
+        f"UPDATE items SET n = items.n + 1 WHERE id = {pick(1, 2_000_000)}",
+        30_000,
+        goal=4,
+        slow_disk=True,
+    ),
+    "disk-inserts": Backlog(
+        "30,000 inserts with random keys into 4,000,000 rows with two indexes, on a slow disk",
+        f"{EVENTS}; {insert_events(1, 4_000_000, RANDOM_KEY)}; {EVENT_KEY}; CREATE INDEX ON events (token)",
+        f"DECLARE one int8 := n + 4000000; BEGIN {by_row(insert_events('one', 'one', RANDOM_KEY))}; END",
+        30_000,
+        goal=3,
+        slow_disk=True,
+    ),
+    "tpcb": tpcb(200_000, goal=2.5),
     "updates": Backlog(
         "400,000 one-row updates, random over 1,000,000 rows",
         items(1_000_000),
@@ -122,32 +154,48 @@ MAIN: dict[str, Backlog | Copy] = {
         400_000,
         f"""UPDATE items t SET n = t.n + u.times FROM (SELECT {pick(0, 1_000_000)} AS id, count(*) AS times
             FROM generate_series(1, 400000) n GROUP BY 1) u WHERE t.id = u.id""",
-        goal=1.7,
+        goal=2,
     ),
-    "inserts": inserts(15_000, goal=1.25),
-    "one-update": one_update(1_000_000, goal=1.0),
-    "copy": events(3_000_000, "primary key only", goal=2.5),
+    "inserts": inserts(15_000, goal=1.6),
+    "one-update": one_update(1_000_000, goal=1.5),
+    "trigger": Backlog(
+        "400,000 one-row updates, with a replica trigger",
+        items(1_000_000),
+        RANDOM_UPDATE,
+        400_000,
+        goal=1,
+        target_only=REPLICA_TRIGGER,
+    ),
+    "key-changes": Backlog(
+        "400,000 one-row updates, of which one in ten changes the key",
+        items(1_000_000),
+        f"""UPDATE items SET n = items.n + 1, id = CASE n % 10 WHEN 0 THEN 1000000 + n ELSE id END
+            WHERE id = {pick(0, 1_000_000)}""",
+        400_000,
+        goal=1.2,
+    ),
+    "large-values": Backlog(
+        "10,000 inserts of 100 kB values",
+        items(0) + "; ALTER TABLE items ALTER note SET STORAGE EXTERNAL",
+        "INSERT INTO items VALUES (n, 0, repeat(md5(n::text), 3200))",
+        10_000,
+        goal=1,
+    ),
+    "copy": events(3_000_000, "primary key only", goal=2.2),
     "copy-indexes": events(
-        3_000_000, "three indexes", "CREATE INDEX ON events (account); CREATE INDEX ON events (note)", 4.0
+        3_000_000, "three indexes", "CREATE INDEX ON events (account, at); CREATE INDEX ON events (token)", 4.2
     ),
     "small-tables": Copy(
         "empty target to ready: 500 tables of 200 rows",
         each_table(500, SMALL_TABLE),
         each_table(500, SMALL_ROWS.format(200)),
-        goal=1.0,
+        goal=4,
     ),
 }
 
 CLIFFS: dict[str, Backlog | Copy] = {
     "far": tpcb(200_000, round_trip=0.02),
-    "ordered": Backlog(
-        "100,000 one-row updates, with a replica trigger",
-        items(1_000_000),
-        RANDOM_UPDATE,
-        100_000,
-        target_only=REPLICA_TRIGGER,
-    ),
-    "far-ordered": Backlog(
+    "far-trigger": Backlog(
         "100,000 one-row updates, with a replica trigger",
         *(items(1_000_000), RANDOM_UPDATE, 100_000),
         round_trip=0.02,
@@ -165,11 +213,11 @@ CLIFFS: dict[str, Backlog | Copy] = {
         f"EXECUTE format('UPDATE t%s SET n = n + 1 WHERE id = %s', {pick(0, 200)}, {pick(1, 5000)})",
         200_000,
     ),
-    "large-values": Backlog(
-        "5,000 inserts and updates of 100 kB values",
-        items(0) + "; ALTER TABLE items ALTER note SET STORAGE EXTERNAL",
-        "INSERT INTO items VALUES (n, 0, repeat(md5(n::text), 3200)); UPDATE items SET n = 1 WHERE id = work.n - 7",
-        5000,
+    "wide": Backlog(
+        "two changes to a table of 1,600 columns, FULL and no key",
+        f"CREATE TABLE wide ({WIDE}); ALTER TABLE wide REPLICA IDENTITY FULL; INSERT INTO wide (c0) VALUES (1), (2)",
+        "UPDATE wide SET c1 = 0 WHERE c0 = 1; DELETE FROM wide WHERE c0 = 2",
+        1,
     ),
     "inserts-x10": inserts(150_000),
     "copy-x10": events(30_000_000, "primary key only"),

@@ -11,33 +11,40 @@ from pgsub.apply.pipeline import Pipeline
 from pgsub.apply.policy import Policy, Rejection
 from pgsub.db import Endpoints
 from pgsub.errors import Blocked
+from pgsub.protocol import loop
 from pgsub.protocol import pgoutput as pg
 from pgsub.source.catalog import read_tables
 from pgsub.state.store import Rel
 from pgsub.target.catalog import TableName
 from pgsub.writing.writer import Writer
 
-keys = st.sampled_from([b"1", b"2", b"3", b"4"])
+keys = st.sampled_from([b"1", b"2", b"3", b"4", b"5", b"6"])
 texts = st.sampled_from([None, b"", b"a", b"\\N\t\n"])
-steps = st.lists(st.tuples(keys, st.sampled_from("UUUDT"), texts, texts), max_size=12)
+steps = st.lists(st.tuples(keys, st.sampled_from("UUUDTMN"), texts, texts, keys), max_size=12)
 BEGIN = pg.encode_begin(pg.Begin(1, 0, 1))
 
 
 def history(rows, steps, full):
-    """Messages that a source with these rows could send. A step on a key that it lacks inserts it."""
-    rows = dict(rows)
-    for key, kind, a, b in steps:
+    """Messages that a source with these rows could send, as it changes them. A step on a key that it lacks inserts it.
+
+    T leaves a TOAST value out, M moves the row to a free key, and N does both.
+    """
+    for key, kind, a, b, other in steps:
         old = b"O" + pg.encode_row((key, *rows[key])) if full and key in rows else b""
+        old_key = old or b"K" + pg.encode_row((key, None, None))
         if key not in rows:
             rows[key] = (a, b)
             yield b"I\0\0\0\1N" + pg.encode_row((key, a, b))
         elif kind == "D":
             del rows[key]
-            yield b"D\0\0\0\1" + (old or b"K" + pg.encode_row((key, None, None)))
+            yield b"D\0\0\0\1" + old_key
         else:
-            toasted = kind == "T" and rows[key][1] is not None
-            rows[key] = (a, rows[key][1] if toasted else b)
-            yield b"U\0\0\0\1" + old + b"N" + pg.encode_row((key, a, pg.UNCHANGED if toasted else b))
+            toasted = kind in "TN" and rows[key][1] is not None
+            new_key = other if kind in "MN" and other not in rows else key
+            was = rows.pop(key)
+            rows[new_key] = (a, was[1] if toasted else b)
+            new = pg.encode_row((new_key, a, pg.UNCHANGED if toasted else b))
+            yield b"U\0\0\0\1" + (old if new_key == key else old_key) + b"N" + new
 
 
 @pytest.mark.parametrize(
@@ -45,10 +52,12 @@ def history(rows, steps, full):
     [
         ("k int PRIMARY KEY, a text, b text, own text DEFAULT 'new'", False),
         ("k int PRIMARY KEY, a text, b text", True),
+        ("k int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, a text, b text, own text DEFAULT 'new'", False),
         ("k int, a text, b text", True),
     ],
 )
-def test_folded_equals_ordered(lab, definition, full):
+def test_folded_equals_ordered(lab, definition, full, monkeypatch):
+    monkeypatch.setattr("pgsub.apply.folded._SLICE_ROWS", 2)
     lab.target.sql(f"CREATE TABLE t ({definition})")
     with Writer(Endpoints(lab.source.conninfo, lab.target.conninfo, "test"), "test", "UTF8") as writer:
         rel = Rel(*read_tables(writer).values(), TableName("public", "t"), None, False, 0)
@@ -56,6 +65,7 @@ def test_folded_equals_ordered(lab, definition, full):
         relation = pg.Relation(1, b"public", b"t", pg.Identity.FULL if full else pg.Identity.DEFAULT, attributes)
         binding, pipeline = Binding(writer, rel, relation, writer.describe([rel])[rel.target], False), Pipeline(writer)
         held = []
+        moved = []
 
         def written(rows, write):
             """The table afterwards, or None if the write did not go through."""
@@ -64,9 +74,16 @@ def test_folded_equals_ordered(lab, definition, full):
                 values = [
                     value and value.decode() if value else value if value is None else "" for value in (key, *row)
                 ]
-                writer.run(f"INSERT INTO public.t VALUES ($1, $2, $3{', $1::int' * ('own' in definition)})", *values)
+                writer.run(
+                    f"INSERT INTO public.t OVERRIDING SYSTEM VALUE VALUES ($1, $2, $3{', $1::int' * ('own' in definition)})",
+                    *values,
+                )
             try:
-                return writer.column("SELECT t::text FROM public.t ORDER BY 1") if write() is not False else None
+                return (
+                    writer.rows("SELECT k, textsend(a) AS a, textsend(b) AS b, t::text FROM public.t ORDER BY 1")
+                    if write() is not False
+                    else None
+                )
             except (Blocked, Rejection):
                 return None
             finally:
@@ -77,7 +94,8 @@ def test_folded_equals_ordered(lab, definition, full):
             st.dictionaries(keys, st.tuples(texts, texts)), steps, st.sampled_from([None] * 3 + [b"1"]), st.booleans()
         )
         def check(rows, steps, diverged, by_copy):
-            messages = list(history(rows, steps, full))
+            messages = list(history(outcome := dict(rows), steps, full))
+            expected = None if diverged else sorted((int(k), a, b) for k, (a, b) in outcome.items())
             if diverged:  # the target has a row that the source lacks, or the other way round
                 rows = (
                     {k: v for k, v in rows.items() if k != diverged}
@@ -85,13 +103,17 @@ def test_folded_equals_ordered(lab, definition, full):
                     else {**rows, diverged: (b"x", b"y")}
                 )
             plan = Plan(0 if by_copy else 100)
-            assert plan.add(binding, messages, all(message.startswith(b"I") for message in messages))
-            folded = written(rows, lambda: plan.write(pipeline, []))
-            ordered = written(
-                rows, lambda: OrderedWriter(pipeline, "test", Policy()).write([BEGIN, *messages], {1: binding})
-            )
-            assert folded == ordered or (folded is None and diverged)  # which is when the segment is written in order
+            planned = plan.add(binding, messages, all(message.startswith(b"I") for message in messages))
+            folded = written(rows, lambda: planned and plan.write(pipeline, []))
+            ordered = written(rows, OrderedWriter(pipeline, "test", Policy(), [BEGIN, *messages], {1: binding}).write)
+            assert diverged or [row[:3] for row in ordered] == expected
+            staying, moving = loop.around_moves(messages, 3, [0])
+            assert planned or not staying
+            # A folded write that fails is repeated in order.
+            assert folded == ordered or (folded is None and (diverged or not planned))
             held.append(folded is not None)
+            moved.append(folded is not None and bool(moving))
 
         check()
         assert held.count(True) > 100
+        assert moved.count(True) > 10

@@ -100,6 +100,8 @@ def test_compiled_equals_python_on_rows(messages, columns):
     for name, args in (
         ("census", ()),
         ("fold", (WIDTH, columns)),
+        ("around_moves", (WIDTH, columns)),
+        ("changes", ({1: (WIDTH, columns)},)),
         ("copy_data", (WIDTH, columns, False)),
         ("copy_data", (WIDTH, columns, True)),
         ("arrays", (WIDTH, columns, [25] * len(columns))),

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Literal, TypedDict, Unpack
 
 from pgsub.apply.policy import OnConflict, OnMissing, Policy
+from pgsub.apply.read_ahead import DEFAULT_READERS
 from pgsub.db import Endpoints, Reconnecting, Session
 from pgsub.errors import Blocked, Error, Refused, Transient, Usage
 from pgsub.findings import Finding, raise_blockers, summarized, warning
@@ -111,6 +112,7 @@ class Subscriber:
         endpos: str | None = None,
         failover: bool = False,
         metrics: str | None = None,
+        read_ahead: int = DEFAULT_READERS,
         stop: threading.Event | None = None,
         on_ready: Callable[[], None] | None = None,
         on_status: Callable[[Status], None] | None = None,
@@ -122,6 +124,8 @@ class Subscriber:
         `on_status` a few times a second.
         """
         _check_jobs(jobs)
+        if not 0 <= read_ahead <= MOST_JOBS:
+            raise Usage(f"--read-ahead must be from 0 to {MOST_JOBS}")
         try:
             policy = Policy(OnConflict(on_conflict), OnMissing(on_missing))
         except ValueError as error:
@@ -135,6 +139,7 @@ class Subscriber:
             _parse_endpos(endpos),
             failover,
             metrics,
+            read_ahead,
         )
         from pgsub.workers.launcher import Launcher  # the other commands start sooner without the workers
 
@@ -233,6 +238,7 @@ class Subscriber:
         set_replica_identity: bool = False,
         failover: bool = False,
         metrics: str | None = None,
+        read_ahead: int = DEFAULT_READERS,
         reverse: bool = False,
         rehearse: bool = False,
         max_pause: float = DEFAULT_MAX_PAUSE,
@@ -264,6 +270,7 @@ class Subscriber:
                 set_replica_identity=set_replica_identity,
                 failover=failover,
                 metrics=metrics,
+                read_ahead=read_ahead,
                 stop=stop,
                 on_ready=on_ready,
                 **choice,

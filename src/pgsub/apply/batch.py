@@ -10,7 +10,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from pgsub.apply.ordered import as_begin
+from pgsub.apply.changes import as_begin
 from pgsub.apply.pipeline import Pipeline
 from pgsub.apply.policy import Policy, Rejection
 from pgsub.apply.rejections import OPERATIONS, Tally, record_skipped
@@ -44,6 +44,10 @@ from pgsub.sync import owns
 SEGMENT_MESSAGES = 100_000
 SEGMENT_BYTES = 8 << 20
 REWIND_BYTES = 32 << 20
+# A batch waits for more in proportion to the size of the last. So it grows only when changes come about as fast as
+# they can be written, and is not delayed otherwise.
+LINGER_PER_CHANGE = 20e-6
+MOST_LINGER = 0.1
 _ANY_NUMBER = 1 << 60
 
 
@@ -145,16 +149,16 @@ class Batcher:
         self.segments.forget()
         return True
 
-    def run(self, limit: Lsn, linger: float, policy: Policy, *, alone: bool = False, skips: bool = False) -> bool:
+    def run(self, limit: Lsn, policy: Policy, *, alone: bool = False, skips: bool = False) -> bool:
         """Write the transactions that have arrived and commit below `limit`. Returns whether any message was read.
 
         The target's transaction stays open, so that the caller can store the position in it.
 
-        `linger` is how many seconds to wait for more. `alone` takes a single transaction, and reads it to its end even
-        after a Rejection, so that the report can count all its changes. `skips` records the changes in pgsub.skipped
-        instead of applying them.
+        `alone` takes a single transaction, and reads it to its end even after a Rejection, so that the report can count
+        all its changes. `skips` records the changes in pgsub.skipped instead of applying them.
         """
         route = self._route
+        linger = 0 if alone else min(MOST_LINGER, self.tally.total() * LINGER_PER_CHANGE)
         self.tally = Counter()
         self.opened = False
         self.last_begin = None
@@ -189,6 +193,7 @@ class Batcher:
                 self._flush()
         self._flush()
         if self._rejection:
+            self._rejection.transaction = self.tally
             raise self._rejection
         return moved
 

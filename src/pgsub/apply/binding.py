@@ -20,11 +20,18 @@ from pgsub.target.fit import Loss, exact_up_to, loss
 from pgsub.writing.writer import Writer
 
 T = TypeVar("T")
+# The planner's time grows with the square of the number of columns that are compared, so only some are.
+_INDEXED_PROBES = 32
+_OTHER_PROBES = 16
+_ABSENT = object()
 
 
 class Field(NamedTuple):
     place: int  # The column's index in the rows of the stream.
     column: TargetColumn
+
+    def __hash__(self) -> int:
+        return self.place
 
     @property
     def identifier(self) -> sql.Identifier:
@@ -98,6 +105,13 @@ class Binding:
             self.key = identity
         else:
             self.key = [usable[name] for name in self._index] or self.written
+        # These narrow the search for a row that has no key.
+        comparable = [field for field in self.key if field.column.equality] if self.whole_row else []
+        indexed = [field for field in comparable if field.column.name in table.indexed]
+        others = [field for field in comparable if field.column.name not in table.indexed]
+        self.probes = indexed[:_INDEXED_PROBES] + others[:_OTHER_PROBES]
+        # Which statement a change needs depends on the values of these columns. See `rows.changes`.
+        self.telling_places = [field.place for field in (*self.probes, *self.identities)]
         self.takes_arrays = all(field.column.read_from or binary for field in self.written)
 
     def require_exact(self, messages: Sequence[bytes]) -> None:
@@ -120,11 +134,12 @@ class Binding:
 
     def cached(self, shape: tuple[object, ...], build: Callable[[], T]) -> T:
         """Compose a statement only once for each kind of change, which `shape` identifies."""
-        if shape not in self._cache:
+        found = self._cache.get(shape, _ABSENT)  # The readers' threads use the cache too, so it is looked up only once.
+        if found is _ABSENT:
             if len(self._cache) > 1000:
                 self._cache.clear()
-            self._cache[shape] = build()
-        return cast(T, self._cache[shape])
+            found = self._cache[shape] = build()
+        return cast(T, found)
 
     def insert_into(self, source: sql.Composable, fields: Sequence[Field] | None = None) -> sql.Composable:
         names = [field.column.name for field in (self.written if fields is None else fields)]

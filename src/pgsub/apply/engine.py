@@ -1,62 +1,43 @@
 """Applies one slot's stream to the target. The apply worker and the tablesync workers both use it.
 
-Each batch commits together with its position, so after a crash the stream resumes exactly behind the last batch. Most
-commits do not wait for the target's disk. One a second does, and only that position is confirmed to the source. So the
-slot still has whatever a crash of the target can lose.
+It reads batches (batch.py), and commits each with its position (positions.py). modes.py says what comes next.
 
 A batch that the target rejects is rolled back, and the stream is read again in the text format: up to the suspect
 transaction as usual, and then that one alone. So everything before a conflict is applied, and its report is exact.
 """
 
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from datetime import datetime
+from dataclasses import replace
 from typing import Protocol
 
-from pgsub.apply import history, timeline
 from pgsub.apply.batch import Batcher, SchemaChange
 from pgsub.apply.binding import NeedsText
 from pgsub.apply.history import Trace
-from pgsub.apply.pipeline import Pipeline, Statement
+from pgsub.apply.modes import SETBACKS, Mode, Modes, Setback, Shortcut, Suspects
+from pgsub.apply.pipeline import Pipeline
 from pgsub.apply.policy import RESOLVED, Policy, Rejection
+from pgsub.apply.positions import Positions
+from pgsub.apply.read_ahead import ReadAhead
 from pgsub.apply.rejections import Tally, report
 from pgsub.apply.segments import SegmentWriter
-from pgsub.db import Endpoints, Reconnecting, Session
+from pgsub.db import Reconnecting, Session
 from pgsub.errors import UNDEFINED_COLUMN, Blocked, Error, Transient
 from pgsub.failpoints import Failpoint
 from pgsub.protocol.lsn import FOREVER, NOWHERE, Lsn
 from pgsub.protocol.pgoutput import Relation
-from pgsub.protocol.walsender import timestamp
 from pgsub.source import server, slots
-from pgsub.source.sequencer import SilentAbort, TooEarly
 from pgsub.source.shapes import Shape
 from pgsub.source.stream import Stream
-from pgsub.state import problems, progress
+from pgsub.state import problems
 from pgsub.state.problems import STREAM, Resolution
 from pgsub.state.store import Rel, Subscription
 from pgsub.writing import unvalidated
 from pgsub.writing.writer import Writer
 
-FLUSH_SECONDS = 1.0
-IDLE_STORE_SECONDS = 5.0
-# A batch waits for more in proportion to the size of the last. So it grows only when changes come about as fast as
-# they can be written, and is not delayed otherwise.
-LINGER_PER_CHANGE = 20e-6
-MOST_LINGER = 0.1
 _NO_BINARY_OUTPUT = "42883"
-
-
-@dataclass
-class _Suspects:
-    """A range of commit positions with a rejected transaction in it. Each one in the range is applied alone."""
-
-    first: Lsn
-    last: Lsn
-    resolution: str | None = None
 
 
 class TryAgain(Exception):
@@ -81,58 +62,44 @@ class Follower(Protocol):
 class Engine:
     def __init__(
         self,
-        endpoints: Endpoints,
         subscription: Subscription,
         writer: Writer,
         policy: Policy,
+        readers: int,
         slot: str,
         start: Lsn,
         arrived: threading.Event,
     ) -> None:
-        self._endpoints = endpoints
+        """`readers` is how many connections may read ahead. `arrived` is set whenever the stream has something."""
         self._subscription = subscription
         self._writer = writer
         self._policy = policy
         self._slot = slot
         self._arrived = arrived
-        self._main = slot == subscription.slot
         self._pipeline = Pipeline(writer)
+        self._read_ahead = ReadAhead(self._pipeline, readers)
+        self._positions = Positions(self._pipeline, subscription.name, start, is_main=slot == subscription.slot)
+        self._modes = Modes()
         self._batcher: Batcher | None = None
         self._rels: dict[int, Rel] = {}
         self._since: Mapping[int, Lsn] = {}
-        self._suspects: _Suspects | None = None
-        self._alone: Batcher | None = None  # This is set if the last batch was a single suspect.
-
-        # Each of these optimizations is given up for good the first time that it fails.
-        self._text_only = False
-        self._applies_before_commit = True
-        self._streaming = True
-
-        # Three positions follow each other: read from the stream, committed on the target, and on the target's disk.
-        self.position = start
-        self.stored = start
-        self.flushed = NOWHERE  # Even the position that was read from the target may not be on its disk yet.
-        self._trace = self._stored_trace = self._read_trace()  # They belong to `position` and to `stored`.
-        self.floor = FOREVER  # Nothing past this is confirmed, since another table still needs the slot from there.
-        self._stored_at = 0.0
-        self._flushed_at = 0.0
-        self._linger = 0.0
         self._recovered_at = FOREVER
-        self._verified_start: datetime | None = None  # A source with this start time has passed `history.prove`.
-
+        self._tally: Tally = Counter()
         self._follower: Follower | None = None
         self.expects: Callable[[Relation], bool] | None = None  # This is set while schema changes are followed.
-        self._change_at: Lsn | None = None  # The next transaction with a schema change commits here.
+        self.floor = FOREVER  # Nothing past this is confirmed, since another table still needs the slot from there.
         self.failed_table: Rel | None = None  # The last error was about this table.
-        self._tally: Tally = Counter()
-        began = time.monotonic()
         writer.set(enable_seqscan="off")  # A plan that is prepared for a small table must still be good once it grows.
-        self._round_trip = time.monotonic() - began
+
+    @property
+    def position(self) -> Lsn:
+        """Every commit before this has been applied."""
+        return self._positions.read
 
     @property
     def has_recovered(self) -> bool:
         """Whether the stream has got past whatever stopped it last."""
-        return self._batcher is not None and not self._suspects and self.position >= self._recovered_at
+        return self.running and not self._modes.suspects and self.position >= self._recovered_at
 
     @property
     def running(self) -> bool:
@@ -167,52 +134,51 @@ class Engine:
         self._subscription = subscription
         self._follower = follower
         self.expects = follower.expects
-        self._trace = self._stored_trace = self._read_trace()
+        self._positions.read_trace()
 
     def step(self, limit: Lsn = FOREVER) -> bool:
         """Apply one batch of the commits below a limit. Returns False if there was nothing to do yet."""
         self.failed_table = None
+        self._read_ahead.close_unused()
         try:
-            if self._change_at is not None and self._change_at <= self.position < limit:
-                self._follow(self._change_at)
-                return True
-            return self._batch(self._batcher or self.start(), min(limit, self._change_at or limit))
-        except SchemaChange as change:
-            if not self._follower:
-                raise Blocked("its columns have changed since it was copied", sqlstate=UNDEFINED_COLUMN) from None
-            self._change_at = change.final_lsn
-            self._rewind()
-            return True
+            batcher = self._batcher or self.start()
+            mode, limit = self._modes.next(self.position, self._positions.stored, limit)
+            if mode is not Mode.SCHEMA:
+                return self._batch(batcher, mode, limit)
+            self._follow(batcher, limit)
         except TryAgain:
-            pass
-        except Rejection as rejection:
-            self._rejected(rejection)
-        except TooEarly:
-            # A transaction could not be applied as it arrived, usually because another commit interrupted it. That
-            # will recur on a busy source, and each time wastes writes, so spool from now on.
-            self._applies_before_commit = False
-        except SilentAbort:
-            self._streaming = False
-        except NeedsText:
-            self._text_only = True
+            self.stop()
+        except SETBACKS as setback:
+            self._go_back(setback)
         except Error as error:
             if isinstance(error, Transient):
-                # A machine that is restored with its memory keeps even its start time, so verify again.
-                self._verified_start = None
-            binary = self._batcher and self._batcher.segments.binary
-            if not binary or error.sqlstate != _NO_BINARY_OUTPUT:
+                self._positions.distrust_source()
+            is_binary = self._batcher and self._batcher.segments.binary
+            if not is_binary or error.sqlstate != _NO_BINARY_OUTPUT:
                 self.stop()
                 raise
-            self._text_only = True
-        self.stop()
+            self._go_back(NeedsText())
         return True
+
+    def _go_back(self, setback: Setback) -> None:
+        if isinstance(setback, SchemaChange) and not self._follower:
+            raise Blocked("its columns have changed since it was copied", sqlstate=UNDEFINED_COLUMN)
+        if isinstance(setback, Rejection) and setback.transaction is not None:
+            self.stop()
+            self._report(setback, setback.transaction)
+            return
+        self._modes = self._modes.after(setback, self._positions.stored)
+        if isinstance(setback, SchemaChange):
+            self._rewind()
+        else:
+            self.stop()
 
     def _rewind(self) -> None:
         self._pipeline.rollback()
         if not (self._batcher and self._batcher.rewind()):
             self.stop()
 
-    def _follow(self, final_lsn: Lsn) -> None:
+    def _follow(self, batcher: Batcher, limit: Lsn) -> None:
         """Apply a transaction that changes the schema.
 
         It is read twice. The first pass only collects its descriptions, so that the follower can commit what must come
@@ -221,29 +187,28 @@ class Engine:
         follower = self._follower
         assert follower
         descriptions: list[Shape] = []
-        batcher = self._batcher or self.start()
         batcher.reading_only = True
         batcher.on_description = descriptions.append
-        while batcher.position <= final_lsn:
-            if not batcher.run(Lsn(final_lsn + 1), 0, self._policy, alone=True):
+        while batcher.position < limit:
+            if not batcher.run(limit, self._policy, alone=True):
                 batcher.stream.peek(None)
         batcher.reading_only = False
         batcher.on_description = None
         self._rewind()
-        with follower.following(descriptions, final_lsn):
-            while self.position <= final_lsn:
+        with follower.following(descriptions, Lsn(limit - 1)):
+            while self.position < limit:
                 batcher = self._batcher or self.start()
                 batcher.on_description = lambda description: follower.apply(description, self._rels)
-                if not self._batch(batcher, Lsn(final_lsn + 1)):
+                if not self._batch(batcher, *self._modes.for_rows(self.position, self._positions.stored, limit)):
                     batcher.stream.peek(None)
             batcher.on_description = None
-            self._change_at = None
+            self._modes = replace(self._modes, change_at=None)
 
     def store(self, durable: bool = False) -> None:
         """Store the position now, although no change came with it."""
-        if durable or self.position > self.stored:
+        if durable or self.position > self._positions.stored:
             self._pipeline.defer("BEGIN")
-            self._commit(self._trace, durable)
+            self._commit(self._positions.trace, durable)
 
     def stop(self) -> None:
         """Give up the stream and whatever has not been committed. The next step starts it again."""
@@ -251,193 +216,139 @@ class Engine:
         if self._batcher:
             self._batcher.stream.close()
         self._batcher = None
-        self.position = self.stored
-        self._trace = self._stored_trace
+        self._positions.go_back()
 
     def _conflict_owners(self) -> list[int]:
         """Return the values of pgsub.conflict.blocks that mean this worker."""
-        return [STREAM] if self._main else list(self._since)
+        return [STREAM] if self._positions.is_main else list(self._since)
 
     def start(self) -> Batcher:
         """Start the stream at the stored position, once the source is known to have the target's history."""
         name = self._subscription.name
-        for conflict in problems.blocking(self._writer, name):
-            is_earliest = not self._suspects or conflict.final_lsn <= self._suspects.first
-            if conflict.blocks in self._conflict_owners() and is_earliest:
-                self._suspects = _Suspects(conflict.final_lsn, conflict.final_lsn, conflict.resolution)
-        segments = SegmentWriter(self._pipeline, name, self._rels, self._round_trip)
-        role = "apply" if self._main else "sync"
-        publications = self._subscription.streamed if self._main else self._subscription.publications
-        with self._endpoints.source(role) as source:
+        positions = self._positions
+        writer = self._writer
+        self._read_conflicts()
+        segments = SegmentWriter(self._pipeline, self._read_ahead, name, self._rels)
+        role = "apply" if positions.is_main else "sync"
+        publications = self._subscription.streamed if positions.is_main else self._subscription.publications
+        descriptions_relid = self._follower.relid if self._follower else None
+        with writer.endpoints.source(role) as source:
             server.require_identity(source, self._subscription.source)
-            needs_text = source.major < 14 or self._suspects or self._text_only
-            segments.binary = not needs_text and segments.binary_fits()
-            replication = Reconnecting(lambda: slots.connect(self._endpoints, role, self._writer.encoding))
-            if self._main:
-                self.position = self.stored = timeline.follow(replication(), self._writer, name, self.stored)
-                self._trace = self._stored_trace = self._read_trace()
-                self.flushed = min(self.flushed, self.stored)
-            else:
-                timeline.require_followed(replication(), self._writer, name)
-            self._require_history(source, replication, publications)
+            segments.binary = source.major >= 14 and self._modes.allows(Shortcut.BINARY) and segments.binary_fits()
+            replication = Reconnecting(lambda: slots.connect(writer.endpoints, role, writer.encoding))
+            positions.follow_timeline(replication())
+            watched = {**dict.fromkeys(self._rels, FOREVER), **self._since}
+            watched |= {descriptions_relid: NOWHERE} if descriptions_relid else {}
+            positions.require_history(source, replication, self._slot, publications, self._since, watched)
             self._recovered_at = min(Lsn(self.position + 1), server.position(source))
-            replication().set(lc_monetary=self._writer.currency)
+            replication().set(lc_monetary=writer.currency)
             stream = Stream(replication(), self._arrived, self._may_apply_before_commit, self._any_aborted)
-            shortcut = self._connect_for_backlog if self._main and not self._suspects else None
             stream.start(
                 source,
                 self._slot,
-                self.stored,
+                positions.stored,
                 publications,
                 binary=segments.binary,
-                streaming=self._streaming,
-                connect=shortcut,
+                streaming=self._modes.allows(Shortcut.STREAMING),
+                connect=self._connect_for_backlog if positions.is_main and not self._modes.suspects else None,
             )
-        self._batcher = Batcher(stream, self._pipeline, segments, name, self.stored)
-        self._batcher.descriptions_relid = self._follower.relid if self._follower else None
+        self._batcher = Batcher(stream, self._pipeline, segments, name, positions.stored)
+        self._batcher.descriptions_relid = descriptions_relid
         self._batcher.expects = self.expects
         self._batcher.own(self._since)
         return self._batcher
 
-    def _read_trace(self) -> Trace:
-        """Return the trace that was stored with the position, or a blank one."""
-        stored = history.of_stream(self._writer, self._subscription.name) if self._main else None
-        return stored if stored and stored.position == self.stored else Trace.blank(self.stored)
-
-    def _require_history(self, source: Session, replication: Reconnecting, publications: Sequence[str]) -> None:
-        """Raise if the source has been restored to an earlier state.
-
-        This must come before the stream starts. The stream confirms positions to the slot, and whatever lies before the
-        slot's confirmed position is taken on trust.
-        """
-        name = self._subscription.name
-        started = server.started(source)
-        if started == self._verified_start:
-            return
-        history.require_reached(source, max([self.stored, *self._since.values()]))
-        traces = history.of_tables(self._writer, name, list(self._since))
-        if self._main:
-            described = {self._follower.relid: NOWHERE} if self._follower and self._follower.relid else {}
-            traces[self._trace] = {**dict.fromkeys(self._rels, FOREVER), **self._since, **described}
-        else:
-            self._trace = self._stored_trace = next((t for t in traces if t.position == self.stored), self._trace)
-        for trace, since in traces.items():
-            history.prove(source, replication, self._slot, publications, trace, since)
-        if self._main:
-            progress.store_source_start(self._writer, name, started)
-        self._verified_start = started
+    def _read_conflicts(self) -> None:
+        """A stored conflict of this worker makes its transaction the suspect, with what a user has decided about it."""
+        for conflict in problems.blocking(self._writer, self._subscription.name):
+            is_earliest = not self._modes.suspects or conflict.final_lsn <= self._modes.suspects.first
+            if conflict.blocks in self._conflict_owners() and is_earliest:
+                suspects = Suspects(conflict.final_lsn, conflict.final_lsn, conflict.resolution)
+                self._modes = replace(self._modes, suspects=suspects)
 
     def _connect_for_backlog(self) -> Session:
-        session = self._endpoints.source("backlog", client_encoding=self._writer.encoding)
+        session = self._writer.endpoints.source("backlog", client_encoding=self._writer.encoding)
         session.set(lc_monetary=self._writer.currency)
         return session
 
     def _may_apply_before_commit(self, xid: int) -> bool:
-        if not self._applies_before_commit or self._suspects:
+        if not self._modes.allows(Shortcut.BEFORE_COMMIT):
             return False
-        with self._endpoints.source("reader") as source:
+        with self._writer.endpoints.source("reader") as source:
             return server.has_committed(source, xid)
 
     def _any_aborted(self, xids: Sequence[int]) -> bool:
-        with self._endpoints.source("reader") as source:
+        with self._writer.endpoints.source("reader") as source:
             return server.any_aborted(source, xids)
 
-    def _batch(self, batcher: Batcher, limit: Lsn) -> bool:
-        suspects = self._suspects
-        if suspects and self.stored > suspects.last:
+    def _batch(self, batcher: Batcher, mode: Mode, limit: Lsn) -> bool:
+        positions = self._positions
+        if mode is Mode.CLEARED:
             problems.unblock(self._writer, self._subscription.name, self._conflict_owners())
-            self._suspects = None
-            self.stop()  # The stream starts again in the binary format.
+            self._modes = replace(self._modes, suspects=None)
+            self.stop()
             return True
-        self._alone = batcher if suspects and self.position >= suspects.first else None
-        if suspects and self._alone:
+        if mode is Mode.SUSPECT and (suspects := self._modes.suspects):
             policy = RESOLVED.get(suspects.resolution, self._policy)
-            skips = suspects.resolution == Resolution.SKIP
-            moved = batcher.run(min(limit, Lsn(suspects.last + 1)), 0, policy, alone=True, skips=skips)
+            moved = batcher.run(limit, policy, alone=True, skips=suspects.resolution == Resolution.SKIP)
         else:
-            moved = batcher.run(min(limit, suspects.first) if suspects else limit, self._linger, self._policy)
-        self._linger = min(MOST_LINGER, batcher.tally.total() * LINGER_PER_CHANGE)
+            moved = batcher.run(limit, self._policy)
 
-        now = time.monotonic()
-        durable = now - self._flushed_at >= FLUSH_SECONDS
-        trace = self._trace.extended(batcher.position, batcher.witness, batcher.last_begin)
+        durable = positions.is_flush_due
+        trace = positions.trace.extended(batcher.position, batcher.witness, batcher.last_begin)
         if batcher.opened:
-            (Failpoint.APPLY_WRITTEN if self._main else Failpoint.CATCHUP_WRITTEN).reach()
-            self._commit_changes(batcher, trace, durable)
+            (Failpoint.APPLY_WRITTEN if positions.is_main else Failpoint.CATCHUP_WRITTEN).reach()
+            self._commit_changes(batcher, trace, durable, mode)
             self._tally.update(batcher.tally)
-            (Failpoint.APPLY_COMMITTED if self._main else Failpoint.CATCHUP_COMMITTED).reach()
-        elif self._is_store_due(batcher.position, now, durable=durable, moved=moved):
+            (Failpoint.APPLY_COMMITTED if positions.is_main else Failpoint.CATCHUP_COMMITTED).reach()
+        elif self._is_store_due(batcher.position, durable=durable, moved=moved):
             self._pipeline.defer("BEGIN")
             self._commit(trace, durable)
-        self.position = batcher.position
-        self._trace = trace
+        positions.advance(trace)
         return moved
 
-    def _is_store_due(self, position: Lsn, now: float, *, durable: bool, moved: bool) -> bool:
+    def _is_store_due(self, position: Lsn, *, durable: bool, moved: bool) -> bool:
         """Return whether a batch that has written nothing should store its position all the same."""
-        if durable and position > self.flushed:
+        if durable and position > self._positions.flushed:
             return True  # The source can then remove that WAL.
-        if self._suspects and position > self.stored:
+        if self._modes.suspects and position > self._positions.stored:
             return True  # The suspects are cleared only once the stored position has passed them.
-        return moved and now - self._stored_at >= IDLE_STORE_SECONDS
+        return moved and self._positions.is_idle_store_due
 
-    def _commit_changes(self, batcher: Batcher, trace: Trace, durable: bool) -> None:
+    def _commit_changes(self, batcher: Batcher, trace: Trace, durable: bool, mode: Mode) -> None:
         try:
             self._commit(trace, durable, changed=True)
         except Blocked as error:  # A deferred constraint or trigger has failed, for any transaction of the batch.
             assert batcher.last_begin
             label = next(iter(batcher.tally))[0]
             rel = next(rel for rel in self._rels.values() if rel.label == label)
-            raise Rejection(error, batcher.last_begin, rel, exact=False) from None
+            transaction = batcher.tally if mode is Mode.SUSPECT else None
+            raise Rejection(error, batcher.last_begin, rel, exact=False, transaction=transaction) from None
 
     def _commit(self, trace: Trace, durable: bool, changed: bool = False) -> None:
-        """Store the trace's position in the open transaction, and commit.
-
-        The source hears of the position last. A crash before that leaves the slot behind the target, which is harmless,
-        since the stream starts at the stored position.
-        """
-        position = Lsn(trace.position)
-        params: list[bytes | None] = [self._subscription.name.encode(), str(position).encode()]
-        if self._main:
-            clock = self._batcher.time if self._batcher else 0
-            as_of = timestamp(clock).isoformat().encode() if clock else None
-            store = Statement(progress.STORE_STREAM, [*params, as_of, params[1] if changed else None, trace.encode()])
-        else:
-            relids = b"{%s}" % b",".join(b"%d" % relid for relid in self._since)
-            store = Statement(progress.STORE_TABLES, [*params, relids, trace.encode()])
+        """The source hears of the position last. A crash before that only leaves the slot behind the target."""
+        clock = self._batcher.time if self._batcher else 0
+        self._positions.commit(trace, self._since, clock, durable=durable, changed=changed)
         if durable:
-            self._pipeline.defer("SET LOCAL synchronous_commit = on")
-        self._pipeline.commit(store)
-        self.stored = position
-        self._stored_at = time.monotonic()
-        self._stored_trace = trace
-        if durable:
-            self.flushed = position
-            self._flushed_at = self._stored_at
             Failpoint.POSITION_FLUSHED.reach()
             if self._batcher:
-                self._batcher.stream.confirm(min(position, self.floor))
+                self._batcher.stream.confirm(min(self._positions.flushed, self.floor))
 
-    def _rejected(self, rejection: Rejection) -> None:
-        """Narrow a rejection down to one transaction. If that also fails alone, record the conflict and raise."""
-        final_lsn = rejection.begin.final_lsn
-        if not self._alone:
-            self._suspects = _Suspects(final_lsn if rejection.exact else self.stored, final_lsn)
-            return
-        contents = self._alone.tally
-        self.stop()
+    def _report(self, rejection: Rejection, contents: Tally) -> None:
+        """A transaction has failed alone. Unless something can be done about that, record the conflict and raise."""
         error = rejection.error
+        name = self._subscription.name
         if self._follower and isinstance(error, Blocked) and self._follower.handles_rejection(rejection.rel, error):
             return
         with self._writer.atomic():
-            if unvalidated.set_aside_failing(self._writer, self._subscription.name, rejection.rel, rejection.error):
+            if unvalidated.set_aside_failing(self._writer, name, rejection.rel, error):
                 return
-        self._suspects = _Suspects(final_lsn, final_lsn)
+        self._modes = self._modes.after(replace(rejection, exact=True), self._positions.stored)
         self.failed_table = rejection.rel
-        worker = STREAM if self._main else rejection.rel.relid
+        worker = STREAM if self._positions.is_main else rejection.rel.relid
         facts = (rejection.rel.label, rejection.kind, rejection.key, rejection.begin)
-        problems.record_blocking(self._writer, self._subscription.name, worker, *facts)
-        with self._endpoints.source("report") as source:
+        problems.record_blocking(self._writer, name, worker, *facts)
+        with self._writer.endpoints.source("report") as source:
             raise report(source, self._subscription, rejection, contents)
 
 

@@ -2,6 +2,9 @@
 
 The result must be that of `ordered.py`, which writes change by change. So each statement has an expected row count. If
 a count is off or a statement fails, the caller rolls the segment back and writes it in order.
+
+A key that some update enters or leaves is not folded. Its changes are written one by one among the set-based
+statements, under the same rule.
 """
 
 from collections import Counter, defaultdict
@@ -13,14 +16,17 @@ from functools import partial
 from psycopg import sql
 from psycopg.postgres import types as builtin
 
+from pgsub.apply.arrays import array_types, places, unnest, with_arrays
 from pgsub.apply.binding import Binding, Field, equals, same_row, stored
+from pgsub.apply.changes import Changes
 from pgsub.apply.pipeline import Pipeline, Statement
-from pgsub.apply.statements import rows_of
+from pgsub.apply.policy import Policy
+from pgsub.apply.read_ahead import Run
 from pgsub.db import commas
 from pgsub.errors import Error, ProtocolError
 from pgsub.protocol import loop
 from pgsub.protocol.pgoutput import UNCHANGED, Row, decode_change, encode_insert
-from pgsub.protocol.rows import Net, last_row
+from pgsub.protocol.rows import Net, last_row, old_and_new
 from pgsub.writing.writer import BINARY_HEADER, BINARY_TRAILER, copy_from
 
 _INT4_ARRAY = builtin["int4"].array_oid
@@ -28,7 +34,23 @@ _INTEGER_KEYS = [[builtin[name].oid] for name in ("int2", "int4", "int8")]
 _DENSE_ROWS = 1000
 _DENSE_GAP = 4
 _PIECE_BYTES = 256 << 10
+_SLICE_ROWS = 1000  # A statement writes at most this many rows, so that its end tells the readers how far it has come.
 Step = tuple[Statement, int | None]
+
+
+@dataclass
+class _Phase:
+    steps: list[Step] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)  # The changes that the steps write, in the same order.
+
+    def add_slices(
+        self, binding: Binding, query: bytes, fields: Sequence[Field], messages: list[bytes], *, finds: bool = True
+    ) -> None:
+        """Each row must be found, or with `finds` off, none."""
+        size = len(messages) if binding.context.owner else _SLICE_ROWS
+        for part in (messages[at : at + size] for at in range(0, len(messages), size)):
+            self.steps.append((with_arrays(binding, query, fields, part), len(part) if finds else 0))
+        self.runs.append((binding, messages))
 
 
 @dataclass
@@ -36,9 +58,14 @@ class Plan:
     """The folded writes of one segment. Every statement comes with the row count that it must have, if any."""
 
     copy_from_rows: int  # Fewer inserts than this are not worth COPY's two round trips.
-    removals: list[Step] = field(default_factory=list)
-    changes: list[Step] = field(default_factory=list)
-    copies: list[tuple[Binding, list[bytes]]] = field(default_factory=list)
+    removals: _Phase = field(default_factory=_Phase)
+    changes: _Phase = field(default_factory=_Phase)
+    copies: list[Run] = field(default_factory=list)
+
+    @property
+    def runs(self) -> list[Run]:
+        """The changes that look up single rows or insert them, in the order of their writing."""
+        return [*self.removals.runs, *self.changes.runs, *self.copies]
 
     def add(self, binding: Binding, messages: list[bytes], inserts_only: bool) -> bool:
         """Plan one table's changes. Returns False if they must be written in order instead."""
@@ -46,32 +73,44 @@ class Plan:
             return False
         if inserts_only:
             self._insert(binding, messages)
-        elif binding.unique and (net := loop.fold(messages, binding.width, _places(binding.key))):
-            self._add_net(binding, net)
-        elif binding.whole_row and not binding.has_own_columns:
-            return self._add_keyless(binding, messages)
-        else:
-            return False
-        return True
+            return True
+        if binding.unique:
+            return self._add_keyed(binding, messages)
+        return binding.whole_row and not binding.has_own_columns and self._add_keyless(binding, messages)
 
-    def _add_net(self, binding: Binding, net: Net) -> None:
+    def _add_keyed(self, binding: Binding, messages: list[bytes]) -> bool:
+        key = places(binding.key)
+        moving: list[bytes] = []
+        if not (net := loop.fold(messages, binding.width, key)):
+            staying, moving = loop.around_moves(messages, binding.width, key)
+            if not (moving and staying and (net := loop.fold(staying, binding.width, key))):
+                return False
         # A row that was inserted and deleted again needs no write, but its insert would have met any existing row.
-        for verb, rows, count in (("SELECT", net.fleeting, 0), ("DELETE", net.deleted, len(net.deleted))):
+        for verb, rows in (("SELECT", net.fleeting), ("DELETE", net.deleted)):
             if rows:
                 query = binding.cached((verb,), partial(_by_key, binding, verb))
-                self.removals.append((_with_arrays(binding, query, binding.key, _in_key_order(rows)), count))
-        span = _dense_span(binding, net.updated)
-        for sent, messages in _by_columns_sent(binding, net):
-            fields = [*binding.key, *(each for each in sent if each not in binding.key)]
-            dense = bool(span) and len(messages) == len(net.updated)
-            query = binding.cached(("UPDATE", dense, *_places(fields)), partial(_update, binding, fields, dense))
-            update = _with_arrays(binding, query, fields, messages)
-            if dense:
-                update = _extended(update, span, binding.key[0].column.base_oid, binary=True)
-                self.changes += _planned_with(update, len(messages), "enable_nestloop", "off", "on")
-            else:
-                self.changes.append((update, len(messages)))
+                self.removals.add_slices(binding, query, binding.key, _in_key_order(rows), finds=verb == "DELETE")
+        if moving:
+            one_by_one = Changes(moving, {int.from_bytes(moving[0][1:5]): binding}, Policy())
+            self.changes.steps += ((step.statement, 1) for step in one_by_one.steps())
+            self.changes.runs.append((binding, moving))
+        self._update(binding, net)
         self._insert(binding, list(net.inserted.values()))
+        return True
+
+    def _update(self, binding: Binding, net: Net) -> None:
+        span = _dense_span(binding, net.updated)
+        key = set(binding.key)
+        for sent, messages in _by_columns_sent(binding, net):
+            fields = [*binding.key, *(each for each in sent if each not in key)]
+            dense = bool(span) and len(messages) == len(net.updated)
+            query = binding.cached(("UPDATE", dense, *places(fields)), partial(_update, binding, fields, dense))
+            if dense:
+                update = with_arrays(binding, query, fields, messages)
+                update = _extended(update, span, binding.key[0].column.base_oid, binary=True)
+                self.changes.steps += _planned_with(update, len(messages), "enable_nestloop", "off", "on")
+            else:
+                self.changes.add_slices(binding, query, fields, messages)
 
     def _add_keyless(self, binding: Binding, messages: list[bytes]) -> bool:
         """Without a key a table is a bag of rows, and an update takes one out and puts one in."""
@@ -79,7 +118,7 @@ class Plan:
         added: Counter[Row] = Counter()
         for message in messages:
             change = decode_change(message, binding.width)
-            old, new = rows_of(binding, change)
+            old, new = old_and_new(change)
             if change.old is not None:
                 if added[old]:
                     added[old] -= 1
@@ -90,14 +129,14 @@ class Plan:
             if change.new is not None:
                 added[new] += 1
         if removed:
-            probes = [f for f in binding.key if f.column.equality and all(row[f.place] is not None for row in removed)]
+            probes = [each for each in binding.probes if all(row[each.place] is not None for row in removed)]
             rows = [encode_insert(0, row) for row in removed]
-            sets = _with_arrays(binding, _delete_keyless(binding, probes), binding.key, rows)
+            sets = with_arrays(binding, _delete_keyless(binding, probes), binding.key, rows)
             delete = _extended(
                 sets, [b"{%s}" % b",".join(b"%d" % n for n in removed.values())], _INT4_ARRAY, binary=False
             )
             # Whether one scan of the table or an index is best depends on the number of rows.
-            self.removals += _planned_with(delete, removed.total(), "enable_seqscan", "on", "off")
+            self.removals.steps += _planned_with(delete, removed.total(), "enable_seqscan", "on", "off")
         self._insert(binding, [encode_insert(0, row) for row in added.elements()])
         return True
 
@@ -109,11 +148,11 @@ class Plan:
             self.copies.append((binding, messages))
         else:
             query = binding.cached(("INSERT",), partial(_insert, binding))
-            self.changes.append((_with_arrays(binding, query, binding.written, messages), len(messages)))
+            self.changes.add_slices(binding, query, binding.written, messages)
 
     def write(self, pipeline: Pipeline, first: Sequence[Statement]) -> bool:
         """Returns whether every count was right. If not, or after an error, the caller rolls back."""
-        if not _counts_hold(pipeline, [*((each, None) for each in first), *self.removals, *self.changes]):
+        if not _counts_hold(pipeline, [*((each, None) for each in first), *self.removals.steps, *self.changes.steps]):
             return False
         writer = pipeline.writer
         for binding, messages in self.copies:
@@ -121,8 +160,9 @@ class Plan:
                 columns = [each.column.name for each in binding.written]
                 writer.start_copy(copy_from(binding.table.identifier, columns, binding.binary))
                 try:
-                    for part in _copy_data(binding, messages):
+                    for part, rows in _copy_data(binding, messages):
                         writer.put_copy(part)
+                        pipeline.changes_done += rows
                 except ProtocolError:  # A row lacks a value. The ordered writer will report which.
                     with suppress(Error):
                         writer.end_copy(b"a row is not whole")
@@ -132,16 +172,16 @@ class Plan:
         return True
 
 
-def _copy_data(binding: Binding, messages: list[bytes]) -> Iterator[bytes]:
-    """Yield the COPY data in pieces, so that the target writes one while the next is being made."""
+def _copy_data(binding: Binding, messages: list[bytes]) -> Iterator[tuple[bytes, int]]:
+    """Yield the COPY data in pieces, each with its rows. The target writes one while the next is being made."""
     count = 1 + len(messages) * _PIECE_BYTES // sum(map(len, messages))
-    places = _places(binding.written)
+    columns = places(binding.written)
     if binding.binary:
-        yield BINARY_HEADER
-    for at in range(0, len(messages), count):
-        yield loop.copy_data(messages[at : at + count], binding.width, places, binding.binary)
+        yield BINARY_HEADER, 0
+    for part in (messages[at : at + count] for at in range(0, len(messages), count)):
+        yield loop.copy_data(part, binding.width, columns, binding.binary), len(part)
     if binding.binary:
-        yield BINARY_TRAILER
+        yield BINARY_TRAILER, 0
 
 
 def _counts_hold(pipeline: Pipeline, steps: Sequence[Step]) -> bool:
@@ -162,7 +202,7 @@ def _planned_with(statement: Statement, count: int, setting: str, during: str, a
     first, last = (
         Statement(f"SET LOCAL {setting} = {value}".encode(), context=statement.context) for value in (during, after)
     )
-    return [(first, None), (statement._replace(prepare=False), count), (last, None)]
+    return [(first, None), (statement._replace(prepare=False, changes=0), count), (last, None)]
 
 
 def _dense_span(binding: Binding, rows: dict[bytes, bytes]) -> list[bytes]:
@@ -174,10 +214,6 @@ def _dense_span(binding: Binding, rows: dict[bytes, bytes]) -> list[bytes]:
         if 0 < high - low < _DENSE_GAP * len(rows):  # The difference is negative if the keys' signs differ.
             return ends
     return []
-
-
-def _places(fields: Sequence[Field]) -> list[int]:
-    return [each.place for each in fields]
 
 
 def _in_key_order(rows: dict[bytes, bytes]) -> list[bytes]:
@@ -197,42 +233,21 @@ def _by_columns_sent(binding: Binding, net: Net) -> Iterator[tuple[list[Field], 
         yield [each for each in binding.written if not unchanged[each.place]], messages
 
 
-def _with_arrays(binding: Binding, query: bytes, fields: Sequence[Field], messages: list[bytes]) -> Statement:
-    elements = [binding.element_type(each) for each in fields]
-    arrays = loop.arrays(messages, binding.width, _places(fields), elements)
-    return Statement(query, arrays, _array_types(binding, fields), [1] * len(fields), binding.context)
-
-
-def _array_types(binding: Binding, fields: Sequence[Field]) -> tuple[int, ...]:
-    return tuple(builtin[binding.element_type(each)].array_oid for each in fields)
-
-
-def _unnest(
-    binding: Binding, fields: Sequence[Field], more: str = ""
-) -> tuple[sql.Composable, dict[Field, sql.Composable]]:
-    """The rows of the parameters' arrays under the alias `u`, and each field's value in them."""
-    columns = ", ".join(f"pg_catalog.unnest(${n}) AS pgsub_{n}" for n in range(1, len(fields) + 1))
-    values = {each: binding.from_element(each, sql.SQL(f"u.pgsub_{n}")) for n, each in enumerate(fields, 1)}
-    return sql.SQL(f"(SELECT {columns}{more}) u"), values
-
-
 def _joins(binding: Binding, values: dict[Field, sql.Composable]) -> list[sql.Composable]:
     return [binding.matches(each, values[each], probing=True) for each in binding.key]
 
 
 def _by_key(binding: Binding, verb: str) -> bytes:
-    rows, values = _unnest(binding, binding.key)
+    rows, values = unnest(binding, binding.key)
     query = "DELETE FROM {} t USING {} WHERE {}" if verb == "DELETE" else "SELECT FROM {} t, {} WHERE {}"
     condition = binding.within_scope(_joins(binding, values))
-    return binding.encode(
-        sql.SQL(query).format(binding.table.only, rows, condition), _array_types(binding, binding.key)
-    )
+    return binding.encode(sql.SQL(query).format(binding.table.only, rows, condition), array_types(binding, binding.key))
 
 
 def _update(binding: Binding, fields: list[Field], dense: bool) -> bytes:
-    rows, values = _unnest(binding, fields)
+    rows, values = unnest(binding, fields, sized=dense)
     joins = _joins(binding, values)
-    types = _array_types(binding, fields)
+    types = array_types(binding, fields)
     if dense:
         key = fields[0]
         span = f"{{0}} OPERATOR(pg_catalog.>=) ${len(types) + 1} AND {{0}} OPERATOR(pg_catalog.<=) ${len(types) + 2}"
@@ -253,18 +268,19 @@ def _update(binding: Binding, fields: list[Field], dense: bool) -> bytes:
 
 
 def _insert(binding: Binding) -> bytes:
-    rows, values = _unnest(binding, binding.written)
+    rows, values = unnest(binding, binding.written)
     query = binding.insert_into(sql.SQL("SELECT {} FROM {}").format(commas(values.values()), rows))
-    return binding.encode(query, _array_types(binding, binding.written))
+    return binding.encode(query, array_types(binding, binding.written))
 
 
 def _delete_keyless(binding: Binding, probes: list[Field]) -> bytes:
     """Compose a DELETE that takes rows and a count for each, and removes that many identical rows."""
     counts = f"${len(binding.key) + 1}"
-    rows, values = _unnest(
+    rows, values = unnest(
         binding,
         binding.key,
         f", pg_catalog.unnest({counts}) AS pgsub_wanted, pg_catalog.generate_subscripts({counts}, 1) AS pgsub_row",
+        sized=True,
     )
     query = sql.SQL(
         """DELETE FROM {0} t USING (
@@ -274,4 +290,4 @@ def _delete_keyless(binding: Binding, probes: list[Field]) -> bytes:
            WHERE found.nth OPERATOR(pg_catalog.<=) found.wanted
              AND (t.tableoid, t.ctid) OPERATOR(pg_catalog.=) (found.part, found.place)"""
     ).format(binding.table.only, rows, binding.within_scope(same_row(values, probes)))
-    return binding.encode(query, (*_array_types(binding, binding.key), _INT4_ARRAY))
+    return binding.encode(query, (*array_types(binding, binding.key), _INT4_ARRAY))

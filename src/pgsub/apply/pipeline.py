@@ -4,7 +4,8 @@ Commands such as BEGIN and SAVEPOINT are deferred until there is a statement to 
 have seen them yet, and whoever uses the connection directly must call `execute` first.
 """
 
-from collections.abc import Callable, Sequence
+import select
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from psycopg import pq
@@ -15,6 +16,8 @@ from pgsub.writing.write_context import PLAIN, WriteContext
 from pgsub.writing.writer import Writer
 
 _MOST_PREPARED = 2000
+_MANY_CHANGES = 100
+_FAILED = int(pq.ExecStatus.FATAL_ERROR)
 
 
 class Statement(NamedTuple):
@@ -24,6 +27,7 @@ class Statement(NamedTuple):
     formats: Sequence[int] | None = None
     context: WriteContext = PLAIN
     prepare: bool = True
+    changes: int = 0  # How many of the stream's changes it writes.
 
 
 class Outcome(NamedTuple):
@@ -36,6 +40,7 @@ class Pipeline:
         self.writer = writer
         self._prepared: dict[tuple[bytes, tuple[int, ...]], bytes] = {}
         self._serial = 0
+        self.changes_done = 0  # This grows as results come in, and tells other threads how far the server is.
         self._deferred: list[Statement] = []
         self._trigger_context: WriteContext | None = None  # Deferred triggers must fire in this context.
 
@@ -71,31 +76,42 @@ class Pipeline:
             self._prepared.clear()
         if not statements and not self._deferred:
             return Outcome([], None)
+        writer = self.writer
+        pgconn = writer.pgconn
+        counts: list[int] = []
+        errors: list[Error] = []
         try:
-            with self.writer.errors():
-                self.writer.pgconn.enter_pipeline_mode()
-                sent = self._send(statements)
+            with writer.errors():
+                pgconn.enter_pipeline_mode()
+                receiving = self._receive(self._send(statements), counts, errors)
+                for _ in receiving:
+                    if not pgconn.flush():
+                        break
+                    writer.poll(select.POLLIN | select.POLLOUT)
+                    pgconn.consume_input()
                 try:
                     meanwhile()
                 finally:
-                    outcome = self._receive(sent)
-                    self.writer.pgconn.exit_pipeline_mode()
+                    for _ in receiving:
+                        writer.poll(select.POLLIN)
+                        pgconn.consume_input()
+                    pgconn.exit_pipeline_mode()
         except Error:
-            self.writer.close()
+            writer.close()
             raise
-        return outcome
+        return Outcome(counts, errors[0] if errors else None)
 
-    def _send(self, statements: Sequence[Statement]) -> list[Statement | bool]:
-        """Send the statements, and return one entry for each result that will come.
+    def _send(self, statements: Sequence[Statement]) -> list[Statement | int | None]:
+        """Hand the statements to libpq, and return one entry for each result that will come.
 
-        The entry is the Statement for a PREPARE, True for a statement of the caller's, and False for any other command.
+        The entry is the Statement for a PREPARE, `changes` for a statement of the caller's, and otherwise None.
         """
         pgconn = self.writer.pgconn
-        sent: list[Statement | bool] = []
+        sent: list[Statement | int | None] = []
 
         def send_command(command: Statement) -> None:
             pgconn.send_query_params(command.sql, None)
-            sent.append(False)
+            sent.append(None)
 
         for command in self._deferred:
             send_command(command)
@@ -110,7 +126,9 @@ class Pipeline:
             return to
 
         for statement in statements:
-            text, params, types, formats, wanted, prepare = statement
+            text, params, types, formats, wanted, prepare, changes = statement
+            if changes >= _MANY_CHANGES:
+                pgconn.send_flush_request()  # for the results so far, which would otherwise wait in the server
             if wanted is not context:
                 context = switch(wanted)
             if not prepare:
@@ -122,26 +140,31 @@ class Pipeline:
                     pgconn.send_prepare(name, text, types or None)
                     sent.append(statement)
                 pgconn.send_query_prepared(name, params or None, formats or None)
-            sent.append(True)
+            sent.append(changes)
         switch(PLAIN)
         pgconn.pipeline_sync()
-        self.writer.flush()
         return sent
 
-    def _receive(self, sent: list[Statement | bool]) -> Outcome:
-        writer = self.writer
-        counts: list[int] = []
-        error = None
+    def _receive(self, sent: list[Statement | int | None], counts: list[int], errors: list[Error]) -> Iterator[None]:
+        """Collect the row counts and the first error. Yields whenever libpq needs more from the server."""
+        pgconn = self.writer.pgconn
         for purpose in sent:
-            result = writer.result()
-            if result and result.status == pq.ExecStatus.FATAL_ERROR and not error:
-                error = writer.error_of(result)
+            while pgconn.is_busy():
+                yield
+            result = pgconn.get_result()
+            if result and result.status == _FAILED and not errors:
+                errors.append(error := self.writer.error_of(result))
                 if not error.sqlstate or error.sqlstate.startswith(("57P", "08")):
                     raise error
-            if error and isinstance(purpose, Statement):
-                del self._prepared[purpose.sql, purpose.types]  # Its PREPARE has failed or was skipped.
-            elif not error and result and purpose is True:
+            if errors:
+                if isinstance(purpose, Statement):
+                    del self._prepared[purpose.sql, purpose.types]  # Its PREPARE has failed or was skipped.
+            elif result and isinstance(purpose, int):
                 counts.append(result.command_tuples or 0)
-            writer.result()  # libpq ends each statement's results with a None.
-        writer.result()  # This is the result of the pipeline's sync point.
-        return Outcome(counts, error)
+                self.changes_done += purpose
+            while pgconn.is_busy():
+                yield
+            pgconn.get_result()  # libpq ends each statement's results with a None.
+        while pgconn.is_busy():
+            yield
+        pgconn.get_result()  # This is the result of the pipeline's sync point.

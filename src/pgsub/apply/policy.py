@@ -1,5 +1,6 @@
 """What to do about conflicts, and the exception for one that stops the stream."""
 
+from collections import Counter
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
@@ -47,3 +48,4 @@ class Rejection(Exception):
     kind: ConflictKind = ConflictKind.REJECTED
     key: str | None = None
     exact: bool = True  # If False, any transaction of the batch up to this one may be the cause.
+    transaction: Counter[tuple[str, str]] | None = None  # If it was applied alone: its changes, by table and operation.

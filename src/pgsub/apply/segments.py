@@ -5,16 +5,18 @@ and compared with the catalog before any write, so a new trigger or check never 
 """
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import dropwhile
 
 from pgsub.apply.binding import Binding
+from pgsub.apply.changes import as_begin
 from pgsub.apply.folded import Plan
-from pgsub.apply.ordered import OrderedWriter, as_begin
+from pgsub.apply.ordered import OrderedWriter
 from pgsub.apply.pipeline import Pipeline, Statement
 from pgsub.apply.policy import Policy, Rejection
+from pgsub.apply.read_ahead import ReadAhead, Run
 from pgsub.errors import Blocked, Error, Transient
 from pgsub.protocol import loop
 from pgsub.protocol.pgoutput import Begin, Kind, Relation, Truncate, damaged
@@ -27,6 +29,7 @@ from pgsub.writing.writer import UNALTERED, lock_tables
 
 log = logging.getLogger(__name__)
 
+_NEIGHBOURS = 512
 _REQUIRE_UNALTERED = f"SELECT 1 / ({UNALTERED})::int4".encode()  # Dividing by zero aborts the pipeline.
 
 
@@ -44,6 +47,15 @@ class Segment:
     def last_with_changes(self) -> Begin:
         backwards = dropwhile(lambda message: message[0] == Kind.BEGIN, reversed(self.log))
         return as_begin(next(message for message in backwards if message[0] == Kind.BEGIN))
+
+    def runs(self, bindings: Mapping[int, Binding]) -> Iterator[Run]:
+        """The changes of these tables in about the source's order, with neighbours of one table together."""
+        for at in range(0, len(self.log), _NEIGHBOURS):
+            by_table = defaultdict(list)
+            for message in self.log[at : at + _NEIGHBOURS]:
+                if message[0] != Kind.BEGIN:
+                    by_table[int.from_bytes(message[1:5])].append(message)
+            yield from ((bindings[relid], rows) for relid, rows in by_table.items() if relid in bindings)
 
     def split(self, relid: int) -> Iterator[tuple["Segment", bytes | None]]:
         """Cut a segment of one transaction at each row of one table.
@@ -65,11 +77,12 @@ class Segment:
 class SegmentWriter:
     """Writes the segments of one stream, and caches what it has read about their tables."""
 
-    def __init__(self, pipeline: Pipeline, subscription: str, rels: Mapping[int, Rel], round_trip: float) -> None:
+    def __init__(self, pipeline: Pipeline, read_ahead: ReadAhead, subscription: str, rels: Mapping[int, Rel]) -> None:
         self._pipeline = pipeline
+        self._read_ahead = read_ahead
         self._writer = pipeline.writer
         self._subscription = subscription
-        self._copy_from_rows = 100 + int(round_trip * 1e6)
+        self._copy_from_rows = 100 + int(self._writer.round_trip * 1e6)
         self.rels = rels
         self.relations: dict[int, Relation] = {}
         self.binary = False
@@ -126,7 +139,8 @@ class SegmentWriter:
             elif early:
                 raise TooEarly
             else:
-                OrderedWriter(self._pipeline, self._subscription, policy).write(segment.log, ordered)
+                with self._read_ahead.during(len(segment.log), segment.runs(ordered), is_guarded=True):
+                    OrderedWriter(self._pipeline, self._subscription, policy, segment.log, ordered).write()
                 break
         self._pipeline.defer("RELEASE segment")
 
@@ -138,7 +152,8 @@ class SegmentWriter:
         members = b"{%s}" % b",".join(b"%d" % oid for table in tables for oid in table.members)
         types = b"{%s}" % b",".join(b"%d" % oid for table in tables for oid in table.types)
         stamp = b"%d" % sum(table.stamp for table in tables)
-        return [self._pipeline.command(lock_tables(tables)), Statement(_REQUIRE_UNALTERED, [members, types, stamp])]
+        unaltered = Statement(_REQUIRE_UNALTERED, [members, types, stamp], changes=1)  # The readers wait for this one.
+        return [self._pipeline.command(lock_tables(tables)), unaltered]
 
     def _write_folded(
         self, segment: Segment, bindings: dict[int, Binding], guard: list[Statement]
@@ -158,8 +173,10 @@ class SegmentWriter:
         if len(left) == len(bindings) or any(sources[binding.table.oid] > 1 for binding in left.values()):
             return bindings
         try:
-            if plan.write(self._pipeline, guard):
-                return left
+            runs = plan.runs
+            with self._read_ahead.during(sum(len(rows) for _, rows in runs), runs, is_guarded=False):
+                if plan.write(self._pipeline, guard):
+                    return left
         except Error as error:
             if self._writer.lost or error.sqlstate.startswith("57"):
                 raise

@@ -14,8 +14,10 @@ from pgsub.apply.policy import OnConflict, OnMissing, Policy
 from pgsub.db import commas, identifiers
 from pgsub.errors import Blocked
 from pgsub.protocol.pgoutput import UNCHANGED, Change, Kind, Row
+from pgsub.protocol.rows import old_and_new
 from pgsub.source.types import TEXT
 from pgsub.state.problems import ConflictKind
+from pgsub.target.indexes import Index
 from pgsub.writing.write_context import WriteContext
 
 
@@ -41,6 +43,7 @@ class Composer:
     def __init__(self, binding: Binding) -> None:
         self.binding = binding
         self.fields: dict[int, Field] = {}
+        self._numbers: dict[int, int] = {}
 
     def old(self, field: Field) -> sql.Composable:
         return self._parameter(field.place, field)
@@ -50,7 +53,7 @@ class Composer:
 
     def _parameter(self, place: int, field: Field) -> sql.Composable:
         self.fields[place] = field
-        return sql.SQL(f"${list(self.fields).index(place) + 1}")
+        return sql.SQL(f"${self._numbers.setdefault(place, len(self.fields))}")
 
     def template(self, query: sql.Composable, verdict: Verdict | None = None) -> Template:
         types = [field.column.base_oid for field in self.fields.values()]
@@ -99,37 +102,24 @@ class Composer:
         return self.binding.insert_into(sql.SQL("SELECT {} {}").format(values, sql.SQL(unless)))
 
 
-def for_change(binding: Binding, change: Change, policy: Policy) -> tuple[Statement, Verdict | None]:
-    old, new = rows_of(binding, change)
-    probes = [f for f in binding.key if f.column.equality and old[f.place] is not None] if binding.whole_row else []
-    shape: tuple[object, ...] = (change.kind, policy, *(field.place for field in probes))
+def for_change(binding: Binding, change: Change, policy: Policy) -> Template:
+    """The template for this change, and for all that have its signature. Raises if they lack a value that it needs."""
+    old, new = old_and_new(change)
+    probes = [field for field in binding.probes if old[field.place] is not None]
     if change.kind is Kind.INSERT:
-        template = binding.cached((change.kind, policy), lambda: _insert(binding, policy))
+        template = _insert(binding, policy)
     elif change.kind is Kind.DELETE:
-        template = binding.cached(shape, lambda: _delete(binding, probes))
+        template = _delete(binding, probes)
     else:
-        sent = change.new or ()
-        unsent = tuple(place for place, value in enumerate(sent) if value is UNCHANGED) if UNCHANGED in sent else ()
+        unsent = {place for place, value in enumerate(change.new or ()) if value is UNCHANGED}
         # Under any identity but FULL, nothing says whether a column outside the key has changed.
-        identity_changes = bool(binding.identities) and any(
+        identity_changes = any(
             old[field.place] != new[field.place] or not (binding.full or field in binding.key)
             for field in binding.identities
         )
-        insertable = UNCHANGED not in new
-        template = binding.cached(
-            (shape, unsent, identity_changes, insertable),
-            lambda: _update(binding, policy, probes, unsent, identity_changes, insertable),
-        )
-    return bind(binding, template, old + new, binding.context), template.verdict
-
-
-def rows_of(binding: Binding, change: Change) -> tuple[Row, Row]:
-    """Return the row that identifies and the row to write. Unchanged TOAST is filled in where the old row has it."""
-    old = change.old if change.old is not None else change.new or ()
-    new = change.new if change.new is not None else old
-    if change.old is not None and UNCHANGED in new:
-        new = tuple(was if now is UNCHANGED and was is not None else now for was, now in zip(old, new, strict=True))
-    return old, new
+        template = _update(binding, policy, probes, unsent, identity_changes, UNCHANGED not in new)
+    bind(binding, template, old + new, binding.context)
+    return template
 
 
 def bind(binding: Binding, template: Template, row: Row, context: WriteContext) -> Statement:
@@ -147,7 +137,8 @@ def bind(binding: Binding, template: Template, row: Row, context: WriteContext) 
 def _insert(binding: Binding, policy: Policy) -> Template:
     """The policy settles a duplicate of the row's own key here. One in any other index fails the statement."""
     compose = Composer(binding)
-    rest = [field for field in binding.written if field not in binding.key]
+    key = set(binding.key)
+    rest = [field for field in binding.written if field not in key]
     overwrite = policy.on_conflict is OnConflict.SOURCE
     sets_identity = overwrite and any(field.column.always_identity for field in rest)
     settles_here = policy.on_conflict is not OnConflict.STOP and binding.unique and not sets_identity
@@ -170,7 +161,7 @@ def _update(
     binding: Binding,
     policy: Policy,
     probes: list[Field],
-    unsent: tuple[int, ...],
+    unsent: set[int],
     identity_changes: bool,
     insertable: bool,
 ) -> Template:
@@ -218,27 +209,22 @@ def key_text(compose: Composer) -> sql.Composable:
     )
 
 
-def delete_colliding(
-    binding: Binding, change: Change, expressions: list[str], comparisons: list[str], predicate: str, nulls: bool
-) -> Statement:
-    """Deletes the rows that hold, in one unique index, the values which a change is about to write.
-
-    Each comparison is the index's collation and operator for one of its expressions.
-    """
+def delete_colliding(binding: Binding, change: Change, index: Index) -> Statement:
+    """Deletes the rows that hold, in one unique index, the values which a change is about to write."""
     compose = Composer(binding)
-    old, new = rows_of(binding, change)
+    old, new = old_and_new(change)
     known = [field for field in binding.written if new[field.place] is not UNCHANGED]
     row = sql.SQL("(SELECT {}) new ({})").format(
         commas(map(compose.new, known)), identifiers([field.column.name for field in known])
     )
     # A name that the new row lacks would resolve to the outer row. The WITH keeps it from that.
-    wanted = commas(sql.SQL(f"{expression} AS c{n}") for n, expression in enumerate(expressions))
+    wanted = commas(sql.SQL(f"{expression} AS c{n}") for n, expression in enumerate(index.expressions))
     conditions: list[sql.Composable] = []
-    for n, (expression, comparison) in enumerate(zip(expressions, comparisons, strict=True)):
+    for n, (expression, comparison) in enumerate(zip(index.expressions, index.comparisons, strict=True)):
         value = f"(SELECT c{n} FROM wanted)"
-        or_null = f" OR (({expression}) IS NULL AND {value} IS NULL)" if nulls else ""
+        or_null = f" OR (({expression}) IS NULL AND {value} IS NULL)" if index.nulls_collide else ""
         conditions.append(sql.SQL(f"(({expression}) {comparison} {value}{or_null})"))
-    conditions.append(sql.SQL(f"({predicate})"))
+    conditions.append(sql.SQL(f"({index.predicate})"))
     if change.kind is Kind.UPDATE:
         conditions.append(sql.SQL("({}) IS NOT TRUE").format(compose.finds([])))
     query = sql.SQL("WITH wanted AS (SELECT {} FROM {}) DELETE FROM {} t WHERE {}").format(

@@ -10,6 +10,7 @@ from typer import Argument, Option
 from typer.models import OptionInfo
 
 from pgsub.apply.policy import OnConflict, OnMissing
+from pgsub.apply.read_ahead import DEFAULT_READERS
 from pgsub.cli import output
 from pgsub.migrate.cutover import DEFAULT_MAX_PAUSE
 
@@ -81,6 +82,9 @@ SELECTION: Group = {
 RUNNING: Group = {
     "on_conflict": Flag(OnConflict, Option(help="On a duplicate key: whose row stays."), OnConflict.STOP),
     "on_missing": Flag(OnMissing, Option(help="On an update of a row that the target lacks."), OnMissing.STOP),
+    "read_ahead": Flag(
+        int, Option(metavar="N", help="Connections that fetch pages from a slow target's disk."), DEFAULT_READERS
+    ),
     "metrics": Flag(str | None, Option(metavar="HOST:PORT", help="Serve /metrics and /health.")),
 }
 SWITCHING: Group = {

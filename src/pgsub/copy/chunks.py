@@ -77,7 +77,7 @@ def in_snapshot(
             if error.routine in _IMPORTING:
                 raise Transient(f"the connection that held the snapshot on the {session.side} has ended") from None
             raise
-        if chunk and not _has_same_file(session, chunk):
+        if chunk and not _have_same_files(session, [chunk]):
             raise Rewritten(f"{chunk.leaf} was rewritten, truncated or replaced while it was being read")
         for step in prepare:
             step(session)
@@ -88,11 +88,24 @@ def in_snapshot(
         session.rollback()
 
 
-def _has_same_file(session: Session, chunk: Chunk) -> bool:
-    """Compare the file that the snapshot sees with the current one, and with the one that the chunk was cut from."""
-    query = """SELECT relfilenode = pg_relation_filenode(oid) AND relfilenode = coalesce($3::oid, relfilenode)
-               FROM pg_class WHERE oid = $1::oid AND oid = $2::regclass"""
-    return bool(session.value(query, chunk.relid, chunk.leaf, chunk.filenode))
+@contextmanager
+def all_in_snapshot(session: Session, snapshot: str, chunks: Sequence[Chunk]) -> Iterator[None]:
+    """The same for several leaves. It hardly waits for a lock, since it holds others meanwhile."""
+    with in_snapshot(session, snapshot):
+        session.run(f"SET LOCAL lock_timeout = '20ms'; {reads.lock(*(chunk.leaf for chunk in chunks))}")
+        if not _have_same_files(session, chunks):
+            raise Rewritten("a table was rewritten, truncated or replaced while it was being read")
+        yield
+
+
+def _have_same_files(session: Session, chunks: Sequence[Chunk]) -> bool:
+    """Compare each file that the snapshot sees with the current one, and with the one that its chunk was cut from."""
+    query = """SELECT count(*) FROM unnest($1::oid[], $2::text[], $3::oid[]) chunk (relid, leaf, file)
+               WHERE relid = leaf::regclass AND (
+                   SELECT relfilenode = pg_relation_filenode(oid) AND relfilenode = coalesce(file, relfilenode)
+                   FROM pg_class WHERE oid = relid)"""
+    columns = zip(*((chunk.relid, chunk.leaf, chunk.filenode) for chunk in chunks), strict=True)
+    return bool(session.value(query, *map(list, columns)) == len(chunks))
 
 
 def access(session: Session, chunk: Chunk) -> Access:

@@ -4,12 +4,13 @@ Each is a queued step with a transaction of its own, so a crash loses only the b
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from psycopg import sql
 
 from pgsub.copy.parallel import in_parallel
+from pgsub.db import commas
 from pgsub.errors import Error, Transient
 from pgsub.failpoints import Failpoint
 from pgsub.state import step_queue, store
@@ -63,6 +64,27 @@ def build(
     _analyze(writer, rel)
 
 
+def build_together(writer: Writer, name: str, rels: Sequence[Rel], pending: list[QueuedStep]) -> bool:
+    """The same for small tables, in one transaction. Returns False after any error, and has then done nothing."""
+    try:
+        with writer.atomic():
+            step_queue.run_all(writer, name, pending)
+            store.delete_for(writer, name, [relid for queued in pending for relid in queued.needs], "error")
+            _run_analyze(writer, rels)
+    except Error:
+        if writer.lost:
+            raise
+        return False
+    Failpoint.INDEX_BUILT.reach()
+    return True
+
+
+def _run_analyze(writer: Writer, rels: Sequence[Rel]) -> None:
+    tables = commas(sql.Identifier(*target) for target in dict.fromkeys(rel.target for rel in rels))
+    with settings.of_the_source(writer, settings.FOR_FUNCTIONS):  # An index may call functions.
+        writer.run(sql.SQL("ANALYZE {}").format(tables))
+
+
 def _is_bare_create(queued: QueuedStep) -> bool:
     """A bare CREATE INDEX shares its lock with others of its kind. Everything else needs the table to itself."""
     return queued.statement.startswith("CREATE") and ";\n" not in queued.statement
@@ -74,8 +96,8 @@ def _analyze(writer: Writer, rel: Rel) -> None:
     An expression of extended statistics may fail on a row that the source has accepted, which is no reason to stop.
     """
     try:
-        with writer.atomic(), settings.of_the_source(writer, settings.FOR_FUNCTIONS):  # An index may call functions.
-            writer.run(sql.SQL("ANALYZE {}").format(sql.Identifier(*rel.target)))
+        with writer.atomic():
+            _run_analyze(writer, [rel])
     except Error as error:
         if isinstance(error, Transient):
             raise

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeVar
 
 from psycopg import sql
@@ -45,11 +46,11 @@ class Job:
     def source(self) -> SourceTable:
         return self.rel.source
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         return [name for name in self.source.published if not self.target.columns[name].generated]
 
-    @property
+    @cached_property
     def binary(self) -> bool:
         forms = {column.name: column.copy_form for column in self.source.columns}
         return all(forms[name] and forms[name] == self.target.columns[name].copy_form for name in self.columns)
@@ -172,6 +173,11 @@ class CopyPipe(Reader):
         copied = self.reading(attempt)
         self.writer.run("RELEASE chunk")
         return copied
+
+    def relay_whole(self, source: Session, job: Job) -> tuple[int, int]:
+        """Only the two COPYs, of a table that needs no query. The caller has seen to locks, snapshot and settings."""
+        table = sql.SQL("{} ({})").format(sql.SQL(job.source.label), identifiers(job.columns))
+        return self._relay(source, job, table, job.target.identifier)
 
     def _write(self, source: Session, job: Job, rows: sql.Composable) -> tuple[int, int]:
         writer = self.writer

@@ -8,30 +8,31 @@ table commits its rows, its position and its new state at once. A large one comm
 import logging
 import os
 import threading
-from contextlib import ExitStack, closing
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
 from pgsub.apply import timeline
-from pgsub.copy import chunks, repair
+from pgsub.copy import chunks, repair, together
 from pgsub.copy.chunks import CHUNK_BYTES, Chunk, in_snapshot
 from pgsub.copy.parallel import in_parallel
 from pgsub.copy.pipe import CopyPipe, Job
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Blocked, Error, Transient
 from pgsub.failpoints import Failpoint
-from pgsub.findings import counted, raise_blockers
+from pgsub.findings import counted, raise_blockers, some
 from pgsub.source import publication, server, slots
 from pgsub.source.catalog import SourceTable, sizes
 from pgsub.source.guard import yielding_to_ddl
 from pgsub.source.slots import Snapshot
 from pgsub.state import chunks as stored_chunks
-from pgsub.state import locks, store
+from pgsub.state import left_behind, locks, store
 from pgsub.state.store import Rel, Subscription
 from pgsub.sync import State
 from pgsub.target import reads
-from pgsub.target.catalog import TargetTable
+from pgsub.target.catalog import TableName, TargetTable
 from pgsub.target.fit import check_columns, too_large
 from pgsub.writing import doubling, sharing, unvalidated
 from pgsub.writing.writer import Writer
@@ -95,15 +96,10 @@ class Copier:
         relids = [rel.relid for rel in rels]
         # The slot's name reaches the target's disk before the slot exists, so that `drop` finds it after any crash.
         with writer.atomic(durable=True):
-            for rel in rels:
+            for attempt in {rel.attempt for rel in rels}:
+                alike = [rel.relid for rel in rels if rel.attempt == attempt]
                 store.update_rels(
-                    writer,
-                    self._name,
-                    [rel.relid],
-                    state=State.DATASYNC,
-                    slot=self._slot,
-                    lsn=None,
-                    attempt=rel.attempt,
+                    writer, self._name, alike, state=State.DATASYNC, slot=self._slot, lsn=None, attempt=attempt
                 )
             chunks.discard(writer, self._name, rels)
             store.delete_for(writer, self._name, relids, "chunk")
@@ -118,7 +114,10 @@ class Copier:
             size = pipe.reading(lambda source: sizes(source, [n for t in tables.values() for n in t.leaves.values()]))
             targets = writer.describe(rels)
             occupied = sharing.occupied(writer, self._name, rels)
-            for rel in rels:
+            done: set[int] = set()
+            for batch in together.batches([rel for rel in rels if rel.target not in occupied]) if rels[1:] else ():
+                done |= self._copy_together(pipe, snapshot, batch, tables, targets, size)
+            for rel in (rel for rel in rels if rel.relid not in done):
                 try:
                     if rel.target in occupied:
                         raise occupied[rel.target]
@@ -128,6 +127,42 @@ class Copier:
                     self._copy(pipe, snapshot, described, job, progress, leaves)
                 except Error as error:
                     self._supervisor.failed(rel, error.within(f"cannot copy {rel.label}", self._hint(rel, error)))
+
+    def _copy_together(
+        self,
+        pipe: CopyPipe,
+        snapshot: Snapshot,
+        rels: Sequence[Rel],
+        tables: dict[int, SourceTable],
+        targets: dict[TableName, TargetTable],
+        size: dict[int, int],
+    ) -> set[int]:
+        """Copy the plain ones among small tables in one transaction. Returns those that it has finished."""
+        writer = self._writer
+        jobs: dict[int, Job] = {}
+        described = []
+        for rel in rels:
+            with suppress(Blocked):
+                job = self._checked_job(pipe, snapshot, rel, tables.get(rel.relid), targets.get(rel.target))
+                if together.is_plain(writer, job, size.get(rel.relid, 0)):
+                    jobs[rel.relid] = job
+                    described.append(_as_copied(replace(rel, target_oid=job.target.oid), job.source))
+        if not jobs:
+            return set()
+        self._supervisor.copying(described[0])
+        try:
+            with writer.atomic():
+                copied = together.copy(pipe, snapshot.name, list(jobs.values()))
+                left_behind.forget_all(writer, *(job.target.oid for job in jobs.values()))
+                self._finish(snapshot, described, copied)
+                Failpoint.CHUNK_WRITTEN.reach()
+        except Error as error:
+            if writer.lost:
+                raise
+            log.debug("%s are copied one by one: %s", counted(len(jobs), "table"), error.message)
+            return set()
+        Failpoint.FINISHEDCOPY_STORED.reach()
+        return set(jobs)
 
     def _hint(self, rel: Rel, error: Error) -> str:
         if not error.sqlstate.startswith(("22", "23")):
@@ -144,9 +179,9 @@ class Copier:
 
         return pipe.reading(read)
 
-    def _job(
+    def _checked_job(
         self, pipe: CopyPipe, snapshot: Snapshot, rel: Rel, table: SourceTable | None, target: TargetTable | None
-    ) -> tuple[Job, Progress]:
+    ) -> Job:
         if table is None or not table.memberships:
             raise Blocked(
                 "the source no longer has or publishes it", hint=f"Run: {self._subscription.command('refresh')}"
@@ -154,6 +189,12 @@ class Copier:
         found = self._writer.require(rel, target)
         raise_blockers(pipe.reading(lambda source: list(check_columns(source, table, found))), Blocked)
         raise_blockers(pipe.reading(lambda source: list(too_large(source, table, found))), Blocked)
+        return Job(snapshot.name, replace(rel, source=table), found)
+
+    def _job(
+        self, pipe: CopyPipe, snapshot: Snapshot, rel: Rel, table: SourceTable | None, target: TargetTable | None
+    ) -> tuple[Job, Progress]:
+        job = self._checked_job(pipe, snapshot, rel, table, target)
         progress = self._supervisor.copying(rel)
 
         def count(rows: int, size: int) -> None:
@@ -161,7 +202,7 @@ class Copier:
                 progress.rows += rows
                 progress.bytes += size
 
-        return Job(snapshot.name, replace(rel, source=table), found, count), progress
+        return replace(job, count=count), progress
 
     def _copy(
         self, pipe: CopyPipe, snapshot: Snapshot, rel: Rel, job: Job, progress: Progress, parts: list[Chunk]
@@ -188,7 +229,7 @@ class Copier:
             for chunk in parts:
                 pipe.copy(job, chunk)
                 progress.done += chunk.size / (total or 1)
-            self._finish(rel, snapshot, progress.rows, progress.bytes)
+            self._finish(snapshot, [rel], [(progress.rows, progress.bytes)])
             Failpoint.CHUNK_WRITTEN.reach()
         Failpoint.FINISHEDCOPY_STORED.reach()
 
@@ -213,21 +254,13 @@ class Copier:
             return False
         return not (sharing.shared(self._writer, self._name, [rel]) or reads.has_rows(self._writer, target.label))
 
-    def _finish(self, rel: Rel, snapshot: Snapshot, rows: int, size: int) -> None:
-        """Store FINISHEDCOPY, inside the caller's transaction."""
-        store.store_descriptions(self._writer, self._name, [rel])
-        store.update_rels(
-            self._writer,
-            self._name,
-            [rel.relid],
-            state=State.FINISHEDCOPY,
-            lsn=snapshot.position,
-            replace=False,
-            copied_rows=rows,
-            copied_bytes=size,
-        )
-        store.delete_for(self._writer, self._name, [rel.relid], "chunk", "error")
-        log.info("%s: copied %s", rel.label, counted(rows, "row"))
+    def _finish(self, snapshot: Snapshot, rels: list[Rel], copied: list[tuple[int, int]]) -> None:
+        """Store FINISHEDCOPY, inside the caller's transaction. `copied` has each table's rows and bytes."""
+        store.store_descriptions(self._writer, self._name, rels)
+        totals = {rel.relid: each for rel, each in zip(rels, copied, strict=True)}
+        store.finish_copies(self._writer, self._name, snapshot.position, totals)
+        rows = counted(sum(rows for rows, _ in copied), "row")
+        log.info("%s: copied %s", some([rel.label for rel in rels], 3), rows)
 
     def _resume(self, pipe: CopyPipe, rel: Rel) -> bool:
         """Go on with an interrupted copy. Returns False if it has to start over."""
@@ -313,7 +346,7 @@ class Copier:
             numbers = [number for number, (_, done) in enumerate(parts) if not done]
             in_parallel(copy, numbers, first, another, lambda: self._supervisor.jobs)
         with self._writer.atomic():
-            self._finish(rel, snapshot, *stored_chunks.totals(self._writer, self._name, rel.relid))
+            self._finish(snapshot, [rel], [stored_chunks.totals(self._writer, self._name, rel.relid)])
         Failpoint.FINISHEDCOPY_STORED.reach()
 
 

@@ -5,7 +5,7 @@ cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport free, realloc
-from libc.string cimport memcpy
+from libc.string cimport memcmp, memcpy
 
 import ctypes
 import struct
@@ -14,7 +14,7 @@ import sys
 import psycopg
 
 from pgsub.protocol import rows
-from pgsub.protocol.pgoutput import damaged
+from pgsub.protocol.pgoutput import UNCHANGED, damaged
 
 ctypedef const unsigned char* Bytes
 
@@ -298,6 +298,78 @@ def fold(list messages not None, int width, key):
         elif found not in deleted:
             fleeting[found] = message
     return rows.Net(deleted, updated, inserted, fleeting, toasted)
+
+
+def around_moves(list messages not None, int width, key):
+    cdef Rows reader = Rows(width, key)
+    cdef Buffer scratch = Buffer()
+    cdef set moved = set()
+    cdef list keys = [], staying = [], moving = []
+    cdef bytes message, found, old
+    for message in messages:
+        reader.read(message)
+        found = reader.key(reader.last, scratch)
+        if reader.has_both and (old := reader.key(reader.old, scratch)) != found:
+            moved.add(old)
+            moved.add(found)
+            found = found if old is not None else None
+        keys.append(found)
+    moved.discard(None)
+    for message, found in zip(messages, keys):
+        (moving if found in moved else staying).append(message)
+    return staying, moving
+
+
+cdef inline object value_at(Bytes p):
+    return None if p[0] == b"n" else UNCHANGED if p[0] == b"u" else p[5:5 + <Py_ssize_t>read32(p + 1)]
+
+
+cdef inline bint is_same(Bytes a, Bytes b) noexcept:
+    if a[0] in b"nu" or b[0] in b"nu":
+        return a[0] == b[0]
+    return read32(a + 1) == read32(b + 1) and memcmp(a + 5, b + 5, read32(a + 1)) == 0
+
+
+def changes(list log not None, dict layouts not None):
+    cdef Rows reader = Rows(0, ())
+    cdef Buffer signature = Buffer()
+    cdef Bytes new[MAX_COLUMNS]
+    cdef Bytes* old
+    cdef list found = [], row
+    cdef bytes message
+    cdef tuple layout
+    cdef Py_ssize_t index
+    cdef int n, width
+    cdef unsigned char flags
+    for index in range(len(log)):
+        message = log[index]
+        if message[:1] == b"B":
+            continue
+        layout = layouts.get(read32(<Bytes>message + 1) if len(message) >= 5 else int.from_bytes(message[1:5]))
+        if layout is None:
+            continue
+        reader.width = width = layout[0]
+        if not 0 <= width <= MAX_COLUMNS:
+            raise damaged()
+        reader.read(message)
+        old = &reader.old[0] if reader.has_both else &reader.last[0]
+        row = [None] * (2 * width)
+        for n in range(width):
+            new[n] = old[n] if reader.last[n][0] == b"u" and old[n][0] != b"n" else reader.last[n]
+            row[n] = value_at(old[n])
+            row[width + n] = row[n] if new[n] == old[n] else value_at(new[n])
+        signature.add(<Bytes>message, 5)
+        for n in layout[1]:
+            if not 0 <= n < width:
+                raise damaged()
+            flags = (old[n][0] == b"n") + 2 * (not is_same(old[n], new[n]))
+            signature.add(&flags, 1)
+        for n in range(width):
+            flags = (reader.last[n][0] == b"u") + 2 * (old[n][0] == b"u") + 4 * (new[n][0] == b"u")
+            if flags:
+                signature.add32(n << 3 | flags)
+        found.append((index, signature.take(), tuple(row)))
+    return found
 
 
 cdef inline int add_field(Buffer out, Bytes p) except -1:

@@ -18,5 +18,7 @@ unstream = rows.unstream
 route = rows.route
 census = rows.census
 fold = rows.fold
+around_moves = rows.around_moves
+changes = rows.changes
 copy_data = rows.copy_data
 arrays = rows.arrays

@@ -1,15 +1,16 @@
 """The loops that run once per row, in Python. `_rows.pyx` has the same functions compiled; these define them."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from psycopg.pq.abc import PGconn
 
 from pgsub.protocol.pgoutput import (
     UNCHANGED,
     Begin,
+    Change,
     Commit,
     Kind,
     Row,
@@ -172,6 +173,16 @@ def fold(messages: list[bytes], width: int, key: Sequence[int]) -> Net | None:
     return Net(deleted, updated, inserted, fleeting, toasted)
 
 
+def around_moves(messages: list[bytes], width: int, key: Sequence[int]) -> tuple[list[bytes], list[bytes]]:
+    """Part the changes of keys that no update enters or leaves from all the others. Each part keeps its order."""
+    changes = [decode_change(message, width) for message in messages]
+    keys = [{_key(row, key) for row in (change.old, change.new) if row is not None} for change in changes]
+    moved = set().union(*(each for each in keys if len(each) > 1)) - {None}
+    staying = [message for message, each in zip(messages, keys, strict=True) if moved.isdisjoint(each) or None in each]
+    moving = [message for message, each in zip(messages, keys, strict=True) if moved & each and None not in each]
+    return staying, moving
+
+
 def _key(row: Row, key: Sequence[int]) -> bytes | None:
     values = [value for index in key if isinstance(value := row[index], bytes)]
     return b"".join(map(frame, values)) if len(values) == len(key) else None
@@ -180,6 +191,37 @@ def _key(row: Row, key: Sequence[int]) -> bytes | None:
 def last_row(message: bytes, width: int) -> Row:
     change = decode_change(message, width)
     return change.new or change.old or ()
+
+
+def old_and_new(change: Change) -> tuple[Row, Row]:
+    """Return the row that identifies and the row to write. Unchanged TOAST is filled in where the old row has it."""
+    old = change.old if change.old is not None else change.new or ()
+    new = change.new if change.new is not None else old
+    if change.old is not None and UNCHANGED in new:
+        new = tuple(was if now is UNCHANGED and was is not None else now for was, now in zip(old, new, strict=True))
+    return old, new
+
+
+def changes(log: list[bytes], layouts: Mapping[int, tuple[int, Sequence[int]]]) -> list[tuple[int, bytes, Any]]:
+    """For each row message of some tables: its index, its signature, and its old row followed by its new one.
+
+    `layouts` has each table's width and its telling columns. Changes have the same signature if they are of one kind
+    and table, leave out the same values, and agree in whether each telling column was NULL and whether it changes.
+    """
+    found = []
+    for index, message in enumerate(log):
+        if message[:1] == b"B" or not (layout := layouts.get(int.from_bytes(message[1:5]))):
+            continue
+        width, telling = layout
+        change = decode_change(message, width)
+        old, new = old_and_new(change)
+        signature = message[:5] + bytes((old[n] is None) + 2 * (old[n] != new[n]) for n in telling)
+        for n, sent in enumerate(change.new or old):
+            if UNCHANGED in (sent, old[n]):
+                flags = (sent is UNCHANGED) + 2 * (old[n] is UNCHANGED) + 4 * (new[n] is UNCHANGED)
+                signature += (n << 3 | flags).to_bytes(4)
+        found.append((index, signature, old + new))
+    return found
 
 
 def overlay(earlier: bytes, later: bytes, width: int) -> bytes:

@@ -33,6 +33,7 @@ class Server:
         self.home = Path(tempfile.mkdtemp(prefix="pgsub-"))
         self.data = self.home / "data"
         self.log = self.home / "log"
+        self.environment: dict[str, str] = {}  # further variables for its programs
         self._owner: dict[str, Any] = {}
         if os.geteuid() == 0:  # the server refuses to run as root
             nobody = pwd.getpwnam("nobody")
@@ -72,7 +73,13 @@ class Server:
         command = [str(self.bin / program), *map(str, args)]
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PG")}
         done = subprocess.run(
-            command, cwd=self.home, env=environment, capture_output=True, text=True, check=False, **self._owner
+            command,
+            cwd=self.home,
+            env=environment | self.environment,
+            capture_output=True,
+            text=True,
+            check=False,
+            **self._owner,
         )
         if done.returncode:
             logged = self.log.read_text(errors="replace")[-400:] if self.log.exists() else ""

@@ -101,7 +101,7 @@ class SourceTable:
         return _says_the_same(asdict(replace(self, horizon=None)), asdict(later))
 
     def dump(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(self, default=vars)
 
     @classmethod
     def load(cls, fields: dict[str, Any]) -> Self:

@@ -6,16 +6,24 @@ the identity under the table's lock, in the transaction that publishes it.
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from psycopg import sql
 
-from pgsub.db import Session
-from pgsub.errors import Blocked
+from pgsub.db import Session, commas
+from pgsub.errors import Blocked, Error
 from pgsub.findings import Finding, blocker, raise_blockers
 from pgsub.source import server
 from pgsub.source.catalog import SourceColumn, SourceTable, read_tables
 from pgsub.source.event_triggers import run_ddl
+
+# Whether the names $1 still mean the tables $2, and whether these all have a replica identity.
+_FIT = """
+    SELECT bool_and(oid = relid) AS same, bool_and(relreplident = 'f' OR EXISTS (
+        SELECT FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indimmediate
+        AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)) AS identity
+    FROM unnest($1::text[], $2::oid[]) given (label, relid) JOIN pg_class c ON oid = label::regclass"""
 
 
 def absent(source: Session, names: Sequence[str]) -> list[str]:
@@ -115,20 +123,25 @@ def add(source: Session, name: str, table: SourceTable, *, streaming: bool) -> N
         # added. The stronger lock waits for such transactions.
         affected = source.major == 13 or server.has_decoding_bugs(source)
         lock_briefly(source, table, "SHARE ROW EXCLUSIVE" if streaming and affected else "")
-        found = source.rows(
-            """SELECT oid = $2::oid AS same, relreplident = 'f' OR EXISTS (
-                   SELECT FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indimmediate
-                   AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END) AS identity
-               FROM pg_class c WHERE oid = $1::regclass""",
-            table.label,
-            table.relid,
-        )[0]
+        (found,) = source.rows(_FIT, [table.label], [table.relid])
         if not found.same:
             raise Blocked(f"{table.label} has been replaced by another table", hint="Run: pgsub refresh")
         if not found.identity:
             raise_blockers(check_identity(source, read_tables(source, [table.relid])[table.relid], False), Blocked)
         statement = sql.SQL("ALTER PUBLICATION {} ADD TABLE ONLY {}")
         run_ddl(source, statement.format(sql.Identifier(name), table.identifier))
+
+
+def add_together(source: Session, name: str, tables: Sequence[SourceTable]) -> None:
+    """Publish tables in one transaction while no slot reads the publication, or do nothing if any stands in the way.
+
+    It waits for no lock, since it holds the others meanwhile.
+    """
+    listed = commas(sql.SQL("ONLY {}").format(table.identifier) for table in tables)
+    with suppress(Error), source.atomic():
+        source.run(sql.SQL("LOCK TABLE {} IN SHARE UPDATE EXCLUSIVE MODE NOWAIT").format(listed))
+        if all(source.rows(_FIT, [table.label for table in tables], [table.relid for table in tables])[0]):
+            run_ddl(source, sql.SQL("ALTER PUBLICATION {} ADD TABLE {}").format(sql.Identifier(name), listed))
 
 
 def remove(source: Session, name: str, relid: int) -> None:

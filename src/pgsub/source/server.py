@@ -111,6 +111,22 @@ class Room:
     walsenders: int
 
 
+def free_connections(session: Session) -> int:
+    """How many more connections this role can make to this database, without those reserved for administrators."""
+    return int(
+        session.value(
+            """SELECT least(
+                   current_setting('max_connections')::int - current_setting('superuser_reserved_connections')::int
+                       - coalesce(current_setting('reserved_connections', true)::int, 0) - count(datid),
+                   CASE WHEN NOT rolsuper THEN nullif(rolconnlimit, -1) - count(*) FILTER (WHERE usesysid = r.oid) END,
+                   CASE WHEN NOT rolsuper THEN nullif(datconnlimit, -1) - count(*) FILTER (WHERE datid = d.oid) END)
+               FROM pg_stat_activity, pg_roles r, pg_database d
+               WHERE r.rolname = session_user AND d.datname = current_database()
+               GROUP BY rolsuper, rolconnlimit, datconnlimit"""
+        )
+    )
+
+
 def room(source: Session, disregarding: str = "") -> Room:
     """Count the free slots and walsenders. Walsenders with the application_name `disregarding` count as free."""
     return source.records(

@@ -24,6 +24,7 @@ def forget(target: Session, source: Identity, table_name: str, target_oid: int) 
     target.run(f"DELETE {_ENTRY}", source.system, source.database, table_name, target_oid)
 
 
-def forget_all(target: Session, target_oid: int) -> None:
-    """Delete the entries of one target table, whichever source they came from."""
-    target.run("DELETE FROM pgsub.left_behind WHERE target_oid::pg_catalog.oid = $1::pg_catalog.oid", target_oid)
+def forget_all(target: Session, *target_oids: int) -> None:
+    """Delete the entries of these target tables, whichever source they came from."""
+    query = "DELETE FROM pgsub.left_behind WHERE target_oid::pg_catalog.oid = ANY ($1::pg_catalog.oid[])"
+    target.run(query, list(target_oids))

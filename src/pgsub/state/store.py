@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from typing import Any, Self
@@ -260,9 +260,9 @@ def _with_rows(target: Session, statement: str, name: str, rels: Sequence[Rel]) 
     if rows:
         new = """WITH new (relid, table_name, description, target_schema, target_table, scope, created, size, attempt,
                            target_oid)
-                 AS (SELECT * FROM unnest($2::oid[], $3::text[], $4::json[], $5::text[], $6::text[], $7::text[],
-                                          $8::bool[], $9::int8[], $10::int4[], $11::oid[])) """
-        target.run(new + statement, name, *map(list, zip(*rows, strict=True)))
+                 AS (SELECT (r ->> 0)::oid, r ->> 1, (r ->> 2)::json, r ->> 3, r ->> 4, r ->> 5, (r ->> 6)::bool,
+                            (r ->> 7)::int8, (r ->> 8)::int4, (r ->> 9)::oid FROM json_array_elements($2::json) r) """
+        target.run(new + statement, name, json.dumps(rows, ensure_ascii=False))
 
 
 def update_rels(target: Session, name: str, relids: Sequence[int], **columns: object) -> None:
@@ -281,6 +281,16 @@ def update_rels(target: Session, name: str, relids: Sequence[int], **columns: ob
     )
     if count != len(relids):
         raise Transient("a table was removed or resynced while it was being worked on")
+
+
+def finish_copies(target: Session, name: str, position: Lsn, copied: Mapping[int, tuple[int, int]]) -> None:
+    """Store FINISHEDCOPY at a snapshot's position, with each table's rows and bytes."""
+    update_rels(target, name, list(copied), state=State.FINISHEDCOPY, lsn=position, replace=False)
+    query = """UPDATE pgsub.rel SET copied_rows = c.rows, copied_bytes = c.bytes
+               FROM unnest($2::oid[], $3::int8[], $4::int8[]) c (relid, rows, bytes)
+               WHERE subscription = $1 AND rel.relid = c.relid"""
+    target.run(query, name, list(copied), *map(list, zip(*copied.values(), strict=True)))
+    delete_for(target, name, list(copied), "chunk", "error")
 
 
 def clear_handover(target: Session, name: str, relids: Sequence[int]) -> None:

@@ -14,6 +14,7 @@ from functools import partial
 
 from psycopg import sql
 
+from pgsub.copy import together
 from pgsub.db import Endpoints, Session
 from pgsub.errors import LOCK_NOT_AVAILABLE, Error, Refused, Usage
 from pgsub.failpoints import Failpoint
@@ -222,6 +223,10 @@ def publish_all(source: Session, subscription: Subscription, rels: dict[int, sto
     set_identity |= bool(subscription.reverses)  # its survey has refused every table that may not be altered
     if own := subscription.own_publication:
         publication.create(source, own)
+        published = publication.members(source, own)
+        fit = [rel.source for relid, rel in rels.items() if relid not in published and rel.source.has_identity]
+        for batch in together.batches(fit):
+            publication.add_together(source, own, batch)
         for table in (rels[relid].source for relid in rels.keys() - publication.members(source, own).keys()):
             action = partial(publish, source, own, table, set_identity, streaming=False)
             if subscription.definition.no_copy_data:

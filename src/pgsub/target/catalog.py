@@ -67,6 +67,7 @@ class TargetTable:
     owner: Owner
     columns: dict[str, TargetColumn]
     unique_keys: list[dict[str, Comparison]]  # The immediate unique indexes over plain columns, primary key first.
+    indexed: list[str]  # The columns that are part of any index.
     members: list[int]  # The table and its partitions.
     types: list[int]  # The user-defined types that its columns are made of.
     stamp: int  # This changes with anything here that a write depends on.

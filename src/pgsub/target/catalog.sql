@@ -64,13 +64,15 @@ SELECT to_json(t)::text FROM (
               FROM pg_index i WHERE indrelid = c.oid AND indisunique AND indimmediate AND indisvalid
                 AND indpred IS NULL AND indexprs IS NULL
               ORDER BY indisprimary DESC, indisreplident DESC, indexrelid) AS unique_keys,
+        ARRAY(SELECT DISTINCT attname FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey)
+              WHERE indrelid = ANY (c.members)) AS indexed,
         c.members::int8[], c.types::int8[], {stamp} AS stamp,
         coalesce(fired.firing_triggers, '{{}}') AS firing_triggers, coalesce(fired.unsilenced, '{{}}') AS unsilenced,
         coalesce(fired.deferred, '{{}}') AS deferred,
         coalesce(fired.code, false) OR EXISTS (
             SELECT FROM (
                 SELECT conbin::text FROM pg_constraint WHERE conrelid = ANY (c.members) AND contype = 'c'
-                UNION ALL SELECT conbin::text FROM pg_constraint WHERE contypid = ANY (c.types)
+                UNION ALL SELECT conbin::text FROM pg_constraint WHERE contypid = ANY (c.types) AND c.types <> '{{}}'
                 UNION ALL SELECT adbin::text FROM pg_attrdef JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum)
                     WHERE adrelid = ANY (c.members) AND attgenerated <> ''
                 UNION ALL SELECT unnest(ARRAY[indexprs::text, indpred::text]) FROM pg_index WHERE indrelid = ANY (c.members)

@@ -76,9 +76,10 @@ def create_definer(session: Session, signature: str, definition: str, owner: str
     )
 
 
-def lock(label: str) -> str:
-    """SQL that takes a reader's lock and plans nothing. LOCK TABLE is refused to a role that may read only columns."""
-    return f"PREPARE pgsub_lock AS SELECT FROM ONLY {label}; DEALLOCATE pgsub_lock"
+def lock(*labels: str) -> str:
+    """SQL that takes a reader's locks and plans nothing. LOCK TABLE is refused to a role that may read only columns."""
+    tables = ", ".join(f"ONLY {label} t{number}" for number, label in enumerate(labels))
+    return f"PREPARE pgsub_lock AS SELECT FROM {tables}; DEALLOCATE pgsub_lock"
 
 
 def access(session: Session, relid: int) -> Access:

@@ -16,7 +16,7 @@ from pgsub import drift, sync
 from pgsub.db import Endpoints
 from pgsub.errors import Blocked, Error, Refused, backoff, explain
 from pgsub.failpoints import Failpoint
-from pgsub.findings import raise_blockers
+from pgsub.findings import raise_blockers, some
 from pgsub.phases import Phase
 from pgsub.protocol.lsn import FOREVER, Lsn
 from pgsub.schema import restore
@@ -194,8 +194,7 @@ class ApplyWorker:
             self._post_data.request()
             if self._following:
                 self._following.request()
-            for relid in due:
-                log.info("%s: ready", context.rels[relid].label)
+            log.info("%s: ready", some(sorted(context.rels[relid].label for relid in due), 3))
 
     def _run_queued_steps(self) -> None:
         self._monitors.validate.set()

@@ -69,7 +69,9 @@ class Context:
         self.subscription = subscription
         self.writer = writer
         self.source = source
-        self.engine = Engine(endpoints, subscription, writer, options.policy, subscription.slot, position, channel.wake)
+        self.engine = Engine(
+            subscription, writer, options.policy, options.read_ahead, subscription.slot, position, channel.wake
+        )
         self.errors = Errors(self.name)
         self.rels: dict[int, Rel] = {}
         # For each table that is handed over and not yet ready, the position at which its tablesync worker stopped.

@@ -132,11 +132,13 @@ class Hangs:
         self, target: Session, backends: list[_Backend], tablesyncs: Mapping[int, Mapping[str, object]]
     ) -> Iterator[Error]:
         held = locks.tables_by_backend(target, self._subscription.id) if tablesyncs else {}
+        seen: set[int] = set()
         for relid, facts in tablesyncs.items():
-            if facts["doing"] in _WAITS_FOR_SOURCE:
+            if facts["doing"] in _WAITS_FOR_SOURCE or relid in seen:
                 continue
             # Tables that share a worker wait their turn, so any connection or table of that worker counts.
             relids = {relid}.union(*(each for each in held.values() if relid in each))
+            seen |= relids
             own = [backend for backend in backends if not relids.isdisjoint(held.get(backend.pid, ()))]
             sharing = (tablesyncs[each] for each in sorted(relids) if each in tablesyncs)
             counters = [(each["doing"], each["rows"], each.get("bytes"), each["turns"]) for each in sharing]

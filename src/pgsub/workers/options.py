@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pgsub.apply.policy import Policy
+from pgsub.apply.read_ahead import DEFAULT_READERS
 from pgsub.protocol.lsn import Lsn
 from pgsub.source.selection import Definition
 
@@ -20,5 +21,6 @@ class Options:
     endpos: Lsn | Literal["now"] | None = None
     failover: bool = False
     metrics: str | None = None  # HOST:PORT
+    read_ahead: int = DEFAULT_READERS
     reports: bool = False  # whether the launcher is to be sent the status, to show it
     until_now: bool = False  # whether `endpos` was given as now

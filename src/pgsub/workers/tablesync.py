@@ -17,7 +17,7 @@ from functools import partial
 from setproctitle import setproctitle
 
 from pgsub.apply.engine import Engine
-from pgsub.copy import indexes
+from pgsub.copy import indexes, together
 from pgsub.copy.tables import Copier, Progress
 from pgsub.db import Endpoints, Reconnecting
 from pgsub.errors import Blocked, Error, Refused, explain
@@ -201,7 +201,15 @@ class Tablesync:
     def _build_indexes(self, copied: set[int]) -> None:
         self._doing = "building indexes"
         pending = step_queue.read(self._writer, self._name, Stage.INDEXES, needing=self._relids)
-        for rel in self._read(State.FINISHEDCOPY):
+        rels = self._read(State.FINISHEDCOPY)
+        small = [rel for rel in rels if rel.relid in copied and rel.size < together.MOST_BYTES and rel.scope is None]
+        built: set[int] = set()
+        for batch in together.batches(small) if small[1:] else ():
+            relids = {rel.relid for rel in batch}
+            steps = [queued for queued in pending if not relids.isdisjoint(queued.needs)]
+            if indexes.build_together(self._writer, self._name, batch, steps):
+                built |= relids
+        for rel in (rel for rel in rels if rel.relid not in built):
 
             def another(relid: int = rel.relid) -> Writer:
                 writer = Writer(self._endpoints, "sync", self._launch.encoding)
@@ -222,8 +230,9 @@ class Tablesync:
         relids = [rel.relid for rel in rels]
         since = {rel.relid: rel.lsn for rel in rels if rel.lsn is not None}
         arrived = threading.Event()
+        options = self._options
         engine = Engine(
-            self._endpoints, self._subscription, writer, self._options.policy, self._slot, min(since.values()), arrived
+            self._subscription, writer, options.policy, options.read_ahead, self._slot, min(since.values()), arrived
         )
         engine.own({rel.relid: rel for rel in rels}, since)
         if self._subscription.definition.follow_ddl:

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pgsub import sync
+from pgsub.copy import together
 from pgsub.errors import Error, Transient, backoff
 from pgsub.failpoints import Failpoint
 from pgsub.source import server, slots
@@ -42,7 +43,7 @@ log = logging.getLogger(__name__)
 
 HANDOVER_SECONDS = 5.0
 # A worker and a slot cost more than copying a small table does, so where there are many, they share.
-SMALL_BYTES = 1 << 20
+SMALL_BYTES = together.MOST_BYTES
 MANY_SMALL = 24
 MOST_IN_GROUP = 250
 

@@ -51,7 +51,8 @@ def of(rel: Rel, table: TargetTable, known: Settings) -> WriteContext:
     has_code = _runs_code(table, rel.source.published)
     values = known.source if rel.created else known.target
     wanted = {name: values[name] for name in (settings.FOR_FUNCTIONS if has_code else settings.FOR_EXPRESSIONS)}
-    if _gains_a_time_zone(rel, table):
+    is_utc_anyway = wanted["TimeZone"] == "Etc/UTC" and not has_code  # Only code could tell the two names apart.
+    if is_utc_anyway or _gains_a_time_zone(rel, table):
         wanted["TimeZone"] = known.pinned["TimeZone"]  # In UTC no hour is missing, and none comes twice.
     if has_code and not table.owner.trusted:
         return _as_owner(table, wanted, known)

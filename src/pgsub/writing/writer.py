@@ -4,6 +4,7 @@ It runs in replica mode where its role may, so that ordinary triggers and foreig
 replicated rows. Where it may not, tables that have them are refused.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +22,8 @@ from pgsub.writing import write_context
 from pgsub.writing.sharing import require_separable
 from pgsub.writing.write_context import PLAIN, WriteContext, owner_findings
 
-UNALTERED = STAMP.format(members="$1::oid[]", types="$2::oid[]") + " = $3::numeric"
+# The subqueries hide the arrays' lengths from the planner, which would otherwise plan this anew for each batch.
+UNALTERED = STAMP.format(members="(SELECT $1::oid[])", types="(SELECT $2::oid[])") + " = $3::numeric"
 _DENIED = "42501"
 BINARY_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 BINARY_TRAILER = b"\xff\xff"
@@ -81,6 +83,9 @@ class Writer(Session):
             self.set(client_connection_check_interval="1s")  # This ends the index build of a dead worker.
         self.subscription_name = endpoints.name
         self.replica = enter_replica_mode(self)
+        began = time.monotonic()
+        self.run("SELECT")
+        self.round_trip = time.monotonic() - began
         self.endpoints = endpoints
 
     def serving(self, subscription: Subscription) -> Self:
@@ -125,10 +130,16 @@ class Writer(Session):
 
     def lock(self, rel: Rel, table: TargetTable) -> TargetTable:
         """Keep anyone from giving the table new code until the transaction ends. Returns the table as it then is."""
-        self.run(lock_tables([table]))
-        if self.value(f"SELECT {UNALTERED}", table.members, table.types, table.stamp):
+        if self.lock_unaltered([table]):
             return table
         return self.require(rel, self.describe([rel]).get(rel.target))
+
+    def lock_unaltered(self, tables: Sequence[TargetTable]) -> bool:
+        """Lock the tables in the same way, and return whether all are still as described."""
+        self.run(lock_tables(tables))
+        members = [oid for table in tables for oid in table.members]
+        types = [oid for table in tables for oid in table.types]
+        return bool(self.value(f"SELECT {UNALTERED}", members, types, sum(table.stamp for table in tables)))
 
     def empty(
         self, tables: Sequence[tuple[Rel, TargetTable]], *, truncate: bool, restart: bool = False, chunks: bool = False

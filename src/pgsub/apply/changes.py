@@ -1,0 +1,77 @@
+"""Turns changes into one statement each.
+
+Most changes of a table need the same statement with other values. The row loop tells which do, by a few bytes that it
+calls their signature. So only the first change with each signature is decoded here, and has its SQL composed.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
+from typing import NamedTuple
+
+from pgsub.apply import statements
+from pgsub.apply.binding import Binding
+from pgsub.apply.pipeline import Statement
+from pgsub.apply.policy import Policy, Rejection
+from pgsub.apply.statements import Template, Verdict
+from pgsub.errors import Blocked
+from pgsub.protocol import loop
+from pgsub.protocol.pgoutput import Begin, Change, Kind, decode, decode_change
+
+_AT_ONCE = 500  # This many messages are taken apart in one call.
+
+
+class Step(NamedTuple):
+    place: int  # Its message's index in the log.
+    statement: Statement
+    verdict: Verdict | None
+
+
+class Changes:
+    """The changes of a log whose tables are among the bindings."""
+
+    def __init__(self, log: list[bytes], bindings: Mapping[int, Binding], policy: Policy) -> None:
+        self._log = log
+        self._bindings = bindings
+        self._policy = policy
+
+    def steps(self) -> Iterator[Step]:
+        layouts = {relid: (binding.width, binding.telling_places) for relid, binding in self._bindings.items()}
+        known: dict[bytes, tuple[Template, Binding]] = {}
+        for start in range(0, len(self._log), _AT_ONCE):
+            for offset, signature, row in loop.changes(self._log[start : start + _AT_ONCE], layouts):
+                if signature not in known:
+                    known[signature] = self._template(start + offset, signature)
+                (sql, places, types, formats, verdict), binding = known[signature]
+                params = [row[place] for place in places]
+                yield Step(start + offset, Statement(sql, params, types, formats, binding.context, True, 1), verdict)
+
+    def _template(self, place: int, signature: bytes) -> tuple[Template, Binding]:
+        binding = self.binding(place)
+        compose = partial(statements.for_change, binding, self.change(place), self._policy)
+        try:
+            return binding.cached((signature, self._policy), compose), binding
+        except Blocked as error:
+            if not self._begins:  # These are a part of a folded write, whose failure is not reported.
+                raise
+            raise Rejection(error, self.begin(place), binding.rel) from None
+
+    def binding(self, place: int) -> Binding:
+        return self._bindings[int.from_bytes(self._log[place][1:5])]
+
+    def change(self, place: int) -> Change:
+        return decode_change(self._log[place], self.binding(place).width)
+
+    def begin(self, place: int) -> Begin:
+        """The Begin of a change's transaction."""
+        return as_begin(self._log[self._begins[bisect_right(self._begins, place) - 1]])
+
+    @cached_property
+    def _begins(self) -> list[int]:
+        return [place for place, message in enumerate(self._log) if message[0] == Kind.BEGIN]
+
+
+def as_begin(message: bytes) -> Begin:
+    begin = decode(message)
+    assert isinstance(begin, Begin)
+    return begin
