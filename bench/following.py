@@ -77,7 +77,7 @@ def catching_up(commits: int, *flags: str) -> float:
 
 def triggers(rounds: int) -> None:
     with arena(find_programs(18)) as here:
-        here.sql(here.source, "work", PARTITIONED, ddl_triggers.script("bench"), "VACUUM ANALYZE")
+        here.sql(here.source, "work", PARTITIONED, ddl_triggers.script("bench", 18), "VACUUM ANALYZE")
         names = [f"{ddl_triggers.object_name('bench')}_{event}" for event in ("end", "drop", "rewrite")]
         seconds: dict[str, list[float]] = {"DISABLE": [], "ENABLE ALWAYS": []}
         for _ in range(5 * rounds):

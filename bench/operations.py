@@ -85,7 +85,7 @@ def run(arena: Arena, rounds: int) -> None:
     arena.pgsub(database, "run", "--endpos", "now")
     show("takeover by a standby runner", [takeover(arena, database) for _ in range(rounds)])
     show("a DDL statement", [ddl(arena, CHANGES) for _ in range(rounds)], "ms")
-    arena.sql(arena.source, "work", ddl_triggers.script("bench"))
+    arena.sql(arena.source, "work", ddl_triggers.script("bench", 18))
     show("a DDL statement, with the event triggers", [ddl(arena, CHANGES) for _ in range(rounds)], "ms")
     if PAGILA.exists():
         show("cutover --reverse of Pagila, 14 to 18, under load: pause", [pause(arena) for _ in range(rounds)])

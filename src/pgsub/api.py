@@ -2,35 +2,44 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
-from dataclasses import astuple, replace
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
-from typing import Literal, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack, cast
 
 from pgsub.apply.policy import OnConflict, OnMissing, Policy
 from pgsub.apply.read_ahead import DEFAULT_READERS
-from pgsub.db import Endpoints, Reconnecting, Session
+from pgsub.db import Endpoints, Session
 from pgsub.errors import Blocked, Error, Refused, Transient, Usage
-from pgsub.findings import Finding, raise_blockers, summarized, warning
-from pgsub.migrate import check, cutover, undoing, whole_move
+from pgsub.findings import Finding, raise_blockers, summarized
+from pgsub.migrate import check, leaving, verify, whole_move
 from pgsub.migrate.check import Check
-from pgsub.migrate.cutover import DEFAULT_MAX_PAUSE, Cutover, CutoverRun
-from pgsub.migrate.verify import TableVerdict, Verification, Verifier
+from pgsub.migrate.cutover import commands
+from pgsub.migrate.cutover import options as cutover_options
+from pgsub.migrate.cutover.options import Cutover
+from pgsub.migrate.reverse import next_attempt
+from pgsub.migrate.side_by_side import side_by_side
+from pgsub.migrate.verify import TableVerdict, Verification
 from pgsub.narration import narrating
 from pgsub.phases import Phase
 from pgsub.protocol.lsn import Lsn
-from pgsub.source import fence, server
 from pgsub.source.selection import Definition
-from pgsub.state import store, subscriptions
+from pgsub.state import store
 from pgsub.state.problems import Resolution
-from pgsub.state.store import IN_REVERSE
-from pgsub.subscription import dropping, resolving, status, tables, waiting
+from pgsub.subscription import connecting, resolving, tables, waiting
 from pgsub.subscription.dropping import Dropped
+from pgsub.subscription.merging import merged
 from pgsub.subscription.progress import Progress
 from pgsub.subscription.resolving import Decision
+from pgsub.subscription.starts import reservation
+from pgsub.subscription.starts.reservation import Reserved
 from pgsub.subscription.status import Problem, Runner, SlotStatus, Status, TableStatus
 from pgsub.subscription.tables import TableChanges
+from pgsub.whole_server import checks as server_checks
+from pgsub.whole_server import reports
+from pgsub.whole_server.members import AT_ONCE, Server
 from pgsub.workers.options import DEFAULT_JOBS, Options
 
 __all__ = [
@@ -43,6 +52,7 @@ __all__ = [
     "Finding",
     "Problem",
     "Progress",
+    "Reserved",
     "Runner",
     "SlotStatus",
     "Status",
@@ -72,6 +82,38 @@ class Choice(TypedDict, total=False):
     map_schemas: Sequence[str]
     map_tables: Sequence[str]
     skip_objects: Sequence[str]
+    roles: bool
+    from_clone: bool
+    clone_lsn: str
+    adopt: str
+
+
+class Running(Choice, total=False):
+    """The keywords of `run` that `migrate` takes too."""
+
+    on_conflict: Literal["stop", "source", "target"] | OnConflict
+    on_missing: Literal["stop", "skip", "insert"] | OnMissing
+    failover: bool
+    metrics: str | None
+    read_ahead: int
+
+
+class Switching(TypedDict, total=False):
+    """The keywords that `cutover`, `rollback` and `migrate` share."""
+
+    reverse: bool
+    max_pause: float
+    set_replica_identity: bool
+    accept_differences: bool
+    pgbouncers: Sequence[str]
+    switch_command: str | None
+
+
+class Moving(Running, Switching, total=False):
+    """The keywords of `migrate`."""
+
+    rehearse: bool
+    carry_slots: Sequence[str]
 
 
 def _check_jobs(jobs: int) -> None:
@@ -79,9 +121,8 @@ def _check_jobs(jobs: int) -> None:
         raise Usage(f"--jobs must be from 1 to {MOST_JOBS}")
 
 
-def _check_max_pause(seconds: float) -> None:
-    if not 0 < seconds <= 86400:
-        raise Usage("--max-pause must be more than zero seconds, and a day at most")
+def _among(options: Mapping[str, object], keywords: Iterable[str]) -> dict[str, Any]:
+    return {keyword: options[keyword] for keyword in keywords if keyword in options}
 
 
 def _parse_endpos(endpos: str | None) -> Lsn | Literal["now"] | None:
@@ -91,15 +132,54 @@ def _parse_endpos(endpos: str | None) -> Lsn | Literal["now"] | None:
 
 
 class Subscriber:
-    """One subscription between two databases, given as libpq connection strings. It holds no connection itself."""
+    """One subscription between two databases, given as libpq connection strings. It holds no connection itself.
 
-    def __init__(self, source: str, target: str, name: str = "default") -> None:
-        self._endpoints = Endpoints(source, target, name)
+    With `all_databases` it is one for each database of the source's server, and the strings may name any database.
+    Without a target, it can only make a reservation, and report on it or drop it.
+    """
 
-    def check(self, *, set_replica_identity: bool = False, failover: bool = False, **choice: Unpack[Choice]) -> Check:
+    def __init__(
+        self,
+        source: str,
+        target: str | None = None,
+        name: str = "default",
+        *,
+        all_databases: bool = False,
+        exclude_databases: Sequence[str] = (),
+    ) -> None:
+        self._endpoints = Endpoints(source, target or "", name)
+        self._has_target = target is not None
+        if exclude_databases and not all_databases:
+            raise Usage("--exclude-database needs --all-databases")
+        self._scope = Definition(all_databases=all_databases, exclude_databases=exclude_databases)
+        self._server = Server(self._endpoints, self._scope.exclude_databases) if all_databases else None
+
+    def check(
+        self,
+        *,
+        set_replica_identity: bool = False,
+        failover: bool = False,
+        jobs: int = DEFAULT_JOBS,
+        **choice: Unpack[Choice],
+    ) -> Check:
         """Every blocker and warning that `run` would meet with the same arguments. Changes nothing."""
-        with self._narrating("checking"), self._source() as source, self._endpoints.target("check") as target:
-            return check.check(self._endpoints, source, target, Definition(**choice), set_replica_identity, failover)
+        definition = self._definition(choice)
+        endpoints = self._endpoints
+        with self._narrating("checking"):
+            if self._server:
+                return server_checks.check_all(self._server, definition, set_replica_identity, failover, jobs)
+            with endpoints.source("command") as source, endpoints.target("check") as target:
+                return check.check(endpoints, source, target, definition, set_replica_identity, failover)
+
+    def reserve(
+        self, *, set_replica_identity: bool = False, failover: bool = False, **choice: Unpack[Choice]
+    ) -> Reserved:
+        """Make the publication and the slot for `run(from_clone=True)`, before the clone is taken."""
+        definition = self._definition(choice, needs_target=False)
+        with narrating(self._endpoints, "publishing the tables and creating the slot", with_target=False):
+            if self._server:
+                return reports.reserve_all(self._server, definition, set_replica_identity, failover)
+            return reservation.make(self._endpoints, definition, set_replica_identity, failover)
 
     def run(
         self,
@@ -131,7 +211,7 @@ class Subscriber:
         except ValueError as error:
             raise Usage(str(error)) from None
         options = Options(
-            Definition(**choice),
+            self._definition(choice),
             policy,
             jobs,
             loop,
@@ -141,19 +221,74 @@ class Subscriber:
             metrics,
             read_ahead,
         )
-        from pgsub.workers.launcher import Launcher  # the other commands start sooner without the workers
+        from pgsub.workers.launcher import Launcher, WholeServer  # the other commands start sooner without the workers
 
-        Launcher(self._endpoints, options, on_status, on_ready or (lambda: None)).run(stop or threading.Event())
+        databases = [self._endpoints]
+        whole_server = None
+        for endpoints in self._server.of(list(self._server.members())) if self._server else databases:
+            next_attempt.activate(endpoints)  # unless its rollback has got that far
+        if self._server:
+            databases, definition = self._provide(self._server, options)
+            options = replace(options, definition=definition)
+            whole_server = WholeServer(self._endpoints, partial(self._server.scout, definition))
+        launcher = Launcher(databases, options, on_status, on_ready or (lambda: None), whole_server)
+        launcher.run(stop or threading.Event())
+
+    def _provide(self, server: Server, options: Options) -> tuple[list[Endpoints], Definition]:
+        """Make the target's roles and databases. The first time, nothing is made before all databases have passed."""
+        members = server.members()
+        definition = server.definition(options.definition, members)
+        with self._narrating("preparing the target's server"):
+            if not members:
+                found = server_checks.check_all(
+                    server, definition, options.set_identity, options.failover, options.jobs
+                )
+                raise_blockers(found.findings)
+            has_scout = bool(members) and not options.endpos  # which adds further databases without failing the run
+            new = [] if has_scout else server.unsubscribed(members, definition)
+            server.provide(new, with_roles=not (members or definition.from_clone))
+        unfinished = [name for name, member in members.items() if member.cutover is not Phase.DONE]
+        return server.of([*(unfinished or members), *new]), definition
 
     def wait(self, timeout: float | None = None) -> str:
         """Wait until every table is ready and the target shows all that is committed now. Returns that position."""
         if timeout is not None and not timeout >= 0:
             raise Usage("--timeout must be zero or more seconds")
-        return str(waiting.wait(self._endpoints, timeout))
+        self._require_target()
+        if not self._server:
+            return str(waiting.wait(self._endpoints, timeout))
+        began = time.monotonic()
+        with self._narrating("waiting for the databases' subscriptions"):
+            databases = self._server.of(list(self._server.await_members(timeout)))
+        waits = [(each, partial(waiting.wait, each, timeout, since=began)) for each in databases]
+        return str(min(side_by_side(waits, AT_ONCE), default=Lsn(0)))
 
     def status(self) -> Status:
-        with self._endpoints.target("status") as target, closing(Reconnecting(self._source)) as source:
-            return status.read(source, target, store.require(target, self._endpoints.name))
+        """Until a reservation has its target, this reports on that."""
+        try:
+            self._require_target()
+            return reports.status_of_all(self._server) if self._server else reports.status_of(self._endpoints)
+        except Error:
+            if not (reserved := self._reserved()):
+                raise
+        found = {}
+        for endpoints in reserved:
+            with endpoints.source("status") as source:
+                found[endpoints.database] = reservation.status(source, endpoints.name) or Status(endpoints.name)
+        return merged(self._endpoints.name, found) if self._server else found[""]
+
+    def _reserved(self) -> list[Endpoints]:
+        """The databases that have a reservation. With a target, a source that is away is no error here."""
+        with suppress(*([Error] if self._has_target else [])):
+            if self._server:
+                return self._server.of(list(self._server.reservations()))
+            with self._endpoints.source("command") as source:
+                return [self._endpoints] if reservation.find(source, self._endpoints.name) else []
+        return []
+
+    def _require_target(self) -> None:
+        if not self._has_target:
+            raise Usage("Missing option '--target'.", hint="Only a reservation needs none.")
 
     def add(self, *patterns: str, set_replica_identity: bool = False) -> TableChanges:
         with self._narrating("adding the tables"), self._connected() as connected:
@@ -192,217 +327,135 @@ class Subscriber:
     ) -> Verification:
         """Compare every row, and the schemas. `on_progress` is told the share that is done, from several threads."""
         _check_jobs(jobs)
-        with self._connected() as (source, target, subscription):
-            if subscription.cutover is Phase.DONE and store.find_reverse(source, subscription):
-                with self._reverse() as reverse:
-                    return reverse.verify(repair=repair, jobs=jobs, on_progress=on_progress)
-            verifier = Verifier(self._endpoints, source, target, subscription, jobs, on_progress or (lambda _: None))
-            with self._narrating("comparing"):
-                return verifier.run(repair)
+        self._require_target()
+
+        def of_one(endpoints: Endpoints, progress: Callable[[float], None]) -> Verification:
+            return verify.verify(endpoints, jobs, repair, progress)
+
+        progress = on_progress or (lambda _: None)
+        return reports.verify_all(self._server, of_one, progress) if self._server else of_one(self._endpoints, progress)
 
     def cutover(
         self,
         *,
-        reverse: bool = False,
         rehearse: bool = False,
-        max_pause: float = DEFAULT_MAX_PAUSE,
-        set_replica_identity: bool = False,
-        accept_differences: bool = False,
+        carry_slots: Sequence[str] = (),
         on_result: Callable[[Cutover], None] | None = None,
+        **switching: Unpack[Switching],
     ) -> Cutover:
         """Fence the source and finish the target. Only the outcome `done` means that the application may move.
 
         `on_result` gets the result at once. The call returns it later, when held-back foreign keys are validated.
         """
-        _check_max_pause(max_pause)
-        options = cutover.Options(reverse, rehearse, max_pause, set_replica_identity, accept_differences)
-        with ExitStack() as stack:
-            try:
-                source, target, _ = stack.enter_context(self._connected())
-            except Transient as error:
-                if not self._has_taken_over():
-                    raise
-                detail = "The cutover is done: the application belongs on the target, unless it has been rolled back."
-                raise Transient(error.message, detail, error.hint) from None
-            cutover_run = CutoverRun(self._endpoints, source, target, options, on_result or (lambda _: None))
-            stack.enter_context(self._narrating(lambda: cutover_run.doing or "starting the cutover"))
-            return cutover_run.run()
+        options = cutover_options.Options(rehearse=rehearse, carry_slots=carry_slots, **switching)
+        return commands.cut_over(self._databases(), options, on_result or (lambda _: None))
+
+    def rollback(
+        self, *, on_result: Callable[[Cutover], None] | None = None, **switching: Unpack[Switching]
+    ) -> Cutover:
+        """Return to the source: undo an interrupted cutover, or cut the reverse subscription over. See `cutover`."""
+        options = cutover_options.Options(**switching)
+        try:
+            databases = self._databases()
+        except Transient:  # a lease is lifted without the target, which alone knows the members
+            if not self._server:
+                raise
+            databases = self._server.of(self._server.wanted({}))
+        return commands.roll_back(databases, options, on_result or (lambda _: None))
 
     def migrate(
         self,
         *,
         confirm: Callable[[], bool] = lambda: True,
         jobs: int = DEFAULT_JOBS,
-        on_conflict: Literal["stop", "source", "target"] | OnConflict = "stop",
-        on_missing: Literal["stop", "skip", "insert"] | OnMissing = "stop",
-        set_replica_identity: bool = False,
-        failover: bool = False,
-        metrics: str | None = None,
-        read_ahead: int = DEFAULT_READERS,
-        reverse: bool = False,
-        rehearse: bool = False,
-        max_pause: float = DEFAULT_MAX_PAUSE,
-        accept_differences: bool = False,
         on_result: Callable[[Cutover], None] | None = None,
-        **choice: Unpack[Choice],
+        **options: Unpack[Moving],
     ) -> Cutover:
         """The whole move: check, run, verify, cutover. Called again, it goes on where it was.
 
         `confirm` is asked before the fence, while the stream goes on. The runner is forked from the calling process.
         """
         _check_jobs(jobs)
-        _check_max_pause(max_pause)
-        cut_over = partial(
-            self.cutover,
-            reverse=reverse,
-            rehearse=rehearse,
-            max_pause=max_pause,
-            set_replica_identity=set_replica_identity,
-            accept_differences=accept_differences,
-            on_result=on_result,
-        )
-
-        def run(stop: threading.Event, on_ready: Callable[[], None]) -> None:
-            self.run(
-                jobs=jobs,
-                on_conflict=on_conflict,
-                on_missing=on_missing,
-                set_replica_identity=set_replica_identity,
-                failover=failover,
-                metrics=metrics,
-                read_ahead=read_ahead,
-                stop=stop,
-                on_ready=on_ready,
-                **choice,
-            )
-
-        with self._endpoints.target("command") as target:
-            subscription = store.find(target, self._endpoints.name)
-        if not subscription:
+        if unknown := options.keys() - Moving.__optional_keys__:
+            raise TypeError(f"migrate() got an unexpected keyword argument {min(unknown)!r}")
+        moving = _among(options, Moving.__optional_keys__ - Running.__optional_keys__)
+        running = _among(options, [*Running.__optional_keys__, "set_replica_identity"])
+        checking = _among(options, [*Choice.__optional_keys__, "set_replica_identity", "failover"])
+        settings = cutover_options.Options(**moving)
+        phases = [each.cutover for each in self._subscriptions()]
+        if not phases:
             log.info("checking both servers")
-            findings = self.check(set_replica_identity=set_replica_identity, failover=failover, **choice).findings
+            findings = self.check(jobs=jobs, **checking).findings
             raise_blockers(findings)
             for finding in summarized([each for each in findings if check.is_about_cutover(each)]):
                 log.warning("%s", finding)  # `run` logs the others
-        elif subscription.cutover is Phase.DONE:
-            return cut_over()
-        with whole_move.streaming(run):
+        elif Phase.DONE in phases:
+            return self.cutover(on_result=on_result, **moving)
+        with whole_move.streaming(lambda stop, on_ready: self.run(jobs=jobs, stop=stop, on_ready=on_ready, **running)):
             # An interrupted cutover has been verified already, and its source may be fenced, so go straight on.
-            if not (subscription and subscription.cutover):
-                whole_move.catch_up(self._endpoints, set_replica_identity)
+            if not any(phases):
+                for endpoints in (
+                    self._server.of(list(self._server.await_members(None))) if self._server else [self._endpoints]
+                ):
+                    with endpoints.naming_errors():
+                        whole_move.catch_up(endpoints, settings.set_replica_identity)
                 log.info("the target has caught up; comparing every row")
-                whole_move.require_equal_rows(self.verify(jobs=jobs))
+                whole_move.require_equal_rows(self.verify(jobs=jobs).tables)
                 log.info("all rows are equal")
-            if not (rehearse or confirm()):
-                drop = f"pgsub drop --name {self._endpoints.name}"
+            if not (settings.rehearse or confirm()):
+                drop = f"pgsub drop --name {self._endpoints.name}{' --all-databases' * bool(self._server)}"
                 hint = f"Run this again to go on. The source keeps WAL until then, or until: {drop}"
                 raise Error("nothing has been fenced, and the stream has stopped", hint=hint)
-            return cut_over()
-
-    def _has_taken_over(self) -> bool:
-        """Whether the cutover is done, asking only the target."""
-        with suppress(Error), self._endpoints.target("command") as target:
-            return store.require(target, self._endpoints.name).cutover is Phase.DONE
-        return False
-
-    def rollback(
-        self,
-        *,
-        max_pause: float = DEFAULT_MAX_PAUSE,
-        accept_differences: bool = False,
-        on_result: Callable[[Cutover], None] | None = None,
-    ) -> Cutover:
-        """Return to the source: undo an interrupted cutover, or cut the reverse subscription over. See `cutover`."""
-        _check_max_pause(max_pause)
-        with self._source() as source:
-            lifted = fence.end_lease(source, self._endpoints.name)  # nothing is decided, so this needs no target
-            decided = fence.is_permanent(source, self._endpoints.name)
-        try:
-            reverse_side = self._undo_or_find_reverse()
-        except (Transient, Refused) as error:
-            if decided and isinstance(error, Transient):
-                detail = "The cutover is decided, so the source stays fenced. Only the target knows whether it is done."
-                raise Transient(error.message, detail, error.hint) from None
-            if not lifted:
-                raise
-            message = f"the fence is lifted, but the stream may stand still: {error.message}"
-            result = Cutover("undone", warnings=[warning(message, "Once that is over, run rollback again.")])
-        else:
-            if reverse_side:
-                with reverse_side as reverse:
-                    return reverse.cutover(
-                        max_pause=max_pause, accept_differences=accept_differences, on_result=on_result
-                    )
-            result = Cutover("undone")
-        if on_result:
-            on_result(result)
-        return result
-
-    def _undo_or_find_reverse(self) -> AbstractContextManager["Subscriber"] | None:
-        """Undo an unfinished cutover and return None. After a finished one, return the reverse subscriber."""
-        with self._connected() as (source, target, subscription):
-            if subscription.reverses:  # the two were given in the order of the reverse subscription's `run`
-                return nullcontext(self)
-            if not subscription.cutover:
-                raise Refused("there has been no cutover to roll back")
-            undoing.claim(target, subscription.name)
-            if undoing.undo(self._endpoints, source, target, subscription):
-                return None
-            cutover.release(source, subscription)  # the cutover may have been killed before that
-            if not store.find_reverse(source, subscription):
-                raise Refused(
-                    "there can be no reverse subscription, since the cutover was made without --reverse",
-                    "The source lacks whatever has been written to the target since.",
-                    f"To write to the source again regardless: {subscription.command('drop --lift-fence')}",
-                )
-        return self._reverse()
+            return self.cutover(on_result=on_result, **moving)
 
     def drop(self, *, target_only: bool = False, lift_fence: bool = False) -> Dropped | None:
         """Returns None if there is nothing to drop. `target_only` is for a source that is gone.
 
         A reverse subscription goes with its subscription. A fence, on either side, stays up unless `lift_fence`.
         """
-        name = self._endpoints.name
-        with (
-            self._narrating("dropping"),
-            self._endpoints.target("drop") as target,
-            closing(Reconnecting(self._source)) as source,
-        ):
-            others = subscriptions.any_exist(target)
-            if not store.find(target, name) and (lift_fence or not others):
-                if lift_fence:
-                    if not target_only:
-                        dropping.remove_fence(source(), name)
-                    dropping.remove_fence(target, name)
-                return None
-            subscription = store.require(target, name)
-            reverse = None
-            if subscription.cutover and not target_only and store.find_reverse(source(), subscription):
-                with self._reverse() as reverse_side:
-                    reverse = reverse_side.drop(lift_fence=lift_fence)
-            dropped = dropping.drop(
-                self._endpoints, None if target_only else source(), target, subscription, lift_fence
+        reserved = [] if target_only else self._reserved()
+        dropped = None
+        for endpoints in reserved:
+            with endpoints.naming_errors(), endpoints.source("drop") as source:
+                reservation.drop(source, endpoints.name)
+            dropped = Dropped(endpoints.name, [])
+        # The target of a reservation may not exist yet.
+        with suppress(*([Usage, Transient, Refused] if reserved else [])), self._narrating("dropping"):
+            if self._server:
+                return reports.drop_all(self._server, target_only, lift_fence) or dropped
+            return leaving.drop(self._endpoints, target_only, lift_fence) or dropped
+        return dropped
+
+    def _definition(self, choice: Choice, *, needs_target: bool = True) -> Definition:
+        if needs_target:
+            self._require_target()
+        definition = replace(self._scope, **cast(Any, choice))
+        if self._server and definition.narrowed:
+            raise Usage(
+                "--all-databases takes whole databases, and no --table, --schema, --publication or mapping",
+                hint="Leave things out with --exclude-database, --exclude-table or --skip-object.",
             )
-            return replace(dropped, fenced=True) if reverse and reverse.fenced else dropped
+        return definition
 
-    @contextmanager
-    def _reverse(self) -> Iterator["Subscriber"]:
-        try:
-            yield Subscriber(*astuple(self._endpoints.reversed))
-        except Error as error:
-            raise error.within(IN_REVERSE) from None
+    def _databases(self) -> list[Endpoints]:
+        self._require_target()
+        return self._server.of(list(self._server.require_members())) if self._server else [self._endpoints]
 
-    def _narrating(self, doing: str | Callable[[], str]) -> AbstractContextManager[None]:
+    def _subscriptions(self) -> list[store.Subscription]:
+        self._require_target()
+        if self._server:
+            return list(self._server.members().values())
+        with self._endpoints.target("command") as target:
+            return list(filter(None, [store.find(target, self._endpoints.name)]))
+
+    def _narrating(self, doing: str) -> AbstractContextManager[None]:
+        self._require_target()
         return narrating(self._endpoints, doing)
-
-    def _source(self) -> Session:
-        return self._endpoints.source("command")
 
     @contextmanager
     def _connected(self) -> Iterator[tuple[Session, Session, store.Subscription]]:
-        with self._source() as source, self._endpoints.target("command") as target:
-            subscription = store.require(target, self._endpoints.name)
-            if subscription.dropping:
-                raise Refused("the subscription is half dropped", hint=f"Finish that: {subscription.command('drop')}")
-            server.require_identity(source, subscription.source)
-            yield source, target, subscription
+        self._require_target()
+        if self._server:
+            raise Usage("this is about one database's tables", hint="Connect to that one, without --all-databases.")
+        with connecting.connected(self._endpoints) as connected:
+            yield connected

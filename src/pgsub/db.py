@@ -8,7 +8,7 @@ import re
 import select
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeVar
 
 import psycopg
@@ -18,8 +18,9 @@ from psycopg.adapt import Dumper, Loader
 from psycopg.conninfo import make_conninfo
 from psycopg.rows import class_row, namedtuple_row
 
-from pgsub import conninfos
+from pgsub import conninfos, dialect
 from pgsub.errors import Error, Refused, Transient, Usage, from_database, hide_passwords, one_line
+from pgsub.findings import Finding
 from pgsub.protocol.lsn import Lsn
 
 Side = Literal["source", "target"]
@@ -34,7 +35,7 @@ _PINNED = {
     "search_path": "pg_catalog, pg_temp",  # No user's object can then stand in for a name in pgsub's SQL.
     "DateStyle": "ISO",
     "IntervalStyle": "postgres",
-    "TimeZone": "UTC",
+    "TimeZone": "GMT",  # Some builds of old versions have no zone files, and know only this name for UTC.
     "extra_float_digits": "3",
     "bytea_output": "hex",
     "lc_monetary": "C",
@@ -43,7 +44,6 @@ _PINNED = {
     "standard_conforming_strings": "on",
     "quote_all_identifiers": "off",
     "row_security": "off",
-    "jit": "off",
     "client_min_messages": "warning",
     "default_transaction_isolation": "read committed",
     "default_transaction_read_only": "off",
@@ -52,10 +52,15 @@ _PINNED = {
     "idle_in_transaction_session_timeout": "0",
     # The server uses keepalives too, so that a client host that vanishes frees its locks and its slot.
     **{f"tcp_{name}": value for name, value in _KEEPALIVES.items()},
-    "tcp_user_timeout": SILENCE_MS,
 }
 _POOLER_PROBES = 8
-_PINNED_SINCE = {14: {"idle_session_timeout": "0"}, 17: {"transaction_timeout": "0"}}
+_PINNED_SINCE = {
+    11: {"jit": "off"},
+    12: {"tcp_user_timeout": SILENCE_MS},
+    13: {"TimeZone": "UTC"},
+    14: {"idle_session_timeout": "0"},
+    17: {"transaction_timeout": "0"},
+}
 
 
 class Session:
@@ -169,6 +174,11 @@ class Session:
     def encode(self, query: Query) -> bytes:
         return (query if isinstance(query, str) else query.as_string()).encode(self.codec)
 
+    def _catalog_query(self, query: Query) -> bytes:
+        """A query that is plain text is pgsub's own. Whatever holds a user's SQL or values is composed."""
+        is_old = self.major < dialect.NATIVE_SINCE
+        return self.encode(dialect.for_version(query, self.major) if is_old and isinstance(query, str) else query)
+
     def run(self, query: Query, *params: object) -> int:
         """Returns the number of rows affected."""
         with self.errors():
@@ -177,15 +187,23 @@ class Session:
     def rows(self, query: Query, *params: object) -> list[Any]:
         """Returns named tuples."""
         with self.errors():
-            return self.conn.cursor(row_factory=namedtuple_row).execute(self.encode(query), params or None).fetchall()
+            return (
+                self.conn.cursor(row_factory=namedtuple_row)
+                .execute(self._catalog_query(query), params or None)
+                .fetchall()
+            )
 
     def records(self, kind: type[T], query: Query, *params: object) -> list[T]:
         with self.errors():
-            return self.conn.cursor(row_factory=class_row(kind)).execute(self.encode(query), params or None).fetchall()
+            return (
+                self.conn.cursor(row_factory=class_row(kind))
+                .execute(self._catalog_query(query), params or None)
+                .fetchall()
+            )
 
     def column(self, query: Query, *params: object) -> list[Any]:
         with self.errors():
-            return [row[0] for row in self.conn.execute(self.encode(query), params or None)]
+            return [row[0] for row in self.conn.execute(self._catalog_query(query), params or None)]
 
     def value(self, query: Query, *params: object) -> Any:
         """Returns the first column of the first row, or None."""
@@ -322,6 +340,7 @@ class Endpoints:
     source_conninfo: str = field(repr=False)
     target_conninfo: str = field(repr=False)
     name: str
+    database: str = ""  # Its name, if it is one of a whole server's.
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[a-z0-9_]{1,30}", self.name):
@@ -331,7 +350,31 @@ class Endpoints:
 
     @property
     def reversed(self) -> "Endpoints":
-        return Endpoints(self.target_conninfo, self.source_conninfo, self.name)
+        return Endpoints(self.target_conninfo, self.source_conninfo, self.name, self.database)
+
+    def of_database(self, database: str) -> "Endpoints":
+        """The same two servers, and the database of this name on each."""
+        source = conninfos.parse(self.source_conninfo, "source") | {"dbname": database}
+        target = conninfos.parse(self.target_conninfo, "target") | {"dbname": database}
+        return Endpoints(make_conninfo(**source), make_conninfo(**target), self.name, database)
+
+    def about(self, text: str) -> str:
+        return f"in database {self.database}: {text}" if self.database else text
+
+    def placed(self, finding: Finding) -> Finding:
+        return replace(finding, database=self.database)
+
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            raise (error.within(f"in database {self.database}") if self.database else error) from None
+
+    @property
+    def title(self) -> str:
+        """What the titles of its workers' processes begin with."""
+        return f"pgsub: {self.name} {self.database}".rstrip()
 
     def application(self, role: str) -> str:
         return f"pgsub {self.name} {role}"

@@ -17,6 +17,9 @@ class Failpoint(StrEnum):
     SUBSCRIPTION_STORED = auto()
     PUBLICATION_CREATED = auto()
     MAIN_SLOT_CREATED = auto()
+    CLONE_CLEARED = auto()
+    BUILTIN_DISABLED = auto()
+    BUILTIN_ADOPTED = auto()
     DATASYNC_STORED = auto()
     SYNC_SLOT_CREATED = auto()
     CHUNK_WRITTEN = auto()
@@ -46,7 +49,9 @@ class Failpoint(StrEnum):
     CUTOVER_CLOSED = auto()
     CUTOVER_REVERSED = auto()
     CUTOVER_FINISHING = auto()
+    CUTOVER_SWITCHED = auto()
     CUTOVER_DECIDED = auto()
+    CUTOVER_FIRST_DONE = auto()
     CUTOVER_DONE = auto()
 
     def reach(self) -> None:

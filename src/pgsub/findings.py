@@ -18,6 +18,11 @@ class Finding:
     hint: str = ""
     side: Literal["source", "target"] | None = None  # where the SQL is to run
     sql: str = ""
+    database: str = ""  # with --all-databases, unless it is about the whole server
+
+    @property
+    def placed_message(self) -> str:
+        return f"in database {self.database}: {self.message}" if self.database else self.message
 
     @property
     def fix(self) -> str:
@@ -27,7 +32,7 @@ class Finding:
         """SQL that would fill a screen is left to --sql."""
         is_long = self.sql.count("\n") > _MOST_LINES
         fix = f"--sql of check or verify prints the fix. {self.hint}".strip() if is_long else self.fix
-        return self.message + (f"\nHINT: {fix}" if fix else "")
+        return self.placed_message + (f"\nHINT: {fix}" if fix else "")
 
 
 def blocker(message: str, hint: str = "", *, source: str = "", target: str = "") -> Finding:
@@ -41,7 +46,7 @@ def warning(message: str, hint: str = "", *, source: str = "", target: str = "")
 def raise_blockers(findings: Sequence[Finding], kind: type[Error] = Refused) -> None:
     blockers = [finding for finding in dict.fromkeys(findings) if finding.level == "blocker"]
     if len(blockers) == 1:
-        raise kind(blockers[0].message, hint=blockers[0].fix)
+        raise kind(blockers[0].placed_message, hint=blockers[0].fix)
     if blockers:
         raise kind("\n".join([f"{len(blockers)} things stand in the way:", *map(str, summarized(blockers))]))
 
@@ -53,7 +58,9 @@ def summarized(findings: Sequence[Finding]) -> list[Finding]:
         first = group[0]
         if len({finding.sql for finding in group}) > 1:
             first = replace(first, hint=f"{first.hint} {_EVERY_FIX}".strip())
-        summary.append(replace(first, message=first.message + causes.others([each.message for each in group])))
+        databases = some(list(dict.fromkeys(each.database for each in group if each.database)), 3)
+        others = causes.others(list(dict.fromkeys(each.message for each in group)))
+        summary.append(replace(first, message=first.message + others, database=databases))
     return summary
 
 

@@ -34,7 +34,7 @@ class _LastLine(logging.Handler):
 
 
 @contextmanager
-def narrating(endpoints: Endpoints, doing: str | Callable[[], str]) -> Iterator[None]:
+def narrating(endpoints: Endpoints, doing: str | Callable[[], str], *, with_target: bool = True) -> Iterator[None]:
     """Its thread has ended afterwards, so the caller may fork."""
     began = time.monotonic()
     last_line = _LastLine()
@@ -44,7 +44,7 @@ def narrating(endpoints: Endpoints, doing: str | Callable[[], str]) -> Iterator[
         while not is_over.wait(0.5):
             if time.monotonic() - last_line.at >= QUIET_SECONDS:
                 what = doing if isinstance(doing, str) else doing()
-                waits = "".join(f", behind a lock of {holder}" for holder in _lock_holders(endpoints))
+                waits = "".join(f", behind a lock of {holder}" for holder in _lock_holders(endpoints, with_target))
                 last_line.at = time.monotonic()
                 log.info("still %s, after %s%s", what, duration(time.monotonic() - began), waits)
 
@@ -60,7 +60,7 @@ def narrating(endpoints: Endpoints, doing: str | Callable[[], str]) -> Iterator[
         logger.removeHandler(last_line)
 
 
-def _lock_holders(endpoints: Endpoints) -> Iterator[str]:
-    for connect in (endpoints.source, endpoints.target):
+def _lock_holders(endpoints: Endpoints, with_target: bool) -> Iterator[str]:
+    for connect in (endpoints.source, endpoints.target) if with_target else (endpoints.source,):
         with suppress(Error), connect("narration", connect_timeout="2") as session:
             yield from (f"{each} on the {session.side}" for each in session.column(_HOLDERS, endpoints.application("")))

@@ -17,7 +17,7 @@ from pgsub.errors import Refused, Transient, one_line
 
 log = logging.getLogger(__name__)
 
-MAJORS = range(13, 19)
+MAJORS = range(13, 19)  # Any of these serves the demo. Nothing else is limited to them.
 _INSTALLED = ("usr/lib/postgresql/*/bin", "usr/pgsql-*/bin", "opt/homebrew/opt/postgresql*/bin", "usr/local/pgsql/bin")
 _COMPLETE = ".complete"
 
@@ -75,7 +75,8 @@ def find(programs: Sequence[str], majors: Sequence[int]) -> Path:
 _FETCH = """
 import asyncio, os, sys, rattler
 async def main():
-    packages = await rattler.solve(["conda-forge"], [sys.argv[1]], virtual_packages=rattler.VirtualPackage.detect())
+    specs = [sys.argv[1], "tzdata"]
+    packages = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(packages, sys.argv[2], show_progress=False)
 asyncio.run(main())
 os._exit(0)

@@ -7,7 +7,7 @@ only if the target has written nothing from beyond the point where the new timel
 from pgsub.apply import history
 from pgsub.db import Session
 from pgsub.errors import Blocked, Error, Refused, Transient
-from pgsub.protocol.lsn import Lsn
+from pgsub.protocol.lsn import FOREVER, Lsn
 from pgsub.source import server
 from pgsub.state import locks, progress
 
@@ -85,6 +85,12 @@ def _former_primary(timeline: int, stored: int) -> Blocked:
         f"It is on timeline {timeline}, and the target on {stored}. Nothing is taken from it.",
         "Stop that server, or leave it out of --source.",
     )
+
+
+def ends(replication: Session) -> dict[int, Lsn]:
+    """Each timeline of a server's history in order, with its end. The current one ends at FOREVER."""
+    current = int(replication.rows("IDENTIFY_SYSTEM")[0].timeline)
+    return _forks(replication, current) | {current: FOREVER}
 
 
 def _forks(replication: Session, timeline: int) -> dict[int, Lsn]:

@@ -18,11 +18,13 @@ from pgsub.cli import migration, output, report
 from pgsub.cli.options import (
     RUNNING,
     SELECTION,
+    SERVER,
     Jobs,
     Json,
     LogAs,
     LogFormat,
     Name,
+    OptionalTarget,
     Patterns,
     SetIdentity,
     Source,
@@ -31,6 +33,7 @@ from pgsub.cli.options import (
     Yes,
     taking,
 )
+from pgsub.cli.options import subscriber as subscriber_for
 from pgsub.errors import Blocked, Transient, Usage, explain
 from pgsub.findings import some
 from pgsub.protocol import loop
@@ -79,10 +82,11 @@ def demo() -> None:
 
 app.command()(migration.migrate)
 app.command()(migration.check)
+app.command()(migration.reserve)
 
 
 @app.command()
-@taking(SELECTION, RUNNING)
+@taking(SERVER, SELECTION, RUNNING)
 def run(
     source: Source,
     target: Target,
@@ -97,7 +101,7 @@ def run(
 ) -> None:
     """Create the subscription if it is new, copy the tables, and stream until stopped."""
     output.start_logging(verbose, as_json=log_format is LogFormat.JSON)
-    subscriber = Subscriber(source, target, name)
+    subscriber = subscriber_for(source, target, name, options)
     stop = threading.Event()
     setproctitle(f"pgsub run {name}")
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -121,16 +125,18 @@ def run(
 
 
 @app.command()
+@taking(SERVER)
 def status(
     source: Source,
-    target: Target,
+    target: OptionalTarget = None,
     name: Name = "default",
     watch: Annotated[bool, Option("--watch", help="Show it again every second, until interrupted.")] = False,
     everything: Annotated[bool, Option("--all", help="List every table and slot.")] = False,
     as_json: Json = False,
+    **options: Any,
 ) -> None:
     """Show health, progress, lag, retained WAL, and the tables at work or in trouble. Exits 3 if unhealthy."""
-    subscriber = Subscriber(source, target, name)
+    subscriber = subscriber_for(source, target, name, options)
     found = subscriber.status()
     try:
         while True:
@@ -154,15 +160,17 @@ def _next_status(subscriber: Subscriber) -> Status:
 
 
 @app.command()
+@taking(SERVER)
 def wait(
     source: Source,
     target: Target,
     name: Name = "default",
     timeout: Annotated[float | None, Option(metavar="SECONDS", help="Exit 1 after this long.")] = None,
     as_json: Json = False,
+    **options: Any,
 ) -> None:
     """Wait until every table is ready and the target shows all that the source has committed so far."""
-    lsn = Subscriber(source, target, name).wait(timeout)
+    lsn = subscriber_for(source, target, name, options).wait(timeout)
     output.result({"lsn": lsn}, f"the target has everything up to {lsn}", as_json)
 
 
@@ -256,17 +264,20 @@ for _command in (migration.verify, migration.cutover, migration.rollback):
 
 
 @app.command()
+@taking(SERVER)
 def drop(
     source: Source,
-    target: Target,
+    target: OptionalTarget = None,
     name: Name = "default",
     lift_fence: Annotated[bool, Option("--lift-fence", help="Let the source be written to after a cutover.")] = False,
     target_only: Annotated[bool, Option("--target-only", help="Leave the source alone, as it is gone.")] = False,
     yes: Yes = False,
     as_json: Json = False,
+    **options: Any,
 ) -> None:
     """Remove the subscription's slots, publication and state. Tables and rows stay."""
-    subscriber = Subscriber(source, target, name)
+    whole = " --all-databases" if options["all_databases"] else ""
+    subscriber = subscriber_for(source, target, name, options)
     output.confirm(f"Drop subscription {name}? It cannot be resumed afterwards.", yes)
     dropped = subscriber.drop(target_only=target_only, lift_fence=lift_fence)
     if dropped is None:
@@ -278,7 +289,9 @@ def drop(
     left = ["-- The target was still to get these objects:", *dropped.never_created] if dropped.never_created else []
     output.result(dropped, "\n".join([f"dropped subscription {name}", *left]), as_json)
     if dropped.fenced:
-        output.note(f"the database that was left stays fenced. To lift that: pgsub drop --lift-fence --name {name}")
+        output.note(
+            f"the database that was left stays fenced. To lift that: pgsub drop --lift-fence --name {name}{whole}"
+        )
 
 
 def execute() -> int:

@@ -3,14 +3,16 @@
 import logging
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from itertools import groupby
 from typing import Annotated, Any
 
 import typer
+from psycopg.conninfo import make_conninfo
 from typer import Option
 
-from pgsub.api import Check, Cutover, Subscriber, TableVerdict
+from pgsub.api import Check, Cutover, TableVerdict
 from pgsub.cli import options as o
 from pgsub.cli import output, report
 from pgsub.errors import Blocked, one_line
@@ -27,14 +29,23 @@ def _findings(findings: list[Finding], blocker: str = "BLOCKER") -> list[str]:
     return [f"{words[each.level]}: {each}".replace("\n", "\n    ") for each in summarized(findings)]
 
 
+def _by_database(findings: list[Finding], lines: list[str]) -> Iterator[Finding]:
+    """Yield the findings, and add psql's command to `lines` wherever their database changes."""
+    for database, group in groupby(sorted(findings, key=lambda each: each.database), lambda each: each.database):
+        if database:
+            quoted = make_conninfo(dbname=database).replace('"', '""')
+            lines.append(output.printable(f'\\connect -reuse-previous=on "{quoted}"').replace("\n", "\\n"))
+        yield from group
+
+
 def _script(found: Check) -> str:
     """A warning's fix is a matter of choice, and may delete rows, so it is commented out."""
     lines = []
     for side in ("source", "target", None):
         if findings := [finding for finding in found.findings if finding.side == side]:
             lines.append(f"\n-- On the {side}:" if side else "\n-- With no fix in SQL:")
-        for finding in findings:
-            lines.append(f"-- {finding.level}: {one_line(f'{finding.message}. {finding.hint}')}")
+        for finding in _by_database(findings, lines if side else []):
+            lines.append(f"-- {finding.level}: {one_line(f'{finding.placed_message}. {finding.hint}')}")
             if finding.level == "blocker" or "EVENT TRIGGER" in finding.sql:
                 lines.append(finding.sql)
             else:
@@ -42,7 +53,7 @@ def _script(found: Check) -> str:
     return "\n".join(filter(None, lines)).strip()
 
 
-@o.taking(o.SELECTION)
+@o.taking(o.SERVER, o.SELECTION)
 def check(
     source: o.Source,
     target: o.Target,
@@ -53,12 +64,27 @@ def check(
     **options: Any,
 ) -> None:
     """Report every blocker and warning, each with its fix, and change nothing. Exits 3 on a blocker."""
-    found = Subscriber(source, target, name).check(set_replica_identity=set_replica_identity, **options)
+    found = o.subscriber(source, target, name, options).check(set_replica_identity=set_replica_identity, **options)
     blockers = sum(finding.level == "blocker" for finding in found.findings)
     counts = {"table": found.tables, "blocker": blockers, "warning": len(found.findings) - blockers}
     summary = ", ".join(counted(number, noun) for noun, number in counts.items())
     output.result(found, _script(found) if as_sql else "\n".join([*_findings(found.findings), summary]), as_json)
     raise typer.Exit(0 if found.ok else Blocked.exit_code)
+
+
+@o.taking(o.SERVER, o.RESERVING)
+def reserve(
+    source: o.Source,
+    name: o.Name = "default",
+    set_replica_identity: o.SetIdentity = False,
+    as_json: o.Json = False,
+    **options: Any,
+) -> None:
+    """Make the publication and the slot before a physical clone is taken. It needs only the source."""
+    made = o.subscriber(source, None, name, options).reserve(set_replica_identity=set_replica_identity, **options)
+    lines = [f"reserved {counted(made.tables, 'table')} in {counted(len(made.slots), 'slot')}"]
+    lines.append("The source keeps its WAL from now on. Take the clone, and then: pgsub run --from-clone")
+    output.result(made, "\n".join(lines), as_json)
 
 
 def _verdict(table: TableVerdict) -> list[str]:
@@ -80,7 +106,7 @@ def _verdict(table: TableVerdict) -> list[str]:
 def _schema_script(findings: list[Finding], summary: str) -> str:
     """A script for the target. A difference that may be intended, or a fix for the source, is only a comment."""
     lines = [f"-- {summary}", "SET check_function_bodies = off;", "SET standard_conforming_strings = on;"]
-    for finding in findings:
+    for finding in _by_database(findings, lines):
         runs = finding.level == "blocker" and finding.side == "target"
         lines.append(output.printable(f"-- {one_line(f'{finding.message}. {finding.hint if runs else finding.fix}')}"))
         lines += [finding.sql] if runs else []
@@ -99,6 +125,7 @@ def _log_progress() -> Callable[[float], None]:
     return tell
 
 
+@o.taking(o.SERVER)
 def verify(
     source: o.Source,
     target: o.Target,
@@ -108,9 +135,10 @@ def verify(
     jobs: o.Jobs = DEFAULT_JOBS,
     yes: o.Yes = False,
     as_json: o.Json = False,
+    **options: Any,
 ) -> None:
     """Compare every row and the schemas, exactly, while the application writes. Exits 3 on a difference."""
-    subscriber = Subscriber(source, target, name)
+    subscriber = o.subscriber(source, target, name, options)
     if repair:
         output.confirm("Overwrite and delete the target's rows where they differ from the source's?", yes)
     with ExitStack() as stack:
@@ -143,7 +171,11 @@ def _moved(result: Cutover, destination: str, as_json: bool) -> None:
             + ("" if result.warnings else ", and the stream goes on"),
         }[result.outcome]
     )
-    if result.reverse_command:
+    for slot, end in result.carried_slots.items():
+        lines.append(f"slot {slot}: read the source's up to {end}, and then the target's from its start")
+    if result.reverse_command and destination != "target":
+        lines.append(f"The source keeps WAL for a second attempt. To stream it: {result.reverse_command}")
+    elif result.reverse_command:
         lines += [
             "To stream the reverse subscription, run this, with the passwords in .pgpass or added:",
             result.reverse_command,
@@ -151,7 +183,7 @@ def _moved(result: Cutover, destination: str, as_json: bool) -> None:
     output.result(result, "\n".join(lines), as_json)
 
 
-@o.taking(o.SWITCHING)
+@o.taking(o.SERVER, o.SWITCHING, o.CARRYING)
 def cutover(
     source: o.Source,
     target: o.Target,
@@ -164,7 +196,7 @@ def cutover(
     **options: Any,
 ) -> None:
     """Fence the source, drain the stream and finish the target. Move the application once it says done."""
-    subscriber = Subscriber(source, target, name)
+    subscriber = o.subscriber(source, target, name, options)
     output.confirm(_FENCE_IT, yes or rehearse)
     subscriber.cutover(
         reverse=reverse,
@@ -175,7 +207,7 @@ def cutover(
     )
 
 
-@o.taking(o.SELECTION, o.RUNNING, o.SWITCHING)
+@o.taking(o.SERVER, o.SELECTION, o.RUNNING, o.SWITCHING, o.CARRYING)
 def migrate(
     source: o.Source,
     target: o.Target,
@@ -192,7 +224,7 @@ def migrate(
 ) -> None:
     """The whole move: check, run, verify, ask, cutover. Run it again to go on where it was."""
     output.start_logging(verbose, as_json=log_format is o.LogFormat.JSON)
-    subscriber = Subscriber(source, target, name)
+    subscriber = o.subscriber(source, target, name, options)
     output.require_someone_to_ask(yes or rehearse)
     subscriber.migrate(
         confirm=lambda: yes or typer.confirm(f"The stream goes on meanwhile. {_FENCE_IT}", err=True),
@@ -205,16 +237,23 @@ def migrate(
     )
 
 
-@o.taking(o.SWITCHING)
+@o.taking(o.SERVER, o.SWITCHING)
 def rollback(
     source: o.Source,
     target: o.Target,
     name: o.Name = "default",
+    reverse: o.Reverse = False,
+    set_replica_identity: o.SetIdentity = False,
     yes: o.Yes = False,
     as_json: o.Json = False,
     **options: Any,
 ) -> None:
     """Return to the source, with the writes made on the target since cutover --reverse. Or undo an unfinished one."""
-    subscriber = Subscriber(source, target, name)
+    subscriber = o.subscriber(source, target, name, options)
     output.confirm("Fence the new database, and return to the old one?", yes)
-    subscriber.rollback(on_result=lambda result: _moved(result, "original source", as_json), **options)
+    subscriber.rollback(
+        reverse=reverse,
+        set_replica_identity=set_replica_identity,
+        on_result=lambda result: _moved(result, "original source", as_json),
+        **options,
+    )

@@ -4,15 +4,16 @@ from collections.abc import Callable
 from enum import StrEnum, auto
 from functools import wraps
 from inspect import Parameter, Signature, signature
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 from typer.models import OptionInfo
 
+from pgsub.api import Subscriber
 from pgsub.apply.policy import OnConflict, OnMissing
 from pgsub.apply.read_ahead import DEFAULT_READERS
 from pgsub.cli import output
-from pgsub.migrate.cutover import DEFAULT_MAX_PAUSE
+from pgsub.migrate.cutover.options import DEFAULT_MAX_PAUSE
 
 
 class LogFormat(StrEnum):
@@ -31,6 +32,10 @@ _CONNINFO = "a URI, key=value pairs or service=NAME. An empty string leaves it a
 
 Source = Annotated[str, Option(envvar="PGSUB_SOURCE", metavar="CONN", help=f"The source database: {_CONNINFO}")]
 Target = Annotated[str, Option(envvar="PGSUB_TARGET", metavar="CONN", help="The target database, in the same way.")]
+OptionalTarget = Annotated[
+    str | None,
+    Option("--target", envvar="PGSUB_TARGET", metavar="CONN", help="The target database. A reservation has none."),
+]
 Name = Annotated[str, Option("--name", envvar="PGSUB_NAME", metavar="NAME", help="The subscription's name.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first. Required where there is no terminal.")]
@@ -63,6 +68,10 @@ def _repeatable(*flags: str, metavar: str, text: str) -> Flag:
     return Flag(list[str] | None, Option(*flags, metavar=metavar, help=text))
 
 
+SERVER: Group = {
+    "all_databases": _switch("--all-databases", "Take every database of the source's server, and its roles."),
+    "exclude_databases": _repeatable("--exclude-database", metavar="PATTERN", text="Leave these databases out."),
+}
 SELECTION: Group = {
     "tables": _repeatable("--table", "-t", metavar="PATTERN", text="Take these tables."),
     "schemas": _repeatable("--schema", "-n", metavar="PATTERN", text="Take these schemas' tables."),
@@ -77,7 +86,17 @@ SELECTION: Group = {
     "map_tables": _repeatable(
         "--map-table", metavar="OLD=NEW", text="Write a table to one of yours with another name."
     ),
+    "roles": _switch("--roles", "Bring the source's roles too, with passwords, memberships and settings."),
     "failover": _switch("--failover", "Make slots that survive the source's failover (17+)."),
+    "from_clone": _switch("--from-clone", "The target is a physical copy, made after pgsub reserve. Copy nothing."),
+    "clone_lsn": Flag(str | None, Option(metavar="LSN", help="Where the clone's recovery ended, if it cannot tell.")),
+    "adopt": Flag(
+        str | None, Option(metavar="SUBSCRIPTION", help="Take over this built-in subscription of the target.")
+    ),
+}
+RESERVING: Group = {
+    keyword: SELECTION[keyword]
+    for keyword in ("tables", "schemas", "exclude_tables", "skip_objects", "follow_ddl", "failover")
 }
 RUNNING: Group = {
     "on_conflict": Flag(OnConflict, Option(help="On a duplicate key: whose row stays."), OnConflict.STOP),
@@ -94,9 +113,25 @@ SWITCHING: Group = {
         DEFAULT_MAX_PAUSE,
     ),
     "accept_differences": _switch("--accept-differences", "Move even if a part of the schema cannot be carried over."),
+    "pgbouncers": _repeatable(
+        "--pgbouncer", metavar="CONSOLE", text="Pause, switch and resume this PgBouncer's pools."
+    ),
+    "switch_command": Flag(str | None, Option(metavar="CMD", help="Points the clients at $PGSUB_SWITCH_TO.")),
 }
-Reverse = Annotated[bool, Option("--reverse", help="Make a reverse subscription, for rollback.")]
+CARRYING: Group = {
+    "carry_slots": _repeatable(
+        "--carry-slot", metavar="NAME", text="Give this slot of the source a successor on the target."
+    ),
+}
+Reverse = Annotated[bool, Option("--reverse", help="Keep the other database up to date afterwards, to return to it.")]
 Rehearse = Annotated[bool, Option("--rehearse", help="Time the steps, and fence nothing.")]
+
+
+def subscriber(source: str, target: str | None, name: str, options: dict[str, Any]) -> Subscriber:
+    """This takes the options of SERVER out of `options`."""
+    return Subscriber(
+        source, target, name, **{keyword: options.pop(keyword) for keyword in SERVER if keyword in options}
+    )
 
 
 def taking(*groups: Group) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -79,6 +79,9 @@ def text(status: Status, *, everything: bool = False) -> str:
     if status.cutover == Phase.DONE and status.healthy:
         return f"subscription {status.name}: cut over. The application belongs on its target."
     lines = [f"subscription {status.name}: {'healthy' if status.healthy else 'UNHEALTHY'}, {phase(status)}"]
+    lines[0] += f", {counted(len(status.databases), 'database')}" if status.databases else ""
+    if status.progress.phase == "reserved":
+        lines.append("no clone has taken it up yet")
     lines += [*summary.headline(status), *summary.waits(status)]
     if status.runner:
         lines.append(f"runner: pid {status.runner.pid} on {status.runner.host}")

@@ -10,7 +10,6 @@ from contextlib import ExitStack
 from psycopg import sql
 
 from pgsub.copy.parallel import in_parallel
-from pgsub.db import commas
 from pgsub.errors import Error, Transient
 from pgsub.failpoints import Failpoint
 from pgsub.state import step_queue, store
@@ -80,9 +79,9 @@ def build_together(writer: Writer, name: str, rels: Sequence[Rel], pending: list
 
 
 def _run_analyze(writer: Writer, rels: Sequence[Rel]) -> None:
-    tables = commas(sql.Identifier(*target) for target in dict.fromkeys(rel.target for rel in rels))
+    tables = [sql.Identifier(*target) for target in dict.fromkeys(rel.target for rel in rels)]
     with settings.of_the_source(writer, settings.FOR_FUNCTIONS):  # An index may call functions.
-        writer.run(sql.SQL("ANALYZE {}").format(tables))
+        writer.run(sql.SQL("; ").join(sql.SQL("ANALYZE {}").format(table) for table in tables))
 
 
 def _is_bare_create(queued: QueuedStep) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from pgsub.db import Session
-from pgsub.drift import tree_drift
+from pgsub.drift import tree_drift, truncation
 from pgsub.drift.file_drift import Files
 from pgsub.drift.table_drift import Sides, TableComparison
 from pgsub.findings import Finding, blocker, some
@@ -34,7 +34,7 @@ class Comparison:
     new_partitions: list[SourceTable] = field(default_factory=list)
     new_tables: list[SourceTable] = field(default_factory=list)
     unfollowed: bool = False  # whether --follow-ddl has a change still to make
-    stale: dict[int, str] = field(default_factory=dict)  # the tables that --follow-ddl must copy again, and why
+    stale: dict[int, str] = field(default_factory=dict)  # the tables that the runner must copy again, and why
     horizon: int | None = None  # the xid as of which no table has drifted, if that is so
 
 
@@ -71,7 +71,11 @@ def compare(source: Session, target: Session, subscription: Subscription) -> Com
     sides = Sides(source, target, subscription, catalog, targets, {each.oid for each in targets.values()}, files)
     copied = [rel for rel in rels.values() if rel.state not in (State.INIT, State.DATASYNC)]
     if not result.unfollowed:
-        for rel in copied:
+        if source.major == 10:  # after the catalog is read, so that no new file of it is accepted unexamined
+            for rel in truncation.truncated(source, target, subscription.name, copied):
+                result.stale[rel.relid] = truncation.REASON
+                result.drift.append(blocker(f"{rel.label}: {truncation.REASON}", "A runner copies it again."))
+        for rel in [rel for rel in copied if rel.relid not in result.stale]:
             _record(result, rel, TableComparison(sides, rel, current.get(rel.relid)), follows)
 
     if not follows and not subscription.definition.mapping:

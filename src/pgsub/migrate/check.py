@@ -7,11 +7,12 @@ here, since a subscription may never be cut over.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from pgsub import drift
+from pgsub import drift, roles
 from pgsub.copy import readable
 from pgsub.db import Endpoints, Session
+from pgsub.errors import Refused
 from pgsub.findings import Finding, blocker, warning
-from pgsub.migrate import fencing
+from pgsub.migrate.cutover import carried_slots, fencing
 from pgsub.migrate.reverse.checks import foresee
 from pgsub.migrate.unstreamed import refreshable
 from pgsub.migrate.unstreamed.sequences import Sequences
@@ -21,8 +22,8 @@ from pgsub.source import ddl_triggers, fence, server
 from pgsub.source.catalog import USER_SCHEMA, read_tables
 from pgsub.source.selection import Definition
 from pgsub.state import store
-from pgsub.state.store import Rel
-from pgsub.subscription import creation
+from pgsub.subscription import agreement, creation
+from pgsub.subscription.starts import clone
 from pgsub.target.catalog import TableName, describe
 
 
@@ -36,11 +37,13 @@ class Check:
 def check(
     endpoints: Endpoints, source: Session, target: Session, definition: Definition, set_identity: bool, failover: bool
 ) -> Check:
-    if findings := [*checks.versions(source, target), *checks.same_database(source, target)]:
-        return _result(findings, [])
+    found = store.find(target, endpoints.name) if target.major >= checks.OLDEST_SOURCE else None
+    is_reverse = bool(found and found.reverses)
+    if findings := [*checks.versions(source, target, is_reverse=is_reverse), *checks.same_database(source, target)]:
+        return result(findings, 0)
     for_cutover: list[Finding] = []  # blockers of `cutover` alone, which become warnings here
-    if subscription := store.find(target, endpoints.name):
-        creation.require_same(subscription, definition)
+    if subscription := found:
+        agreement.require_same(subscription, definition)
         server.require_identity(source, subscription.source)
         if subscription.cutover is Phase.DONE:
             hint = f"See: {subscription.command('status')}"
@@ -53,8 +56,14 @@ def check(
         moving = {(rel.source.schema, rel.source.name) for rel in rels}
         for_cutover += Sequences(source, target, subscription, moving, comparison.selected.whole).findings
         findings += _event_triggers(source, endpoints.name, subscription.awaits_triggers or definition.follow_ddl)
+        findings += clone.collations(source, target) if subscription.definition.from_clone else ()
     else:
-        _, planned = creation.survey(endpoints, source, target, definition, set_identity)
+        try:
+            definition = creation.as_meant(endpoints, source, target, definition)
+            start = clone.survey(endpoints, source, target, definition, set_identity) if definition.from_clone else None
+        except Refused as error:
+            return result([blocker(f"{error.message}. {error.detail}".rstrip(". "), error.hint)], 0)
+        planned = start.planned if start else creation.survey(endpoints, source, target, definition, set_identity)[1]
         findings = list(planned.findings)
         if not server.is_standby(target):
             findings += plan.rehearse(target, planned)
@@ -64,6 +73,11 @@ def check(
         if fence.is_permanent(target, endpoints.name):
             hint = f"Lift it: pgsub drop --lift-fence --name {endpoints.name}"
             findings.append(blocker("the target still has the fence of an earlier move", hint))
+    stored = subscription.definition if subscription else definition
+    if stored.brings_roles:
+        findings = plan.but_for_roles(findings)
+        findings += roles.foresee(source, [target], endpoints.name) if not stored.all_databases else ()
+    findings += carried_slots.left_behind(source)
     if failover:
         findings += checks.failover(source)
     findings += _for_cutover(source)
@@ -72,21 +86,21 @@ def check(
     for_cutover += fencing.obstacles(source, fenced)
     fixes = {finding.sql for finding in findings} - {""}
     findings += [_only_for_cutover(finding) for finding in for_cutover if finding.sql not in fixes]
-    findings += _unlogged(source, target, subscription.definition if subscription else definition)
+    findings += _unlogged(source, target, stored)
     findings += readable.findings(source, target, rels)
     findings += foresee(source, target, rels)
-    return _result(findings, rels)
+    return result(findings, len(rels))
 
 
-def _result(findings: list[Finding], rels: list[Rel]) -> Check:
+def result(findings: list[Finding], tables: int) -> Check:
     """Report each finding once, with the blockers first."""
     unique = sorted(dict.fromkeys(findings), key=lambda finding: finding.level)
-    return Check(all(finding.level != "blocker" for finding in unique), len(rels), unique)
+    return Check(all(finding.level != "blocker" for finding in unique), tables, unique)
 
 
 def _event_triggers(source: Session, name: str, wanted: bool) -> Iterator[Finding]:
     if wanted and not ddl_triggers.can_install(source, name):
-        yield checks.cannot_have_triggers(name)
+        yield checks.cannot_have_triggers(source, name)
     if function := ddl_triggers.newer_function(source, name):
         message = "pgsub's event triggers have an older function, which slows an ALTER of many partitions"
         yield warning(message, "A runner replaces it if its role may.", source=function)

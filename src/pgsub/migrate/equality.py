@@ -15,6 +15,7 @@ TARGET = 1
 
 _FLOATS = ("float4", "float8")
 _NUMBERS = ("int2", "int4", "int8", "oid", "numeric", "money", *_FLOATS)
+_OF_FLOATS = ("point", "lseg", "line", "box", "path", "polygon", "circle")
 _DAYS = ("date", "timestamp", "timestamptz")
 # Pairs in which the first is cast to the second without loss.
 _WIDENINGS = ({"cidr", "inet"}, "inet"), ({"macaddr", "macaddr8"}, "macaddr8")
@@ -48,6 +49,7 @@ class Catalog:
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self.major = session.major
         self.type = cache(self._read)
         with session.atomic():
             session.run("SET LOCAL lc_monetary TO DEFAULT")
@@ -82,6 +84,11 @@ class Forms:
         if self.binary and here.send and there.send and here.name == there.name:
             # The cast takes a domain off, so that no function of the same name can be a better match.
             return f"{here.send}({value}::{here.name})", f"{there.send}({value}::{there.name})"
+        # Before 12 a float is printed with 17 digits, and since then with the fewest that tell it apart.
+        other_digits = len({catalog.major < 12 for catalog in self.catalogs}) > 1
+        if other_digits and here.name == there.name and here.name in (*_FLOATS, *_OF_FLOATS):
+            bits = f"{here.name}{'send' if here.name in _FLOATS else '_send'}({value}::{here.name})"
+            return (f"CASE WHEN {value} = 'NaN' THEN 'NaN' ELSE {bits} END" if here.name in _FLOATS else bits,) * 2
         other_currency = self.catalogs[SOURCE].money_digits != self.catalogs[TARGET].money_digits
         if (here.name, here.typmod) == (there.name, there.typmod) and not (here.name == "money" and other_currency):
             return value, value
@@ -123,10 +130,15 @@ class Forms:
                 return (f"{value}::{wider}",) * 2
         return value, value
 
+    def _trimmed(self, number: str, side: int) -> str:
+        if self.catalogs[side].major >= 13:
+            return f"trim_scale({number})::text"
+        return f"regexp_replace(({number})::text, '(\\.[0-9]*[1-9])0+$|\\.0+$', '\\1')"
+
     def _number(self, value: str, name: str, side: int) -> str:
         if name == "money":  # this session takes the stored integer for cents
-            return f"trim_scale({value}::numeric * 1e{2 - self.catalogs[side].money_digits})::text"
-        printed = f"trim_scale({value}::text::numeric)::text"
+            return self._trimmed(f"{value}::numeric * 1e{2 - self.catalogs[side].money_digits}", side)
+        printed = self._trimmed(f"{value}::text::numeric", side)
         if name not in _FLOATS:
             return printed
         # The shortest text of a large float is not its value: the real 123456792 prints as 123456790.

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from psycopg import sql
 from psycopg.postgres import types as builtin
 
+from pgsub import dialect
 from pgsub.db import Session, commas
 from pgsub.migrate.equality import SOURCE, Forms
 from pgsub.source.types import Column
@@ -35,7 +36,10 @@ _PROBE = """SELECT hashtextextended('the same on both sides?', 1), hashint4exten
 class Hasher:
     def __init__(self, source: Session, target: Session) -> None:
         self._seed = secrets.randbits(30)
-        self._alike = source.rows(_PROBE) == target.rows(_PROBE) and source.server_encoding == target.server_encoding
+        oldest = min(source.major, target.major)
+        self._portable = dialect.for_version(_PORTABLE, oldest)
+        has_same_hashes = oldest >= 11 and source.rows(_PROBE) == target.rows(_PROBE)
+        self._alike = has_same_hashes and source.server_encoding == target.server_encoding
 
     def of(self, columns: Sequence[Twins], forms: Forms, side: int, *more: sql.Composable) -> sql.Composable:
         """SQL for the hash of these columns. Printing a row is slow, so columns of common types are hashed directly."""
@@ -53,7 +57,7 @@ class Hasher:
                 rest.append(sql.SQL(both[side]))
         row = sql.SQL("ROW({})").format(commas(rest))
         if not self._alike:
-            return sql.SQL(_PORTABLE).format(row)
+            return sql.SQL(self._portable).format(row)
         if rest or not parts:
             parts.append(sql.SQL(_OF_TEXT).format(value=row, seed=self._seed))
         # Hashed once more, or a sum over rows could miss two of them trading one column's values.

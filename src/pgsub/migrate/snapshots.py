@@ -83,13 +83,18 @@ def _at_rest(
             main = slots.read(source, subscription.slot).get(subscription.slot)
             if fault := slots.fault(subscription.slot, main, store.applied(exporter, subscription.name) or Lsn(0)):
                 raise fault
-            slots.copy(source, subscription.slot, copy)
-            peeking.callback(slots.drop, source, copy)
+            if source.major >= 12:
+                slots.copy(source, subscription.slot, copy)
+                peeking.callback(slots.drop, source, copy)
+            else:
+                copy = subscription.slot  # which cannot be copied, so a runner that starts meanwhile shows below
         # The target's snapshot comes first, so that it shows nothing that the source's lacks.
         target_snapshot = attempt.enter_context(exporter.snapshot())
         source_snapshot = attempt.enter_context(attempt.enter_context(endpoints.source("verify")).snapshot())
         applied = store.applied(exporter, subscription.name) or Lsn(0)
         if streaming and _has_changes(source, subscription, copy, applied):
+            return None
+        if copy == subscription.slot and locks.runner(exporter, subscription.name):
             return None
         keep.enter_context(attempt.pop_all())
         return Pair(applied, source_snapshot, target_snapshot)
@@ -105,9 +110,9 @@ def _has_changes(source: Session, subscription: Subscription, slot: str, applied
     most = 10_000
     return bool(
         source.value(
-            """SELECT count(*) >= $4 OR bool_or(changes AND committed > $3) FROM (
+            """SELECT count(*) >= $4 OR bool_or(changes AND is_later) FROM (
                    SELECT bool_or(get_byte(data, 0) IN (68, 73, 84, 85)) OVER whole AS changes,
-                          max(lsn) OVER whole AS committed
+                          bool_or(lsn > $3) OVER whole AS is_later
                    FROM pg_logical_slot_peek_binary_changes($1, $5, $4, 'proto_version', '1', 'publication_names', (
                        SELECT string_agg(quote_ident(name), ',') FROM unnest($2::text[]) name))
                    WINDOW whole AS (PARTITION BY xid::text)) messages""",

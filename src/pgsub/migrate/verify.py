@@ -12,21 +12,23 @@ from functools import partial
 
 from psycopg import sql
 
-from pgsub import drift
+from pgsub import drift, roles
 from pgsub.copy import repair
 from pgsub.copy.chunks import Chunk, in_snapshot
 from pgsub.copy.pipe import CopyPipe, Job
 from pgsub.db import Endpoints, Session
-from pgsub.errors import Blocked, Refused, Transient
+from pgsub.errors import Blocked, Error, Refused, Transient
 from pgsub.findings import Finding, blocker, some, warning
 from pgsub.migrate import snapshots
 from pgsub.migrate.checksums import Comparer, Differences
+from pgsub.narration import narrating
 from pgsub.phases import Phase
 from pgsub.planning import plan, scope
 from pgsub.schema import report
-from pgsub.state import requests, shapes, store
-from pgsub.state.store import Rel, Subscription
+from pgsub.state import requests, shapes, store, subscriptions
+from pgsub.state.store import IN_REVERSE, Rel, Subscription
 from pgsub.subscription import waiting
+from pgsub.subscription.connecting import connected
 from pgsub.subscription.extension_data import ExtensionData
 from pgsub.target import reads
 from pgsub.target.catalog import describe
@@ -61,6 +63,18 @@ class Verification:
     schema: list[Finding]  # a blocker is a difference, and a warning is one that may be meant
 
 
+def verify(endpoints: Endpoints, jobs: int, repairs: bool, progress: Callable[[float], None]) -> Verification:
+    """After a cutover with --reverse, it is the reverse subscription that is verified."""
+    with connected(endpoints) as (source, target, subscription):
+        if subscription.cutover is Phase.DONE and store.find_reverse(source, subscription):
+            try:
+                return verify(endpoints.reversed, jobs, repairs, progress)
+            except Error as error:
+                raise error.within(IN_REVERSE) from None
+        with narrating(endpoints, "comparing"):
+            return Verifier(endpoints, source, target, subscription, jobs, progress).run(repairs)
+
+
 class Verifier:
     def __init__(
         self,
@@ -79,6 +93,15 @@ class Verifier:
         self._jobs = jobs
         self._progress = progress
         self._lsn = ""
+
+    def compare_rows(self) -> list[TableVerdict]:
+        return self._noted([_verdict(*each) for each in self._compare(None).values()])
+
+    def _noted(self, verdicts: list[TableVerdict]) -> list[TableVerdict]:
+        """A cutover asks whether a clone has been found equal."""
+        if self._subscription.definition.from_clone:
+            subscriptions.store_verified(self._target, self._name, all(each.equal for each in verdicts))
+        return sorted(verdicts, key=lambda each: each.name)
 
     def run(self, repairs: bool) -> Verification:
         found = self._compare(None)
@@ -100,6 +123,8 @@ class Verifier:
         compared = scope.compare(self._endpoints, source, target, subscription, selected, rels)
         schema += report.differences(target, self._name, compared, is_over=is_over)
         schema += shapes.kept(target, self._name)
+        if subscription.definition.roles and not subscription.definition.all_databases:
+            schema += roles.differences(source, [target], self._name)
         for label in ExtensionData(source, target, mirror=selected.whole, taken=selected.taken).differing():
             message = f"the rows of {label}, which belongs to an extension, differ"
             schema.append(blocker(message) if is_over else warning(message, "They come with cutover."))
@@ -111,16 +136,17 @@ class Verifier:
         if not self._subscription.partial:
             schema += self._unsubscribed_partitions([rel for rel, _ in found.values()])
         equal = all(each.equal for each in verdicts.values()) and all(each.level != "blocker" for each in schema)
-        return Verification(equal, self._lsn, sorted(verdicts.values(), key=lambda each: each.name), schema)
+        return Verification(equal, self._lsn, self._noted(list(verdicts.values())), schema)
 
     def _unsubscribed_partitions(self, rels: list[Rel]) -> Iterator[Finding]:
         """Report rows in a partition that only the target has, since queries of its root show them."""
         for label in self._target.column(
-            """WITH mine AS (SELECT to_regclass(unnest($1::text[])) AS relid),
-               roots AS (SELECT DISTINCT pg_partition_root(relid) AS root FROM mine)
-               SELECT tree.relid::text FROM roots, pg_partition_tree(root) tree
-               WHERE isleaf AND tree.relid NOT IN (SELECT below.relid FROM mine, pg_partition_tree(mine.relid) below)
-                 AND (SELECT relpersistence <> 'u' AND relkind <> 'f' FROM pg_class WHERE oid = tree.relid)""",
+            """WITH mine AS (SELECT to_regclass(unnest($1::text[])) AS own),
+               above AS (SELECT DISTINCT pg_partition_ancestors(own) AS ancestor FROM mine),
+               family AS (SELECT unnest(ARRAY(SELECT relid FROM pg_partition_tree(ancestor))) FROM above
+                          EXCEPT SELECT unnest(ARRAY(SELECT relid FROM pg_partition_tree(own))) FROM mine)
+               SELECT oid::regclass::text FROM pg_class
+               WHERE oid IN (TABLE family) AND relkind = 'r' AND relpersistence <> 'u' ORDER BY 1""",
             [sql.Identifier(*rel.target).as_string() for rel in rels],
         ):
             if reads.has_rows(self._target, label):

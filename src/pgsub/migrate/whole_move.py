@@ -8,15 +8,15 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 
 from pgsub.db import Endpoints
 from pgsub.errors import Blocked, Error, Transient, explain
 from pgsub.findings import some
-from pgsub.migrate.carrying import Carrier
-from pgsub.migrate.verify import Verification
+from pgsub.migrate.cutover.carrying import Carrier
+from pgsub.migrate.verify import TableVerdict
 from pgsub.state import store
 from pgsub.subscription import waiting
 
@@ -90,9 +90,9 @@ def catch_up(endpoints: Endpoints, set_identity: bool) -> None:
         Carrier(endpoints, source, subscription, set_identity).catch_up()
 
 
-def require_equal_rows(found: Verification) -> None:
+def require_equal_rows(tables: Sequence[TableVerdict]) -> None:
     """Raise if rows differ. A difference in the schema is left for the cutover to carry over or refuse."""
-    if labels := [table.name for table in found.tables if not table.equal]:
+    if labels := [table.name for table in tables if not table.equal]:
         raise Blocked(
             f"the target's rows differ from the source's in {some(labels)}",
             "Nothing has been fenced.",

@@ -21,19 +21,24 @@ from pgsub.writing import doubling, unlogged, unvalidated
 from pgsub.writing.write_context import owner_findings
 from pgsub.writing.writer import unsilenced_finding
 
-OLDEST = 13
+OLDEST_SOURCE = 10
+OLDEST_TARGET = 13  # A reverse subscription may write to any server that has been a source.
 _NO_PGOUTPUT = "output_plugin_libraries on the source does not allow pgoutput, by which pgsub reads changes"
 
 
-def versions(source: Session, target: Session) -> Iterator[Finding]:
-    for session in (source, target):
-        if session.major < OLDEST:
-            yield blocker(f"the {session.side} is PostgreSQL {session.major}, and pgsub needs {OLDEST} or later")
+def versions(source: Session, target: Session | None = None, *, is_reverse: bool = False) -> Iterator[Finding]:
+    for session, oldest in ((source, OLDEST_SOURCE), (target, OLDEST_SOURCE if is_reverse else OLDEST_TARGET)):
+        if session and session.major < oldest:
+            yield blocker(f"the {session.side} is PostgreSQL {session.major}, and pgsub needs {oldest} or later there")
 
 
 def on_every_run(endpoints: Endpoints, source: Session, target: Session) -> Iterator[Finding]:
     if server.is_standby(target):
         yield blocker("the target is a standby, which cannot be written to", "Give --target the primary.")
+    yield from of_the_source(endpoints, source)
+
+
+def of_the_source(endpoints: Endpoints, source: Session) -> Iterator[Finding]:
     if server.is_standby(source) and source.major < 16:
         yield blocker("the source is a standby, which can be read from only since 16", "Give --source the primary.")
     if (level := source.value("SHOW wal_level")) != "logical":
@@ -95,6 +100,17 @@ def same_database(source: Session, target: Session) -> Iterator[Finding]:
 def on_creation(
     endpoints: Endpoints, source: Session, target: Session, subscription: Subscription
 ) -> Iterator[Finding]:
+    yield from for_a_new_slot(endpoints, source, subscription)
+    if not target.value("SELECT to_regnamespace('pgsub') IS NOT NULL"):
+        yield from _may_create(target, "the schema pgsub")
+    yield from state_published(target, "target")
+    yield from _encoding_and_collation(source, target)
+    yield from settings.money_findings(target)
+    if not subscription.definition.no_copy_data:
+        yield from _not_streamed(source)
+
+
+def for_a_new_slot(endpoints: Endpoints, source: Session, subscription: Subscription) -> Iterator[Finding]:
     yield from _free_slots(endpoints, source, 1 if subscription.definition.no_copy_data else 2)
     yield from _hidden_output_plugin(source)
     if subscription.own_publication:
@@ -104,10 +120,10 @@ def on_creation(
         yield from _may_create(source, "a publication")
     for name in publication.absent(source, subscription.definition.publications):
         yield blocker(f"the source has no publication {name}", "Names are taken as typed, capitals included.")
-    if not target.value("SELECT to_regnamespace('pgsub') IS NOT NULL"):
-        yield from _may_create(target, "the schema pgsub")
-    yield from state_published(target, "target")
-    if source.value("SHOW max_slot_wal_keep_size") == "-1":
+    if source.major < 13:
+        message = "the source cannot limit a slot's WAL before version 13, so a stopped subscription can fill its disk"
+        yield warning(message, "Watch the retained WAL in pgsub status.")
+    elif source.value("SHOW max_slot_wal_keep_size") == "-1":
         message = "max_slot_wal_keep_size is unlimited, so a stopped subscription can fill the source's disk"
         unlimited = warning(message, "Choose a size that the disk has free.")
         yield services.setting(source, unlimited, "max_slot_wal_keep_size", "'100GB'")
@@ -118,12 +134,9 @@ def on_creation(
         )
         yield services.setting(source, warning(message), "idle_replication_slot_timeout", "0")
     if server.has_decoding_bugs(source):
-        message = f"the source's minor version ({source.value('SHOW server_version')}) has known replication bugs"
-        yield warning(f"{message}: it can lose changes of a table that is added to a publication", "Update it.")
-    yield from _encoding_and_collation(source, target)
-    yield from settings.money_findings(target)
-    if not subscription.definition.no_copy_data:
-        yield from _not_streamed(source)
+        message = f"the source's version ({source.value('SHOW server_version')}) has known replication bugs"
+        hint = "Update it." if source.major >= 13 else "pgsub locks such a table briefly, which avoids that."
+        yield warning(f"{message}: it can lose changes of a table that is added to a publication", hint)
 
 
 def _free_slots(endpoints: Endpoints, source: Session, needed: int) -> Iterator[Finding]:
@@ -220,6 +233,13 @@ def source_tables(
                 f"--set-replica-identity alters {table.label} on the source to REPLICA IDENTITY FULL",
                 "Its updates and deletes write more WAL then. remove, drop and cutover undo it.",
             )
+    with_oids = source.column("SELECT oid FROM pg_class WHERE relhasoids") if source.major < 12 else []
+    for table in (table for table in tables if table.relid in with_oids):
+        yield blocker(
+            f"{table.label} is WITH OIDS, and the target has no place for its rows' OIDs",
+            "If the application reads them, first copy them to an ordinary column.",
+            source=f"ALTER TABLE {table.label} SET WITHOUT OIDS;",
+        )
     for table in tables:
         if subscription.own_publication:
             yield from publication.check_identity(source, table, set_identity)
@@ -319,12 +339,12 @@ def no_tables() -> Finding:
     return warning("no table is selected", "Check the source's database name. Later tables can be added with refresh.")
 
 
-def cannot_have_triggers(name: str) -> Finding:
+def cannot_have_triggers(source: Session, name: str) -> Finding:
     return warning(
         "the role cannot create event triggers on the source, so schema changes are followed from its catalog, and "
         "more of them have their tables copied again",
         "To spare those copies takes an administrator, once.",
-        source=ddl_triggers.script(name),
+        source=ddl_triggers.script(name, source.major),
     )
 
 

@@ -148,12 +148,17 @@ def make(
     return plan
 
 
+def but_for_roles(findings: Sequence[Finding]) -> list[Finding]:
+    """Leave out the findings that ask for a missing role."""
+    return [finding for finding in findings if not finding.sql.startswith("CREATE ROLE")]
+
+
 def rehearse(target: Session, planned: Plan) -> list[Finding]:
     """Restore the schema, roll that back, and report what failed.
 
     A missing role has a finding already, so the failures that follow from it are left out.
     """
-    lacks_roles = any(finding.sql.startswith("CREATE ROLE") for finding in planned.schema.findings)
+    lacks_roles = but_for_roles(planned.schema.findings) != planned.schema.findings
     failures = running.rehearse(target, planned.schema.steps, planned.archive)
     return [each.finding for each in failures if not (lacks_roles and each.step.kind in ("POLICY", "USER MAPPING"))]
 

@@ -110,7 +110,7 @@ def free_port() -> int:
 def digests(conn: psycopg.Connection[Any]) -> dict[str, tuple[int, int]]:
     """Each user table's row count and checksum, for a database at rest. It shares no code with replication."""
     conn.execute(
-        """SET TimeZone = UTC; SET DateStyle = ISO; SET IntervalStyle = postgres; SET extra_float_digits = 3;
+        """SET TimeZone = GMT; SET DateStyle = ISO; SET IntervalStyle = postgres; SET extra_float_digits = 3;
            SET bytea_output = hex; SET search_path = ''"""
     )
     tables = conn.execute(
@@ -119,7 +119,7 @@ def digests(conn: psycopg.Connection[Any]) -> dict[str, tuple[int, int]]:
            FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
            WHERE relkind = 'r' AND relpersistence = 'p' AND nspname !~ '^(pg_|pgsub|information_schema$)'"""
     ).fetchall()
-    query = sql.SQL("SELECT count(*), sum(hashtextextended(ROW({})::text, 0)) FROM ONLY {}")
+    query = sql.SQL("SELECT count(*), sum(('x' || left(md5(ROW({})::text), 16))::bit(64)::int8) FROM ONLY {}")
     return {
         name: conn.execute(query.format(sql.SQL(", ".join(columns)), sql.SQL(name))).fetchall()[0]
         for name, columns in tables

@@ -141,7 +141,8 @@ class Planner:
     def _plan_existing_object(self, acl: Acl, *, is_new: bool) -> None:
         """Plan the privileges on what needs no restore: the database, and the objects of initdb and of extensions."""
         present = self._present.get(acl.key) or replace(acl, grants=acl.initial)
-        if acl.given and acl.grants == acl.initial and present.grants == present.initial:
+        is_as_made = acl.grants == acl.initial and present.grants == present.initial
+        if acl.given and (is_as_made or (acl.key in self._present and acl.grants == present.grants)):
             return
         is_system_object = acl.given and not acl.extension and acl.kind != "SCHEMA"
         if acl.prefix:

@@ -95,7 +95,7 @@ class Dumper:
         with tempfile.TemporaryFile() as service, guard as yielded:
             service.write("".join(["[side]\n", *(f"{name}={value}\n" for name, value in others.items())]).encode())
             service.seek(0)
-            variables |= {"PGSERVICEFILE": f"/dev/fd/{service.fileno()}", "PGSERVICE": "side", "PGTZ": "UTC"}
+            variables |= {"PGSERVICEFILE": f"/dev/fd/{service.fileno()}", "PGSERVICE": "side", "PGTZ": "GMT"}
             done = subprocess.run(
                 [self.program, *_OPTIONS, *options],
                 capture_output=True,

@@ -3,23 +3,22 @@
 They are read from the catalogs and not from the archive, since the target's database may have another name.
 """
 
-import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from psycopg import sql
 
-from pgsub.db import Session, commas
+from pgsub.db import Session
 from pgsub.findings import Finding, warning
 from pgsub.schema.steps import Rights, Step
 from pgsub.schema.toc import hashed
 from pgsub.state.step_queue import Stage
 from pgsub.target.catalog import CALLS_CODE
+from pgsub.target.settings import assignment
 
 # These settings are never carried over, since they may have been set only for the sake of the move.
 _FOR_THE_MOVE = ("session_replication_role", "default_transaction_read_only", "role")
-_LISTS = ("search_path", "temp_tablespaces", "session_preload_libraries", "local_preload_libraries")
 _PROPERTIES = """
     SELECT datname AS name, pg_get_userbyid(datdba) AS owner, datconnlimit AS connections,
            shobj_description(oid, 'pg_database') AS comment, session_user AS user,
@@ -126,12 +125,6 @@ def _step(database: sql.Identifier, setting: Setting, value: str | None) -> Step
         whose = sql.SQL("ROLE {}").format(role)
     else:
         whose = sql.SQL("ROLE {0} IN DATABASE {1}" if setting.role else "DATABASE {1}").format(role, database)
-    name = sql.Identifier(*setting.name.split("."))
-    if value is None:
-        statement = sql.SQL("ALTER {} RESET {};").format(whose, name)
-    else:
-        words = re.findall(r'"(?:[^"]|"")*"|[^\s,]+', value) if setting.name in _LISTS else []
-        values = [word[1:-1].replace('""', '"') if word.startswith('"') else word for word in words] or [value]
-        statement = sql.SQL("ALTER {} SET {} TO {};").format(whose, name, commas(map(sql.Literal, values)))
+    statement = sql.SQL("ALTER {} {};").format(whose, assignment(setting.name, value))
     problem = f"{setting.title} differs on the target"
     return Step(setting.title, statement.as_string(), problem, setting.key, secret=setting.is_secret)

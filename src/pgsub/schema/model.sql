@@ -1,5 +1,6 @@
 -- The attributes of the relations named in $1 and the types named in $2, with the fields of model.Attribute.
 -- `holder` is the name as it was given. {former} stands for the value that the target has.
+-- No VALUES list holds a subquery: early releases of 10, 11 and 12 crash on that.
 WITH relations AS (
     SELECT holder, c.*, 'ALTER TABLE ONLY ' || holder AS alter_it, 'ALTER TABLE ' || holder AS alter_all
     FROM unnest($1::text[]) holder JOIN pg_class c ON c.oid = to_regclass(holder)),
@@ -7,7 +8,9 @@ tables AS (SELECT * FROM relations WHERE relkind <> 'S'),
 columns AS (
     SELECT holder, alter_all, relispartition, a.*, typstorage, typcollation, d.tableoid AS default_catalog, d.oid AS default_oid,
            pg_get_expr(adbin, adrelid) AS expression, format_type(atttypid, atttypmod) AS type,
-           format('%s ALTER COLUMN %I', alter_it, attname) AS alter_it
+           format('%s ALTER COLUMN %I', alter_it, attname) AS alter_it,
+           attnotnull AND NOT EXISTS (SELECT FROM pg_constraint WHERE (conrelid, contype, conkey) = (attrelid, 'n', ARRAY[attnum])
+                                      AND NOT convalidated) AS is_never_null
     FROM tables t JOIN pg_attribute a ON attrelid = t.oid AND attnum > 0 AND NOT attisdropped
     JOIN pg_type y ON y.oid = atttypid LEFT JOIN pg_attrdef d ON (adrelid, adnum) = (attrelid, attnum)),
 types AS (SELECT holder, t.* FROM unnest($2::text[]) holder JOIN pg_type t ON t.oid = to_regtype(holder)),
@@ -21,9 +24,7 @@ found (rank, holder, name, "column", value, expression, put, remove, address) AS
              || coalesce(' COLLATE ' || nullif(attcollation, 0)::regcollation, ''), NULL::oid[]),
         ('default', NULL, CASE WHEN attgenerated = '' THEN expression END,
          alter_it || coalesce(' SET DEFAULT ' || expression, ' DROP DEFAULT'), ARRAY[default_catalog, default_oid]),
-        ('NOT NULL', (attnotnull AND NOT EXISTS (
-             SELECT FROM pg_constraint WHERE (conrelid, contype, conkey) = (attrelid, 'n', ARRAY[attnum])
-               AND NOT convalidated))::text, NULL,
+        ('NOT NULL', is_never_null::text, NULL,
          format('%s ALTER COLUMN %I %s NOT NULL', alter_all, attname, CASE WHEN attnotnull THEN 'SET' ELSE 'DROP' END),
          NULL),
         ('storage', attstorage::text, NULL, alter_it || ' SET STORAGE ' || CASE attstorage
@@ -56,15 +57,15 @@ found (rank, holder, name, "column", value, expression, put, remove, address) AS
            format('%s SET (%s = %L)', alter_it, option_name, option_value), format('%s RESET (%s)', alter_it, option_name), NULL
     FROM tables t, pg_options_to_table(reloptions || ARRAY(
         SELECT 'toast.' || unnest(reloptions) FROM pg_class WHERE oid = t.reltoastrelid))
-    UNION ALL SELECT 7, holder, name, NULL, coalesce(value, ''), NULL, put, NULL, NULL FROM tables t, LATERAL (VALUES
+    UNION ALL SELECT 7, holder, name, NULL, coalesce(value, ''), NULL, put, NULL, NULL
+    FROM tables t LEFT JOIN pg_am am ON am.oid = relam LEFT JOIN pg_foreign_table ON ftrelid = t.oid
+    LEFT JOIN pg_foreign_server s ON s.oid = ftserver, LATERAL (VALUES
         ('persistence', CASE relkind WHEN 'r' THEN relpersistence::text END, NULL),
         ('partition key', pg_get_partkeydef(t.oid), NULL),
         ('type', nullif(reloftype, 0)::regtype::text,
          alter_all || coalesce(' OF ' || nullif(reloftype, 0)::regtype, ' NOT OF')),
-        ('access method', (SELECT amname::text FROM pg_am WHERE oid = relam),
-         alter_it || ' SET ACCESS METHOD ' || coalesce((SELECT quote_ident(amname) FROM pg_am WHERE oid = relam), 'DEFAULT')),
-        ('foreign server', (SELECT concat(srvname, ftoptions) FROM pg_foreign_table JOIN pg_foreign_server s ON s.oid = ftserver
-                            WHERE ftrelid = t.oid), NULL),
+        ('access method', amname::text, alter_it || ' SET ACCESS METHOD ' || coalesce(quote_ident(amname), 'DEFAULT')),
+        ('foreign server', concat(srvname, ftoptions), NULL),
         ('forced row security', relforcerowsecurity::text,
          alter_it || CASE WHEN relforcerowsecurity THEN '' ELSE ' NO' END || ' FORCE ROW LEVEL SECURITY')
     ) each (name, value, put)
@@ -94,12 +95,11 @@ found (rank, holder, name, "column", value, expression, put, remove, address) AS
            format('ALTER TYPE %s ADD ATTRIBUTE %I %s CASCADE', holder, attname, definition), NULL, NULL
     FROM types JOIN pg_attribute ON attrelid = typrelid AND attnum > 0 AND NOT attisdropped,
          concat(format_type(atttypid, atttypmod), ' COLLATE ' || nullif(nullif(attcollation, 0), 100)::regcollation) definition
-    UNION ALL SELECT 1, holder, name, NULL, coalesce(value, ''), NULL, put, NULL, NULL FROM types t, LATERAL (VALUES
+    UNION ALL SELECT 1, holder, name, NULL, coalesce(value, ''), NULL, put, NULL, NULL
+    FROM types t LEFT JOIN pg_range r ON rngtypid = t.oid LEFT JOIN pg_opclass o ON o.oid = rngsubopc, LATERAL (VALUES
         ('definition', concat_ws(' ', typtype, format_type(nullif(typbasetype, 0), typtypmod), nullif(typcollation, 0)::regcollation,
-                                 (SELECT concat_ws(' ', rngsubtype::regtype, rngcanonical, rngsubdiff, rngcollation::regcollation,
-                                                   (SELECT opcname FROM pg_opclass WHERE oid = rngsubopc))
-                                  FROM pg_range WHERE rngtypid = t.oid)), NULL),
-        ('multirange', (SELECT (to_jsonb(r) ->> 'rngmultitypid')::oid::regtype::text FROM pg_range r WHERE rngtypid = t.oid AND $5), NULL),
+                                 rngsubtype::regtype, rngcanonical, rngsubdiff, rngcollation::regcollation, opcname), NULL),
+        ('multirange', CASE WHEN $5 THEN (to_jsonb(r) ->> 'rngmultitypid')::oid::regtype::text END, NULL),
         ('representation', CASE typtype WHEN 'b' THEN concat_ws(' ', typinput, typoutput, typlen, typbyval, typalign, typcategory,
                                                                 typdelim, typelem::regtype, typdefault) END, NULL),
         ('default', pg_get_expr(typdefaultbin, 0),

@@ -99,7 +99,8 @@ def read(session: Session, with_maintain: bool) -> list[Acl]:
         rows = session.rows(_QUERY)
     acls = []
     for row in rows:
-        grants, initial = (_parse(tuple(items), row.owner, with_maintain) for items in (row.acl, row.initial))
+        grants = _parse(tuple(row.acl), row.owner, with_maintain)
+        initial = _parse(tuple(row.initial), _first_owner(row.initial) or row.owner, with_maintain)
         for column, items, initial_items in json.loads(row.columns):
             grants |= _parse(tuple(items or ()), row.owner, with_maintain, column)
             initial |= _parse(tuple(initial_items or ()), row.owner, with_maintain, column)
@@ -110,6 +111,12 @@ def read(session: Session, with_maintain: bool) -> list[Acl]:
     for row in session.rows(_DEFAULTS):
         acls.append(_default_acl(row.owner, row.schema, row.letter, row.acl, row.manageable, with_maintain))
     return acls if with_maintain else [replace(acl, with_maintain=False) for acl in acls]
+
+
+def _first_owner(initial: list[str]) -> str | None:
+    """An object's first privileges were granted by its owner of that time, who may have changed since."""
+    grantors = {grant.grantor for grant in _parse(tuple(initial), OWNER, True)}
+    return grantors.pop() if len(grantors) == 1 else None
 
 
 def _default_acl(owner: str, schema: str, letter: str, items: list[str], manageable: bool, with_maintain: bool) -> Acl:

@@ -1,6 +1,6 @@
 """The roles that the schema names, and what pgsub's own role can do with them on the target.
 
-pgsub creates no role. A missing one is reported, with the SQL that would create it.
+A missing one is reported, with the SQL that would create it. Only the package `roles` creates any.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -33,7 +33,7 @@ _DEFINITIONS = """
                                                         CASE WHEN admin_option THEN ' WITH ADMIN OPTION' END), '')
                       FROM pg_auth_members WHERE member = r.oid)) AS sql,
            rolcanlogin AS logs_in
-    FROM pg_roles r JOIN (SELECT oid, max(height) AS height FROM wanted GROUP BY 1) w USING (oid)
+    FROM pg_roles r JOIN (SELECT oid, max(height) AS height FROM wanted GROUP BY 1) w ON w.oid = r.oid
     ORDER BY height DESC, rolname"""
 _PG_POLICY = 3256
 
@@ -89,7 +89,7 @@ def missing(
     for role in source.rows(_DEFINITIONS, lacking) if lacking else ():
         if role.name not in rights.roles:
             why = "owns or is granted part of the schema" if role.name in lacking else "has a member that is needed"
-            hint = "Give it its password too." if role.logs_in else ""
+            hint = "Give it its password too, or start with --roles." if role.logs_in else "Or start with --roles."
             yield blocker(f"the target lacks the role {role.name}, which {why}", hint, target=role.sql)
 
 

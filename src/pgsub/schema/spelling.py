@@ -101,4 +101,6 @@ def _scratch(dumper: Dumper, target: Session, name: str) -> Iterator[Session]:
 def drop_scratch(target: Session, names: Collection[str]) -> None:
     """Drop those of these scratch databases that exist. A killed command may have left one."""
     for name in target.column("SELECT datname FROM pg_database WHERE datname = ANY ($1)", list(names)):
-        target.run(sql.SQL("DROP DATABASE IF EXISTS {} WITH (FORCE)").format(sql.Identifier(name)))
+        target.run(
+            sql.SQL("DROP DATABASE IF EXISTS {}" + " WITH (FORCE)" * (target.major >= 13)).format(sql.Identifier(name))
+        )

@@ -5,6 +5,7 @@ Statement text is never replayed: it may be a DO block, or depend on settings.
 
 from importlib.resources import files
 
+from pgsub import dialect
 from pgsub.db import Session
 from pgsub.errors import Error, Refused
 from pgsub.source import own_schemas, shapes
@@ -16,14 +17,15 @@ def object_name(name: str) -> str:
     return f"pgsub_ddl_{name}"
 
 
-def script(name: str) -> str:
+def script(name: str, major: int) -> str:
     template = (files(__package__) / "ddl_triggers.sql").read_text()
-    return template.format(name=object_name(name), function=_function(name), privileges=_privileges(name))
+    return template.format(name=object_name(name), function=_function(name, major), privileges=_privileges(name))
 
 
-def _function(name: str) -> str:
+def _function(name: str, major: int) -> str:
     template = (files(__package__) / "ddl_trigger_function.sql").read_text()
-    return template.format(name=object_name(name), shapes=shapes.query("touched", every="false", leaves="1"))
+    function = template.format(name=object_name(name), shapes=shapes.query("touched", every="false", leaves="1"))
+    return dialect.for_version(function, major)
 
 
 def _privileges(name: str) -> str:
@@ -83,7 +85,7 @@ def can_install(source: Session, name: str) -> bool:
         return True
     try:
         source.run("BEGIN")
-        run_ddl(source, script(name))
+        run_ddl(source, script(name, source.major))
     except Error:
         return False
     finally:
@@ -93,12 +95,12 @@ def can_install(source: Session, name: str) -> bool:
 
 def install(source: Session, name: str) -> None:
     if not table(source, name):
-        run_ddl(source, script(name))
+        run_ddl(source, script(name, source.major))
 
 
 def newer_function(source: Session, name: str) -> str | None:
     """The SQL that replaces an older function. What that one sends is understood too."""
-    function = _function(name)
+    function = _function(name, source.major)
     query = "SELECT strpos($2, prosrc) = 0 FROM pg_event_trigger JOIN pg_proc p ON p.oid = evtfoid WHERE evtname = $1"
     return function if source.value(query, f"{object_name(name)}_end", function) else None
 

@@ -11,11 +11,13 @@ takes that lock exclusively, and needs its own lease unchanged. So either the wr
 An older fence has no sequence. Its function either does nothing or always refuses, which counts as decided.
 """
 
+import hashlib
 import re
 from importlib.resources import files
 
 from psycopg import sql
 
+from pgsub import dialect
 from pgsub.db import Session, set_config
 from pgsub.errors import Error
 from pgsub.phases import Fence
@@ -42,7 +44,8 @@ def _sequence(name: str) -> str:
 
 
 def _lock(function: str, name: str) -> str:
-    return f"pg_catalog.{function}(pg_catalog.hashtextextended('{_name(name)}', 0))"
+    key = int.from_bytes(hashlib.sha256(_name(name).encode()).digest()[:7])
+    return f"pg_catalog.{function}({key})"
 
 
 def _shared_lock(name: str) -> str:
@@ -101,7 +104,7 @@ def install(source: Session, name: str, password: str, whole: bool) -> None:
     A session of this role that sets pgsub.pass to the password may always write. `whole` says that no table stays in
     use, so that all DDL stays refused after the decision.
     """
-    script = (files(__package__) / "fence.sql").read_text()
+    script = dialect.for_version((files(__package__) / "fence.sql").read_text(), source.major)
     with source.atomic():
         source.set_local(**_bypass_setting(source, name))
         run_ddl(
@@ -129,7 +132,7 @@ def _create_event_triggers(source: Session, schema: str) -> bool:
             for suffix, event in _EVENTS.items():
                 source.run(
                     f"""DROP EVENT TRIGGER IF EXISTS {schema}_{suffix};
-                        CREATE EVENT TRIGGER {schema}_{suffix} ON {event} EXECUTE FUNCTION {schema}.fence_ddl();
+                        CREATE EVENT TRIGGER {schema}_{suffix} ON {event} EXECUTE PROCEDURE {schema}.fence_ddl();
                         ALTER EVENT TRIGGER {schema}_{suffix} ENABLE ALWAYS"""
                 )
     except Error as error:
@@ -178,7 +181,7 @@ def tables(source: Session, name: str) -> list[SourceTable]:
 def cover(source: Session, name: str, table: SourceTable) -> None:
     """Give a table the fence's trigger. Raises Transient if the table's lock is not free soon."""
     create = """CREATE TRIGGER {0} BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON {1}
-                FOR EACH STATEMENT EXECUTE FUNCTION {0}.fence();"""
+                FOR EACH STATEMENT EXECUTE PROCEDURE {0}.fence();"""
     with source.atomic():
         lock_briefly(source, table, "SHARE ROW EXCLUSIVE")
         exists = source.value(

@@ -62,6 +62,8 @@ _BY_CONTENT = """
     FROM relations
     UNION ALL SELECT 'pg_event_trigger', count(*), sum(hashtextextended(e::text, 0))
     FROM pg_event_trigger e WHERE NOT starts_with(evtname, 'pgsub_fence_')"""
+_FILES = """SELECT 'files of tables', count(*), sum(relfilenode::int8) FROM relations
+            WHERE relkind = 'r' AND relpersistence = 'p'"""  # Version 10 streams no TRUNCATE.
 _USER_MAPPINGS = """SELECT 'pg_user_mapping', count(*), sum(hashtextextended(ROW(umid, umoptions)::text, 0))
                     FROM pg_user_mappings"""
 
@@ -72,11 +74,12 @@ def read(session: Session) -> Fingerprint:
     sums = (
         f"SELECT '{name}', count(*), sum(xmin::text::int8) FROM {name} WHERE {rows}" for name, rows in catalogs.items()
     )
+    parts = [_BY_CONTENT, _USER_MAPPINGS, *sums, *([_FILES] if session.major == 10 else [])]
     found = session.rows(
         f"""WITH schemas AS MATERIALIZED (
                 SELECT oid FROM pg_namespace WHERE nspname !~ '^(pg_temp_.*|pg_toast.*|{"|".join(OWN_SCHEMAS)})$'),
             relations AS MATERIALIZED (SELECT * FROM pg_class WHERE relnamespace {_IN_SCHEMA})
-            {" UNION ALL ".join([_BY_CONTENT, _USER_MAPPINGS, *sums])}"""
+            {" UNION ALL ".join(parts)}"""
     )
     return {catalog: (count, int(total or 0)) for catalog, count, total in found}
 

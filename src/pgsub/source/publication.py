@@ -20,10 +20,10 @@ from pgsub.source.event_triggers import run_ddl
 
 # Whether the names $1 still mean the tables $2, and whether these all have a replica identity.
 _FIT = """
-    SELECT bool_and(oid = relid) AS same, bool_and(relreplident = 'f' OR EXISTS (
+    SELECT bool_and(c.oid = relid) AS same, bool_and(relreplident = 'f' OR EXISTS (
         SELECT FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indimmediate
         AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)) AS identity
-    FROM unnest($1::text[], $2::oid[]) given (label, relid) JOIN pg_class c ON oid = label::regclass"""
+    FROM unnest($1::text[], $2::oid[]) given (label, relid) JOIN pg_class c ON c.oid = label::regclass"""
 
 
 def absent(source: Session, names: Sequence[str]) -> list[str]:
@@ -121,7 +121,7 @@ def add(source: Session, name: str, table: SourceTable, *, streaming: bool) -> N
     with source.atomic():
         # On affected versions, a running stream keeps missing a table that an open transaction wrote to while it was
         # added. The stronger lock waits for such transactions.
-        affected = source.major == 13 or server.has_decoding_bugs(source)
+        affected = source.major <= 13 or server.has_decoding_bugs(source)
         lock_briefly(source, table, "SHARE ROW EXCLUSIVE" if streaming and affected else "")
         (found,) = source.rows(_FIT, [table.label], [table.relid])
         if not found.same:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from pgsub.db import Session
 from pgsub.errors import Usage
+from pgsub.protocol.lsn import Lsn
 from pgsub.source.catalog import SourceTable
 from pgsub.source.mapping import Mapping, parse
 
@@ -27,6 +28,12 @@ class Definition:
     map_schemas: Sequence[str] = ()
     map_tables: Sequence[str] = ()
     skip_objects: Sequence[str] = ()
+    roles: bool = False
+    all_databases: bool = False
+    exclude_databases: Sequence[str] = ()
+    from_clone: bool = False
+    clone_lsn: str = ""
+    adopt: str = ""
 
     def __post_init__(self) -> None:
         for name in (
@@ -37,12 +44,19 @@ class Definition:
             "map_schemas",
             "map_tables",
             "skip_objects",
+            "exclude_databases",
         ):
             if isinstance(given := getattr(self, name), str):
                 raise Usage(f"{name} takes a list, not one string")
             object.__setattr__(self, name, tuple(sorted(set(given))))
         if self.publications and (self.tables or self.schemas or self.exclude_tables):
             raise Usage("--publication cannot be combined with --table, --schema or --exclude-table")
+        if self.clone_lsn and not self.from_clone:
+            raise Usage("--clone-lsn needs --from-clone")
+        if self.clone_lsn:
+            Lsn.parse(self.clone_lsn)
+        if self.from_clone and self.adopt:
+            raise Usage("--from-clone cannot be combined with --adopt")
         if self.mapping and self.follow_ddl:
             raise Usage("--follow-ddl cannot be combined with --map-schema or --map-table")
         for pattern in (*self.tables, *self.exclude_tables):
@@ -55,6 +69,10 @@ class Definition:
     @property
     def mapping(self) -> Mapping:
         return parse(tuple(self.map_schemas), tuple(self.map_tables))
+
+    @property
+    def brings_roles(self) -> bool:
+        return self.roles or self.all_databases
 
     @property
     def narrowed(self) -> bool:
@@ -70,6 +88,12 @@ class Definition:
             "--publication": self.publications,
             "--map-schema": self.map_schemas,
             "--map-table": self.map_tables,
+            "--exclude-database": self.exclude_databases,
+            "--all-databases": ("",) * self.all_databases,
+            "--roles": ("",) * self.brings_roles,
+            "--from-clone": ("",) * self.from_clone,
+            "--clone-lsn": (self.clone_lsn,) * bool(self.clone_lsn),
+            "--adopt": (self.adopt,) * bool(self.adopt),
             "--follow-ddl": ("",) * self.follow_ddl,
             "--no-copy-data": ("",) * self.no_copy_data,
         }

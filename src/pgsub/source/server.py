@@ -1,6 +1,8 @@
 """Facts about the source server as a whole."""
 
 import re
+import secrets
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -37,7 +39,7 @@ def require_identity(source: Session, expected: Identity) -> None:
 
 def has_decoding_bugs(source: Session) -> bool:
     """Its streams may miss a table that is added to a publication, and advancing a slot may lose catalog rows."""
-    return source.version < _FIXED_MINORS.get(source.major, 0)
+    return source.major < min(_FIXED_MINORS) or source.version < _FIXED_MINORS.get(source.major, 0)
 
 
 def idle_slot_timeout(source: Session) -> str | None:
@@ -96,6 +98,26 @@ def writing_transactions(session: Session) -> dict[str, str]:
                WHERE locktype = 'transactionid' AND mode = 'ExclusiveLock' AND granted"""
         )
     )
+
+
+def await_writers(session: Session, seconds: float) -> str | None:
+    """Wait for the transactions that are writing on this server now. Returns one that has outlasted the time."""
+    earlier = writing_transactions(session)
+    deadline = time.monotonic() + seconds
+    while left := [who for xid, who in writing_transactions(session).items() if xid in earlier]:
+        if time.monotonic() > deadline:
+            return left[0]
+        time.sleep(0.05)
+    return None
+
+
+def is_same(one: Session, other: Session) -> bool:
+    """Whether two sessions are on one server. A physical copy has the same identifier, so this asks by a lock."""
+    key = secrets.randbits(31)
+    with one.atomic():
+        one.run("SELECT pg_advisory_xact_lock($1, $1)", key)
+        query = "SELECT true FROM pg_locks WHERE locktype = 'advisory' AND classid = $1::oid AND objid = $1::oid"
+        return bool(other.value(query, key))
 
 
 def synchronous_match(source: Session, applications: list[str]) -> str | None:

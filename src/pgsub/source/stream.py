@@ -107,7 +107,9 @@ class Stream:
         session = self._session
         session.conn.add_notice_handler(self._notice)
         # A full queue may keep the reader from reading for any time, so only its feedback tells that it lives.
-        session.set(lock_timeout="0", tcp_user_timeout="0", wal_sender_timeout=f"{SILENCE_SECONDS:.0f}s")
+        session.set(lock_timeout="0")
+        if session.major >= 12:
+            session.set(tcp_user_timeout="0", wal_sender_timeout=f"{SILENCE_SECONDS:.0f}s")
         # The grammar of replication commands has no E'' strings.
         options = ", ".join("{} '{}'".format(name, value.replace("'", "''")) for name, value in self._options.items())
         command = sql.SQL("START_REPLICATION SLOT {} LOGICAL {} ({})")

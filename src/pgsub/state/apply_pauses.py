@@ -28,8 +28,8 @@ def pause_lsn(target: Session, name: str, position: Lsn) -> tuple[Lsn, Phase | N
                    SELECT subscription, pid FROM pgsub.hold WHERE subscription = $1 AND (expires < now() OR NOT EXISTS (
                        SELECT FROM pg_catalog.pg_stat_get_activity(pid))) FOR UPDATE SKIP LOCKED) RETURNING pid),
            seen AS (UPDATE pgsub.hold SET held = true WHERE subscription = $1 AND NOT held AND pid NOT IN (TABLE ended))
-           SELECT cutover, (SELECT min(coalesce(until, $2)) FROM pgsub.hold
-                            WHERE subscription = $1 AND pid NOT IN (TABLE ended)) AS until
+           SELECT cutover, (SELECT coalesce(until, $2) FROM pgsub.hold
+                            WHERE subscription = $1 AND pid NOT IN (TABLE ended) ORDER BY 1 LIMIT 1) AS until
            FROM pgsub.subscription WHERE name = $1""",
         name,
         position,

@@ -85,3 +85,19 @@ CREATE TABLE pgsub.recopy (                -- tables that --follow-ddl has added
 );
 
 ALTER TABLE pgsub.todo ADD owner oid;      -- the role to run it as, if it may evaluate that role's code
+
+CREATE TABLE pgsub.role (                  -- the source's roles, for --roles and --all-databases
+    subscription text,
+    source_oid oid,
+    name text NOT NULL,
+    kept bool NOT NULL,                    -- pgsub has not created it here, so it does not follow the source's
+    digest text NOT NULL,
+    PRIMARY KEY (subscription, source_oid)
+);
+
+ALTER TABLE pgsub.subscription
+    ADD carried_slots text[],              -- the slots that its cutover has made on the target, for --carry-slot
+    ADD leftover_slots text[],             -- those of an adopted subscription, which the source is still to drop
+    ADD verified bool,                     -- whether verify has last found a clone's rows equal
+    ADD passes text,                       -- for a second attempt, the id of the subscription whose fence it passes
+    ADD target_major int;                  -- the target's version at the last start, which pg_upgrade changes

@@ -23,3 +23,8 @@ def not_copied(target: Session, name: str) -> list[int]:
 def record_copied(target: Session, name: str, oids: Iterable[int]) -> None:
     query = "INSERT INTO pgsub.large_object SELECT $1, pg_catalog.unnest($2::oid[]) ON CONFLICT DO NOTHING"
     target.run(query, name, list(oids))
+
+
+def record_all(target: Session, name: str) -> None:
+    """For a target that has begun as the source's equal."""
+    record_copied(target, name, not_copied(target, name))

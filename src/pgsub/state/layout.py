@@ -21,7 +21,7 @@ _MIGRATION_SECONDS = 30.0
 _BY_SUBSCRIPTION = (
     *("progress", "rel", "chunk", "todo", "shape", "large_object", "error", "conflict", "skipped", "request", "hold"),
     *("runner", "rel_trace", "unlogged", "canary", "object", "spelling", "comparison", "horizon", "truncation"),
-    "recopy",
+    *("recopy", "role"),
 )
 _OTHERS = ("format", "subscription", "left_behind", "dumper")
 _vetted: WeakSet[Session] = WeakSet()  # the sessions that have checked who owns the schema
@@ -115,6 +115,17 @@ def forget(target: Session, name: str) -> None:
             EXCEPTION WHEN dependent_objects_still_exist OR insufficient_privilege THEN NULL;
             END $$""",
     )
+
+
+def replace(target: Session, name: str, successor: str) -> None:
+    """Give a subscription's name to another, inside the caller's transaction. What it knows of objects is kept."""
+    target.run(_LOCK)
+    keys = {
+        table: "subscription" for table in _BY_SUBSCRIPTION if table not in ("object", "spelling", "role", "skipped")
+    }
+    for table, key in (keys | {"subscription": "name"}).items():
+        target.run(f"DELETE FROM pgsub.{table} WHERE {key} = $1", name)
+        target.run(f"UPDATE pgsub.{table} SET {key} = $1 WHERE {key} = $2", name, successor)
 
 
 def leave_behind(target: Session, name: str, relids: list[int]) -> None:

@@ -83,5 +83,12 @@ def _each(target: Session, function: str, key: int, relids: Sequence[int]) -> No
     target.run(query, key, list(relids))
 
 
+def cutover_holder(target: Session, name: str) -> str | None:
+    """The application_name of the backend that holds the cutover's lock."""
+    query = f"SELECT coalesce(application_name, '') {_HOLDERS} AND l.classid = $1::oid AND l.objid = {_RUNNER_KEY}::oid"
+    holder: str | None = target.value(query, _RUNNER + 1, name)
+    return holder
+
+
 def try_cutover(target: Session, name: str) -> bool:
     return bool(target.value(f"SELECT pg_catalog.pg_try_advisory_lock($1, {_RUNNER_KEY})", _RUNNER + 1, name))

@@ -17,7 +17,7 @@ from pgsub.protocol.lsn import Lsn
 from pgsub.protocol.pgoutput import Begin
 
 # An error about a table is stored under its relid. Any other is stored under one of these, which no table can have.
-STREAM, SCHEMA, VALIDATION, CATALOG, REQUESTS, FOLLOWING, STANDSTILL = range(7)
+STREAM, SCHEMA, VALIDATION, CATALOG, REQUESTS, FOLLOWING, STANDSTILL, TRUNCATIONS = range(8)
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,8 @@ def timeline(target: Session, name: str) -> int | None:
 
 def timeline_and_last_change(target: Session, name: str) -> tuple[int | None, Lsn | None]:
     """Return the timeline, and the furthest position up to which any worker has written rows."""
-    query = """SELECT timeline, greatest(changed, (SELECT max(lsn) FROM pgsub.rel WHERE subscription = $1)) AS changed
+    query = """SELECT timeline, greatest(changed, (SELECT lsn FROM pgsub.rel WHERE subscription = $1
+                   ORDER BY lsn DESC NULLS LAST LIMIT 1)) AS changed
                FROM pgsub.progress WHERE subscription = $1"""
     stored, changed = target.rows(query, name)[0]
     return stored, changed

@@ -23,7 +23,7 @@ _OTHERS = """
     SELECT schema, name, subscription, table_name, state NOT IN ('i', 'd') AS copied,
            (subscription, relid) IN (SELECT subscription, relid FROM pgsub.chunk) AS in_chunks,
            replace, (description -> 'ancestors' ->> -1)::int8 AS root
-    FROM kin JOIN pg_catalog.pg_class c USING (oid) JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
+    FROM kin JOIN pg_catalog.pg_class c ON c.oid = kin.oid JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
     JOIN pgsub.rel ON (target_schema, target_table) = (nspname::text, relname::text)
     WHERE subscription <> $1 OR relid <> ALL ($4::oid[])"""
 

@@ -12,7 +12,7 @@ from psycopg import sql
 from pgsub.db import Session, commas
 from pgsub.errors import Refused, Transient
 from pgsub.phases import Phase
-from pgsub.protocol.lsn import Lsn
+from pgsub.protocol.lsn import FOREVER, Lsn
 from pgsub.source import ddl_triggers, publication
 from pgsub.source.catalog import SourceTable, read_tables
 from pgsub.source.selection import Definition
@@ -38,6 +38,12 @@ class Subscription:
     following: bool = False  # whether event triggers put its schema changes into the stream
     failover: bool = False
     anchors: Sequence[int] = ()
+    passes: str | None = None
+
+    @property
+    def fence_password(self) -> str | None:
+        """A reverse subscription and a second attempt write to a database that an earlier cutover has fenced."""
+        return self.reverses or self.passes
 
     @property
     def slot(self) -> str:
@@ -92,6 +98,8 @@ class Subscription:
         if self.reverses and words.split()[0] not in ("drop", "rollback", "status", "verify"):
             # Those four commands find the reverse subscription by themselves. The others need the sides swapped.
             words += " --source NEW_DATABASE --target OLD_DATABASE"
+        if self.definition.all_databases and words.split()[0] in ("run", "wait", "cutover", "rollback"):
+            words += " --all-databases"
         return f"pgsub {words}" + ("" if self.name == "default" else f" --name {self.name}")
 
 
@@ -152,6 +160,7 @@ def find(target: Session, name: str) -> Subscription | None:
             row.following,
             row.failover,
             row.anchors,
+            row.passes,
         )
     return None
 
@@ -181,8 +190,8 @@ def require(target: Session, name: str) -> Subscription:
 def create(target: Session, subscription: Subscription) -> None:
     target.run(
         """INSERT INTO pgsub.subscription (name, id, definition, source_system, source_database, reverses,
-                                           following, failover)
-           VALUES ($1, $2, $3, $4, $5, $6, $7, $8)""",
+                                           following, failover, passes, added, removed, anchors, target_major)
+           VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10::text[], $11::text[], $12::oid[], $13)""",
         subscription.name,
         subscription.id,
         json.dumps(asdict(subscription.definition)),
@@ -191,6 +200,9 @@ def create(target: Session, subscription: Subscription) -> None:
         subscription.reverses,
         subscription.following,
         subscription.failover,
+        subscription.passes,
+        *map(list, (subscription.added, subscription.removed, subscription.anchors)),
+        target.major,
     )
     target.run("INSERT INTO pgsub.progress (subscription) VALUES ($1)", subscription.name)
 
@@ -205,14 +217,20 @@ def applied(target: Session, name: str) -> Lsn | None:
     return position
 
 
-def store_start(target: Session, name: str, position: Lsn, source_clock: datetime) -> None:
+def store_start(target: Session, name: str, position: Lsn, source_clock: datetime | None) -> None:
     """Store where the main slot starts. From this commit on, the subscription counts as fully created."""
     target.run("UPDATE pgsub.progress SET lsn = $2, as_of = $3 WHERE subscription = $1", name, position, source_clock)
 
 
-def mark_all_ready(target: Session, name: str, position: Lsn) -> None:
-    """Skip the states of a copy, for a subscription that copies nothing."""
-    target.run("UPDATE pgsub.rel SET state = 'r', lsn = $2 WHERE subscription = $1", name, position)
+def mark_ready(target: Session, name: str, since: Mapping[int, Lsn], beyond: Lsn = FOREVER) -> None:
+    """Skip the states of a copy, for tables that have every commit before their positions.
+
+    One whose position is past `beyond`, the stream's, waits in SYNCDONE until the stream gets there.
+    """
+    query = """UPDATE pgsub.rel SET state = CASE WHEN given.lsn > $4 THEN 's' ELSE 'r' END::"char", lsn = given.lsn
+               FROM unnest($2::oid[], $3::text[]::pg_lsn[]) given (relid, lsn)
+               WHERE subscription = $1 AND rel.relid = given.relid"""
+    target.run(query, name, list(since), list(map(str, since.values())), beyond)
 
 
 def read_rels(target: Session, name: str, relids: Iterable[int] | None = None) -> dict[int, Rel]:

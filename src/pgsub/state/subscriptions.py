@@ -46,6 +46,38 @@ def _move_tables(target: Session, name: str, labels: Sequence[str], *, into: str
     )
 
 
+def carried_slots(target: Session, name: str) -> list[str]:
+    return list(target.value("SELECT carried_slots FROM pgsub.subscription WHERE name = $1", name) or ())
+
+
+def store_carried_slots(target: Session, name: str, slots: Sequence[str]) -> None:
+    target.run("UPDATE pgsub.subscription SET carried_slots = $2::text[] WHERE name = $1", name, list(slots))
+
+
+def leftover_slots(target: Session, name: str) -> list[str]:
+    return list(target.value("SELECT leftover_slots FROM pgsub.subscription WHERE name = $1", name) or ())
+
+
+def store_leftover_slots(target: Session, name: str, slots: Sequence[str]) -> None:
+    target.run("UPDATE pgsub.subscription SET leftover_slots = $2::text[] WHERE name = $1", name, list(slots))
+
+
+def is_verified(target: Session, name: str) -> bool:
+    return bool(target.value("SELECT verified FROM pgsub.subscription WHERE name = $1", name))
+
+
+def store_verified(target: Session, name: str, is_equal: bool) -> None:
+    target.run("UPDATE pgsub.subscription SET verified = $2 WHERE name = $1", name, is_equal)
+
+
+def swap_target_major(target: Session, name: str) -> int | None:
+    """Store the target's version, and return the one that was stored before."""
+    former: int | None = target.value("SELECT target_major FROM pgsub.subscription WHERE name = $1", name)
+    if former != target.major:
+        target.run("UPDATE pgsub.subscription SET target_major = $2 WHERE name = $1", name, target.major)
+    return former
+
+
 def store_phase(target: Session, name: str, phase: Phase | None) -> None:
     """Store a cutover's phase, if the stored one may lead to it. The row stays locked until the transaction ends."""
     query = "UPDATE pgsub.subscription SET cutover = $2 WHERE name = $1 AND coalesce(cutover, '') = ANY ($3)"

@@ -6,34 +6,29 @@ find. Each step can be repeated, so the same command continues after a crash at 
 
 import logging
 import secrets
-import time
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 from psycopg import sql
 
-from pgsub.copy import together
+from pgsub import roles
 from pgsub.db import Endpoints, Session
-from pgsub.errors import LOCK_NOT_AVAILABLE, Error, Refused, Usage
+from pgsub.errors import Error, Refused, Usage
 from pgsub.failpoints import Failpoint
-from pgsub.findings import counted, raise_blockers, summarized
+from pgsub.findings import Finding, counted, raise_blockers, summarized
 from pgsub.planning import checks, plan
 from pgsub.protocol.lsn import Lsn
 from pgsub.schema import restore
 from pgsub.source import ddl_triggers, identities, publication, server, slots
-from pgsub.source.catalog import SourceTable, read_tables
+from pgsub.source.catalog import read_tables
 from pgsub.source.selection import Definition
 from pgsub.source.shapes import read_shapes
 from pgsub.state import dumper, layout, shapes, store, subscriptions
 from pgsub.state.store import Subscription
-from pgsub.subscription import extension_data
+from pgsub.subscription import extension_data, publishing
+from pgsub.subscription.starts import builtin, clone, reservation
 from pgsub.target.catalog import TableName
 
 log = logging.getLogger(__name__)
-
-_UNDO_SECONDS = 20.0
 
 
 def survey(
@@ -45,6 +40,11 @@ def survey(
     reverses: str | None = None,
 ) -> tuple[Subscription, plan.Plan]:
     """What creating the subscription would do, with every blocker and warning. Changes nothing."""
+    if definition.adopt:
+        # Its tables have their rows, and its slot is older than any event trigger, which therefore must come later.
+        without_copy = replace(definition, adopt="", no_copy_data=True)
+        subscription, planned = survey(endpoints, source, target, without_copy, set_identity)
+        return replace(subscription, definition=definition, following=False), planned
     subscription = Subscription(
         endpoints.name, secrets.token_hex(4), definition, server.identity(source), reverses=reverses
     )
@@ -53,7 +53,7 @@ def survey(
     if definition.follow_ddl and ddl_triggers.can_install(source, endpoints.name):
         subscription = replace(subscription, following=True)
     elif definition.follow_ddl:
-        findings.append(checks.cannot_have_triggers(endpoints.name))
+        findings.append(checks.cannot_have_triggers(source, endpoints.name))
     before = read_shapes(source) if definition.follow_ddl else {}  # whatever changes later is followed
     selected = plan.select(source, subscription, strict=True)
     tables = list(selected.published_tables.values())
@@ -87,13 +87,42 @@ def _altered_by_forward(source: Session, target: Session, name: str) -> set[Tabl
     return {TableName(table.schema, table.name) for table in read_tables(target, list(altered)).values()}
 
 
+def as_meant(endpoints: Endpoints, source: Session, target: Session, given: Definition) -> Definition:
+    """Decide where a new subscription's rows come from. Of a whole server, some databases may have to be copied."""
+    is_reserved = reservation.find(source, endpoints.name) is not None
+    if is_reserved and not given.from_clone:
+        raise Refused(
+            f"the source has a reservation named {endpoints.name}, which keeps WAL for a clone",
+            hint="Pass --from-clone if the target is that clone. Otherwise drop it: pgsub drop",
+        )
+    if given.all_databases and not is_reserved:
+        given = replace(given, from_clone=False, clone_lsn="")
+    given = builtin.resolved(target, given)
+    return builtin.definition_for(source, target, given) if given.adopt else given
+
+
+def _require_no_blocker(findings: list[Finding]) -> None:
+    raise_blockers(findings)
+    for finding in summarized(findings):
+        log.warning("%s", finding)
+
+
 def create(
     endpoints: Endpoints, source: Session, target: Session, definition: Definition, set_identity: bool
 ) -> Subscription:
+    definition = as_meant(endpoints, source, target, definition)
+    if definition.from_clone:
+        start = clone.survey(endpoints, source, target, definition, set_identity)
+        _require_no_blocker(start.planned.findings)
+        return clone.create(source, target, start)
     subscription, planned = survey(endpoints, source, target, definition, set_identity)
-    raise_blockers(planned.findings)
-    for finding in summarized(planned.findings):
-        log.warning("%s", finding)
+    if definition.brings_roles:
+        raise_blockers([*plan.but_for_roles(planned.findings), *roles.foresee(source, [target], endpoints.name)])
+        for finding in summarized(roles.bring(source, [target], endpoints.name)):
+            log.warning("%s", finding)
+        if plan.but_for_roles(planned.findings) != planned.findings:  # that plan has left their objects out
+            subscription, planned = survey(endpoints, source, target, definition, set_identity)
+    _require_no_blocker(planned.findings)
     try:
         store_new(target, subscription, planned)
     except Refused:
@@ -138,27 +167,7 @@ def try_triggers_again(source: Session, subscription: Subscription) -> None:
     if ddl_triggers.can_install(source, subscription.name):
         ddl_triggers.install(source, subscription.name)
     else:
-        log.warning("%s; see pgsub check --sql", checks.cannot_have_triggers(subscription.name).message)
-
-
-def require_same(subscription: Subscription, given: Definition) -> None:
-    """Refuse options that contradict the stored definition. Only --follow-ddl can be turned on afterwards."""
-    if given.follow_ddl and subscription.definition.mapping:
-        raise Refused(f"--follow-ddl cannot be turned on for subscription {subscription.name}, which maps names")
-    stored = subscription.definition.flags()
-    ours = given.mapping
-    theirs = subscription.definition.mapping
-    same_meaning = {"--map-schema": ours.schemas == theirs.schemas, "--map-table": ours.tables == theirs.tables}
-    for flag, value in given.flags().items():
-        if not value or flag == "--follow-ddl":
-            continue
-        if not same_meaning.get(flag, value == stored[flag]):
-            was = stored[flag]
-            how = "without it" if not was else f"with {' '.join(f'{flag} {each}' for each in was)}"
-            raise Refused(
-                f"{flag} contradicts subscription {subscription.name}, which was created {how}",
-                hint="Leave the option out. Change the tables with add and remove, or use another --name.",
-            )
+        log.warning("%s; see pgsub check --sql", checks.cannot_have_triggers(source, subscription.name).message)
 
 
 def complete(
@@ -167,7 +176,13 @@ def complete(
     """Make whatever a stored subscription still lacks. Returns its position."""
     name = subscription.name
     restore.finish(target, name)
-    if (position := store.applied(target, name)) is not None:
+    if subscription.definition.from_clone:
+        clone.clear_up(source, target, subscription)
+    position = store.applied(target, name)
+    if subscription.definition.adopt:
+        position = position or builtin.take_over(source, target, subscription)
+        builtin.drop_leftovers(source, target, name)
+    if position is not None:
         return position
 
     # The publication comes first: a slot that starts before it would fail, or on 18 leave changes out.
@@ -175,7 +190,10 @@ def complete(
     copies_nothing = subscription.definition.no_copy_data
     if any(rel.created for rel in rels.values()):
         extension_data.bring_needed(source, target)
-    publish_all(source, subscription, rels, set_identity)
+    tables = [rel.source for rel in rels.values()]
+    publishing.publish_all(
+        source, subscription, tables, set_identity or bool(subscription.reverses), insists=copies_nothing
+    )
     if subscription.following:
         ddl_triggers.install(source, name)
     Failpoint.PUBLICATION_CREATED.reach()
@@ -191,16 +209,7 @@ def open_stream(
 ) -> Lsn:
     """Make the main slot, once the tables are published. Returns its position."""
     name = subscription.name
-    slots.release(source, subscription.slot)
-    slot = slots.read(source, subscription.slot).get(subscription.slot)
-    if slot and slot.confirmed and not slot.lost:  # an earlier attempt has created it, and then crashed
-        position = slot.confirmed
-    else:
-        slots.drop(source, subscription.slot)
-        with slots.connect(endpoints, "apply") as replication:
-            position = slots.create(
-                replication, subscription.slot, export=False, failover=subscription.failover
-            ).position
+    position = publishing.open_slot(endpoints, source, subscription)
     Failpoint.MAIN_SLOT_CREATED.reach()
 
     with target.atomic(durable=True):
@@ -209,7 +218,7 @@ def open_stream(
         if undescribed:
             describe_again(source, target, subscription, undescribed)
         if subscription.definition.no_copy_data:
-            store.mark_all_ready(target, name, position)
+            store.mark_ready(target, name, dict.fromkeys(store.read_rels(target, name), position))
     return position
 
 
@@ -217,91 +226,3 @@ def describe_again(source: Session, target: Session, subscription: Subscription,
     """Store the descriptions of tables as they are published. Otherwise their copy would do that."""
     tables = subscription.published(source, list(rels))
     store.store_descriptions(target, subscription.name, [replace(rels[n], source=table) for n, table in tables.items()])
-
-
-def publish_all(source: Session, subscription: Subscription, rels: dict[int, store.Rel], set_identity: bool) -> None:
-    set_identity |= bool(subscription.reverses)  # its survey has refused every table that may not be altered
-    if own := subscription.own_publication:
-        publication.create(source, own)
-        published = publication.members(source, own)
-        fit = [rel.source for relid, rel in rels.items() if relid not in published and rel.source.has_identity]
-        for batch in together.batches(fit):
-            publication.add_together(source, own, batch)
-        for table in (rels[relid].source for relid in rels.keys() - publication.members(source, own).keys()):
-            action = partial(publish, source, own, table, set_identity, streaming=False)
-            if subscription.definition.no_copy_data:
-                until_lock_is_free(table, action)
-            else:
-                with suppress(Error):  # its worker tries again and reports, and the other tables do not wait for that
-                    action()
-
-
-def publish(source: Session, name: str, table: SourceTable, set_identity: bool, *, streaming: bool) -> None:
-    if set_identity and not table.has_identity:
-        give_identity(source, name, table)
-    publication.add(source, name, table, streaming=streaming)
-
-
-def give_identity(source: Session, name: str, table: SourceTable) -> None:
-    if identities.give(source, name, table):
-        log.info("%s: set REPLICA IDENTITY FULL", table.label)
-
-
-def take_identity_back(source: Session, name: str, table: SourceTable) -> None:
-    if relying := identities.take_back(source, name, table):
-        log.info("%s: keeps REPLICA IDENTITY FULL, which the publication %s needs", table.label, relying)
-    else:
-        log.info("%s: has its former replica identity again", table.label)
-
-
-def until_lock_is_free(
-    table: SourceTable, action: Callable[[], None], on_blocked: Callable[[], None] = lambda: None
-) -> None:
-    """Try again until the table's lock is free. The pauses let through whatever has queued behind the attempt."""
-    logged = False
-    while True:
-        try:
-            return action()
-        except Error as error:
-            if error.sqlstate != LOCK_NOT_AVAILABLE:
-                raise error.within(table.label) from None
-        on_blocked()
-        if not logged:
-            log.info("%s: waiting for its lock on the source", table.label)
-        logged = True
-        time.sleep(1)
-
-
-def remove_from_source(source: Session, subscription: Subscription) -> None:
-    """Drop every slot that the subscription has made and its own publication, and undo what it has altered."""
-    server.require_identity(source, subscription.source)
-    for slot in slots.read(source, subscription.slot):
-        slots.drop(source, slot)
-    if subscription.own_publication:
-        _take_identities_back(source, subscription.own_publication)
-        publication.drop(source, subscription.own_publication)
-    if subscription.definition.follow_ddl and not ddl_triggers.remove(source, subscription.name):
-        log.warning("have an administrator remove pgsub's event triggers: %s", ddl_triggers.removal(subscription.name))
-
-
-def _take_identities_back(source: Session, name: str) -> None:
-    """Restore the replica identities that pgsub has set to FULL.
-
-    FULL only costs WAL. So a table that stays locked keeps it, rather than hold up a drop or a cutover.
-    """
-    deadline = time.monotonic() + _UNDO_SECONDS
-    while True:
-        locked = []
-        for table in identities.to_take_back(source, name):
-            try:
-                take_identity_back(source, name, table)
-            except Error as error:
-                if error.sqlstate != LOCK_NOT_AVAILABLE:
-                    raise error.within(table.label) from None
-                locked.append(table)
-        if not locked or time.monotonic() > deadline:
-            break
-        time.sleep(1)  # lets through whatever has queued behind the attempts
-    for table in locked:
-        undo = identities.statement(table, identities.altered(source, name).get(table.relid, "DEFAULT"))
-        log.warning("%s stays locked, and keeps REPLICA IDENTITY FULL. To undo that later: %s", table.label, undo)

@@ -14,7 +14,7 @@ from pgsub.source.selection import Definition
 from pgsub.state import layout, locks, step_queue, store, subscriptions
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Subscription
-from pgsub.subscription.creation import remove_from_source, until_lock_is_free
+from pgsub.subscription.publishing import remove_from_source, until_lock_is_free
 from pgsub.sync import State
 from pgsub.writing.writer import Writer, enter_replica_mode
 

@@ -18,6 +18,7 @@ from typing import Any
 
 from psycopg import sql
 
+from pgsub import dialect
 from pgsub.db import Session, commas, identifiers
 from pgsub.errors import Blocked, Error
 from pgsub.findings import Finding, blocker
@@ -55,13 +56,16 @@ class _Side:
     session: Session
     table: Any  # a row of _TABLES
     columns: list[str]  # those that both sides have
+    oldest: int  # the older side's version, by which both must hash
 
     @property
     def rows(self) -> sql.Composable:
         """The users' rows, as a subquery."""
         text = sql.SQL("ROW({})::text").format(identifiers(self.columns))
         query = "(SELECT ctid AS pgsub_place, sha256(convert_to({}, 'UTF8')) AS pgsub_hash, * FROM ONLY {} {}) users"
-        return sql.SQL(query).format(text, sql.SQL(self.table.label), sql.SQL(self.table.condition))
+        return sql.SQL(dialect.for_version(query, self.oldest)).format(
+            text, sql.SQL(self.table.label), sql.SQL(self.table.condition)
+        )
 
     def hashes(self) -> Counter[bytes]:
         return Counter(self.session.column(sql.SQL("SELECT pgsub_hash FROM {}").format(self.rows)))
@@ -84,7 +88,12 @@ class ExtensionData:
             twin = there.get((table.extension, table.name))
             if twin and (table.oid in (taken or ()) or table.extension in needed):
                 columns = [name for name, _ in table.columns if name in dict(twin.columns)]
-                self._pairs.append((_Side(source, table, columns), _Side(target, twin, columns)))
+                self._pairs.append(
+                    (
+                        _Side(source, table, columns, min(source.major, target.major)),
+                        _Side(target, twin, columns, min(source.major, target.major)),
+                    )
+                )
         self.relids = {origin.table.oid for origin, _ in self._pairs}
         self.findings = [_unreadable(side) for pair in self._pairs for side in pair if not side.table.readable]
         self._pairs = [pair for pair in self._pairs if all(side.table.readable for side in pair)]

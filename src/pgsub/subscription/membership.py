@@ -20,7 +20,7 @@ from pgsub.source.shapes import read_shapes
 from pgsub.state import requests, shapes, store
 from pgsub.state.requests import Kind
 from pgsub.state.store import Rel, Subscription
-from pgsub.subscription import creation
+from pgsub.subscription import publishing
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def add(
     for table in tables if set_identity else ():  # now, since the runner may not have been given the option
         if (own := subscription.own_publication) and not table.has_identity:
             publication.create(source, own)
-            creation.until_lock_is_free(table, partial(creation.give_identity, source, own, table))
+            publishing.until_lock_is_free(table, partial(publishing.give_identity, source, own, table))
     with target.atomic(durable=True):
         store.add_anchors(target, name, planned.anchors)
         restore.queue(target, name, planned.schema)

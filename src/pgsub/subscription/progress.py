@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-Phase = Literal["copying", "indexing", "catching_up", "streaming", "cutting_over", "cut_over", "rolled_back"]
+Phase = Literal[
+    "reserved", "copying", "indexing", "catching_up", "streaming", "cutting_over", "cut_over", "rolled_back"
+]
 
 _WINDOW_SECONDS = 30.0
 _STEADY_BYTES_PER_SECOND = 64 << 10  # a lag moves by this much with every batch

@@ -83,6 +83,7 @@ class Status:
     pending_objects: int = 0  # indexes, constraints and triggers still to be created
     progress: Progress = field(default_factory=Progress)
     conflicts: dict[str, int] = field(default_factory=dict)  # how many have been recorded, by kind
+    databases: dict[str, "Status"] = field(default_factory=dict)  # with --all-databases, each one's own
 
 
 def read(source: Callable[[], Session], target: Session, subscription: Subscription, *, compare: bool = True) -> Status:

@@ -17,7 +17,9 @@ def headline(status: Status) -> list[str]:
         lines.append(line)
     if progress.indexes_left:
         lines.append(f"indexes and constraints left: {progress.indexes_left:,}")
-    return [*lines, _lag(status), *_wal(status)]
+    if progress.phase != "reserved":
+        lines.append(_lag(status))
+    return [*lines, *_wal(status)]
 
 
 def _lag(status: Status) -> str:

@@ -53,15 +53,15 @@ def drain(source: Session, target: Session, name: str, between: Callable[[], Non
         time.sleep(_DRAIN_POLL_SECONDS)
 
 
-def wait(endpoints: Endpoints, timeout: float | None) -> Lsn:
-    """Returns the position that was waited for."""
+def wait(endpoints: Endpoints, timeout: float | None, since: float | None = None) -> Lsn:
+    """Returns the position that was waited for. The timeout counts from `since`, on the monotonic clock."""
     waiter = _Waiter(endpoints.name, compare=True, insists=True)
     with narrating(endpoints, lambda: f"waiting: {waiter.reason}"):
-        return _wait(endpoints, timeout, waiter)
+        return _wait(endpoints, timeout, waiter, since)
 
 
-def _wait(endpoints: Endpoints, timeout: float | None, waiter: "_Waiter") -> Lsn:
-    began = time.monotonic()
+def _wait(endpoints: Endpoints, timeout: float | None, waiter: "_Waiter", since: float | None = None) -> Lsn:
+    began = since or time.monotonic()
     with (
         closing(Reconnecting(lambda: endpoints.source("wait"))) as source,
         closing(Reconnecting(lambda: endpoints.target("wait"))) as target,

@@ -139,7 +139,7 @@ def has_rows(session: Session, label: str, lock_timeout: str = "0") -> bool:
         """SELECT oid, oid::regclass::text AS label, relkind = 'p' AS partitioned FROM pg_class WHERE oid IN (
                WITH RECURSIVE tree (oid) AS (
                    SELECT $1::regclass::oid UNION ALL
-                   SELECT inhrelid FROM tree JOIN pg_class USING (oid) JOIN pg_inherits ON inhparent = oid
+                   SELECT inhrelid FROM tree JOIN pg_class c ON c.oid = tree.oid JOIN pg_inherits ON inhparent = c.oid
                    WHERE relkind = 'p')
                TABLE tree) ORDER BY oid <> $1::regclass""",
         label,

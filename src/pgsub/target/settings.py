@@ -4,12 +4,15 @@ pgsub's sessions pin them, so that values travel unharmed and its own SQL means 
 what it gives for the application's writes. So around each statement that writes rows, they are the database's again.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from pgsub.db import Session
+from psycopg import sql
+
+from pgsub.db import Session, commas
 from pgsub.errors import Blocked
 from pgsub.findings import Finding, blocker
 
@@ -18,6 +21,7 @@ FOR_EXPRESSIONS = ("TimeZone", "lc_monetary", "lc_numeric", "lc_time", "default_
 # These matter only inside users' functions.
 FOR_FUNCTIONS = (*FOR_EXPRESSIONS, "search_path", "DateStyle", "IntervalStyle", "bytea_output")
 
+_LISTS = ("search_path", "temp_tablespaces", "session_preload_libraries", "local_preload_libraries")
 _CURRENT = "SELECT name, setting FROM pg_catalog.pg_settings WHERE name = ANY ($1)"
 # reset_val is as old as the session, and pgsub may have run ALTER DATABASE ... SET since. So the catalog comes first.
 _DEFAULTS = """
@@ -124,3 +128,13 @@ def of_the_source(target: Session, names: Sequence[str] = FOR_EXPRESSIONS) -> It
 
 def differences(wanted: Mapping[str, str], present: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in wanted.items() if value != present[name]}
+
+
+def assignment(name: str, value: str | None) -> sql.Composable:
+    """The SET or RESET clause of ALTER ROLE and ALTER DATABASE, for a value as pg_db_role_setting has it."""
+    setting = sql.Identifier(*name.split("."))
+    if value is None:
+        return sql.SQL("RESET {}").format(setting)
+    words = re.findall(r'"(?:[^"]|"")*"|[^\s,]+', value) if name in _LISTS else []
+    values = [word[1:-1].replace('""', '"') if word.startswith('"') else word for word in words] or [value]
+    return sql.SQL("SET {} TO {}").format(setting, commas(map(sql.Literal, values)))

@@ -21,18 +21,18 @@ from pgsub.phases import Phase
 from pgsub.protocol.lsn import FOREVER, Lsn
 from pgsub.schema import restore
 from pgsub.state import apply_pauses, dumper, problems, requests, step_queue, store
-from pgsub.state.problems import REQUESTS, SCHEMA, STREAM
+from pgsub.state.problems import REQUESTS, SCHEMA, STREAM, TRUNCATIONS
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Subscription
 from pgsub.sync import State
 from pgsub.workers import startup
-from pgsub.workers.channel import METRICS, Applied, Channel, Ended, Envelope
+from pgsub.workers.channel import METRICS, Allowance, Applied, Channel, Ended, Envelope
 from pgsub.workers.context import Context
 from pgsub.workers.following.task import Following
 from pgsub.workers.monitors import Described, Monitors, Notified, Stale, Unfollowed, review_state
 from pgsub.workers.options import Options
 from pgsub.workers.tablesync_workers import TablesyncWorkers
-from pgsub.workers.tasks import RetryingTask, create_post_data, serve_requests
+from pgsub.workers.tasks import RetryingTask, copy_truncated, create_post_data, serve_requests
 from pgsub.writing import unlogged
 
 log = logging.getLogger(__name__)
@@ -55,6 +55,7 @@ class ApplyWorker:
         self._tablesyncs = tablesyncs = TablesyncWorkers(context)
         self._requests = RetryingTask(context, REQUESTS, self._serve_requests)
         self._post_data = RetryingTask(context, SCHEMA, self._create_post_data)
+        self._truncations = RetryingTask(context, TRUNCATIONS, self._copy_truncated)
         self._following: Following | None = None
         if context.subscription.definition.follow_ddl:
             self._following = Following(context, tablesyncs, self._run_queued_steps)
@@ -91,6 +92,8 @@ class ApplyWorker:
                     log.info("subscription %s has been cut over", context.name)
                     break
             self._requests.run()
+            if self._pause_lsn == FOREVER:
+                self._truncations.run()
             moved = self._apply_batch()
             if self._following and self._pause_lsn == FOREVER:
                 self._following.after_batch()
@@ -118,12 +121,16 @@ class ApplyWorker:
             match inbox.get():
                 case Envelope(worker, message):
                     self._tablesyncs.receive(worker, message)
+                case Allowance() as allowance:
+                    self._tablesyncs.allow(allowance)
                 case Described(relids):
                     self._context.reload([relid for relid in relids if relid not in self._tablesyncs.busy])
                 case Unfollowed() if self._following:
                     self._following.request()
                 case Stale(reasons) if self._following:
                     self._following.copy_again(reasons)
+                case Stale():
+                    self._truncations.request(retry=True)
                 case Notified(retry):
                     self._notified = True
                     self._requests.request(retry=retry)
@@ -165,6 +172,8 @@ class ApplyWorker:
             problems.record_error(context.writer, context.name, STREAM, error, time.monotonic())
             raise error from None
         except Error as error:
+            if engine.failed_table and self._copy_truncated():  # then its rows have met those from before the TRUNCATE
+                return True
             context.report([STREAM], error, self._attempt_began)
             self._tablesyncs.may_have_stray_slots = True  # a new primary may have slots that the old one had dropped
             self._failures += 1
@@ -207,6 +216,9 @@ class ApplyWorker:
         if len(self._context.rels) < tables:
             self._post_data.request()
 
+    def _copy_truncated(self) -> bool | None:
+        return True if copy_truncated(self._context, self._tablesyncs) else None
+
     def _create_post_data(self) -> None:
         try:
             create_post_data(self._context)
@@ -235,5 +247,6 @@ class ApplyWorker:
             and all(rel.state is State.READY for rel in context.rels.values())
             and not step_queue.outstanding(context.writer, context.name)
             and not requests.pending(context.writer, context.name)
+            and not self._copy_truncated()
             and (not self._following or self._following.is_done(self._limit))
         )

@@ -17,6 +17,7 @@ from pgsub.state.store import Subscription
 # The addresses of the apply worker and of the metrics process. Tablesync workers are numbered from 1.
 APPLY = 0
 METRICS = -1
+SCOUT = -2  # With --all-databases, this process looks for new databases.
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Envelope:
 
     worker: int
     message: object
+    database: str = ""  # The sender's, for the metrics process.
 
 
 # From the apply worker to the launcher.
@@ -60,6 +62,30 @@ class Ended:
     """The apply worker is about to exit. With no error, the run is over."""
 
     error: Error | None
+
+
+@dataclass(frozen=True)
+class Demand:
+    """How many tablesync workers it has or could start, and whether any would use further jobs."""
+
+    workers: int = 0
+    has_large: bool = False
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """The launcher's answer to Demand, which comes again whenever it changes."""
+
+    workers: int = 0
+    spare: int = 0
+
+
+# From the scout to the launcher, and from there to the metrics process.
+
+
+@dataclass(frozen=True)
+class Databases:
+    names: list[str]
 
 
 # To the apply worker, from a tablesync worker or about one.

@@ -69,6 +69,7 @@ class Context:
         self.subscription = subscription
         self.writer = writer
         self.source = source
+        self.source_major = source().major
         self.engine = Engine(
             subscription, writer, options.policy, options.read_ahead, subscription.slot, position, channel.wake
         )

@@ -28,13 +28,13 @@ _BOUNDED = re.compile(r"^(COPY|COMMIT|INSERT|UPDATE)\b|\$1")
 
 _BACKENDS = """
     SELECT pid, split_part(application_name, ' ', 3) AS worker, state = 'active' AS active, query,
-           wait_event_type AS waits_for, wait_event, concat(query_start, state_change) AS began, nullif(concat(
-               (SELECT p::text FROM pg_stat_progress_create_index p WHERE p.pid = a.pid),
-               (SELECT p::text FROM pg_stat_progress_analyze p WHERE p.pid = a.pid), {copy}), '') AS counters
+           wait_event_type AS waits_for, wait_event, concat(query_start, state_change) AS began,
+           nullif(concat({counters}), '') AS counters
     FROM pg_stat_activity a
     WHERE datname = current_database() AND backend_type = 'client backend' AND starts_with(application_name, $1)
       AND split_part(application_name, ' ', 3) IN ('apply', 'sync', 'validate')"""
-_COPY_COUNTERS = "(SELECT p::text FROM pg_stat_progress_copy p WHERE p.pid = a.pid)"
+_COUNTERS = "(SELECT p::text FROM pg_stat_progress_{} p WHERE p.pid = a.pid)"
+_COUNTED_SINCE = {"create_index": 12, "analyze": 13, "copy": 14}
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,8 @@ class Hangs:
         `turned_at` is when the apply worker's loop last went round. `tablesyncs` is what those workers report, by
         table.
         """
-        query = _BACKENDS.format(copy=_COPY_COUNTERS if target.major >= 14 else "NULL")
+        counters = [_COUNTERS.format(work) for work, since in _COUNTED_SINCE.items() if target.major >= since]
+        query = _BACKENDS.format(counters=", ".join(counters) or "NULL")
         backends = target.records(_Backend, query, f"pgsub {self._subscription.name} ")
         self._earlier = self._watches
         self._watches = {}

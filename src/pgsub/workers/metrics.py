@@ -18,7 +18,6 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
-from setproctitle import setproctitle
 
 from pgsub.db import Endpoints, Reconnecting
 from pgsub.state import store
@@ -26,7 +25,7 @@ from pgsub.state.problems import ConflictKind
 from pgsub.subscription import status
 from pgsub.subscription.status import Problem, Status
 from pgsub.sync import State
-from pgsub.workers.channel import Applied, Channel, Envelope, Restarted
+from pgsub.workers.channel import Applied, Channel, Databases, Envelope, Restarted
 
 FRESH_SECONDS = 1.0
 _PROGRESS = {
@@ -40,43 +39,39 @@ _PROGRESS = {
     "wal_seconds_left": "Until that is used up, at the current rate",
 }
 _SEE_STATUS = "pgsub status says what is wrong"
+_Family = tuple[Any, str, str, list[str], dict[Any, Any]]  # Its class, name, help, labels, and values by label.
 
 
-class _Metrics(Collector):
+class _Database:
     def __init__(self, endpoints: Endpoints) -> None:
-        self._name = endpoints.name
+        self.endpoints = endpoints
         self._source = Reconnecting(lambda: endpoints.source("metrics"))
         self._target = Reconnecting(lambda: endpoints.target("metrics"))
-        self._reading = threading.Lock()
-        self._status = Status(self._name)
+        self._status = Status(endpoints.name)
         self._read_at = 0.0
         self.rows: Counter[tuple[str, str]] = Counter()
         self.restarts = Counter({"apply": 0, "tablesync": 0})
 
     def status(self) -> Status:
-        with self._reading:
-            if time.monotonic() - self._read_at > FRESH_SECONDS:
-                try:
-                    self._status = status.read(self._source, self._target(), store.require(self._target(), self._name))
-                except Exception:
-                    self._status = Status(self._name, problems=[Problem(_SEE_STATUS)])
-                self._read_at = time.monotonic()
-            return self._status
+        name = self.endpoints.name
+        if time.monotonic() - self._read_at > FRESH_SECONDS:
+            try:
+                self._status = status.read(self._source, self._target(), store.require(self._target(), name))
+            except Exception:
+                self._status = Status(name, problems=[Problem(_SEE_STATUS)])
+            if self.endpoints.database:  # one of many must not keep two more connections
+                self._source.close()
+                self._target.close()
+            self._read_at = time.monotonic()
+        return self._status
 
-    def _family(self, kind: Any, name: str, about: str, labels: list[str], values: dict[Any, Any]) -> Metric:
-        family: Any = kind(f"pgsub_{name}", about, labels=["subscription", *labels])
-        for key, value in values.items():
-            if value is not None:
-                family.add_metric([self._name, *(key if isinstance(key, tuple) else [key])], value)
-        return family  # type: ignore[no-any-return]
-
-    def collect(self) -> Iterator[Metric]:
+    def families(self) -> list[_Family]:
         found = self.status()
         gauge = GaugeMetricFamily
         counter = CounterMetricFamily
         states = Counter(table.state for table in found.tables)
         conflicts = {str(kind): found.conflicts.get(kind, 0) for kind in ConflictKind} if found.tables else {}
-        families: list[tuple[Any, str, str, list[str], dict[Any, Any]]] = [
+        families: list[_Family] = [
             (gauge, "healthy", "1 if status would exit 0", [], {(): int(found.healthy)}),
             (gauge, "lag_bytes", "WAL that is not applied yet", [], {(): found.lag_bytes}),
             (gauge, "lag_seconds", "Age of the target's state", [], {(): found.lag_seconds}),
@@ -98,12 +93,41 @@ class _Metrics(Collector):
         )
         for name, about in _PROGRESS.items():
             families.append((gauge, name, about, [], {(): getattr(progress, name) if found.tables else None}))
-        return (self._family(*family) for family in families)
+        return families
 
 
-def main(channel: Channel, endpoints: Endpoints, listener: socket.socket) -> None:
-    setproctitle(f"pgsub: {endpoints.name} metrics")
+class _Metrics(Collector):
+    """With --all-databases, every series has the label `database` too."""
+
+    def __init__(self, endpoints: Endpoints) -> None:
+        self._endpoints = endpoints
+        self._reading = threading.Lock()
+        self.databases: dict[str, _Database] = {}
+
+    def serve(self, names: list[str]) -> None:
+        of = self._endpoints.of_database
+        self.databases = {n: self.databases.get(n) or _Database(of(n) if n else self._endpoints) for n in names}
+
+    def statuses(self) -> list[Status]:
+        with self._reading:
+            return [database.status() for database in self.databases.values()]
+
+    def collect(self) -> Iterator[Metric]:
+        metrics: dict[str, Any] = {}
+        with self._reading:
+            for name, database in self.databases.items():
+                common = {"subscription": self._endpoints.name} | ({"database": name} if name else {})
+                for kind, suffix, about, labels, values in database.families():
+                    metric = metrics.setdefault(suffix, kind(f"pgsub_{suffix}", about, labels=[*common, *labels]))
+                    for key, value in values.items():
+                        if value is not None:
+                            metric.add_metric([*common.values(), *(key if isinstance(key, tuple) else [key])], value)
+        return iter(metrics.values())
+
+
+def main(channel: Channel, endpoints: Endpoints, listener: socket.socket, databases: list[str]) -> None:
     metrics = _Metrics(endpoints)
+    metrics.serve(databases)
     registry = CollectorRegistry(auto_describe=False)
     registry.register(metrics)
 
@@ -115,11 +139,12 @@ def main(channel: Channel, endpoints: Endpoints, listener: socket.socket) -> Non
             if path == "/metrics":
                 self._answer(HTTPStatus.OK, CONTENT_TYPE_LATEST, generate_latest(registry))
             elif path in ("/health", "/healthz"):
-                found = metrics.status()
-                problems = [asdict(Problem(_SEE_STATUS, table=each.table)) for each in found.problems]
-                body = json.dumps({"healthy": found.healthy, "problems": problems})
+                found = metrics.statuses()
+                healthy = all(each.healthy for each in found)
+                problems = [asdict(Problem(_SEE_STATUS, table=one.table)) for each in found for one in each.problems]
+                body = json.dumps({"healthy": healthy, "problems": problems})
                 self._answer(
-                    HTTPStatus.OK if found.healthy else HTTPStatus.SERVICE_UNAVAILABLE,
+                    HTTPStatus.OK if healthy else HTTPStatus.SERVICE_UNAVAILABLE,
                     "application/json",
                     body.encode(),
                 )
@@ -149,7 +174,9 @@ def main(channel: Channel, endpoints: Endpoints, listener: socket.socket) -> Non
     threading.Thread(target=server.serve_forever, daemon=True).start()
     while True:
         match channel.inbox.get():
-            case Envelope(message=Applied(rows)):
-                metrics.rows.update(rows)
-            case Envelope(message=Restarted(worker)):
-                metrics.restarts[worker] += 1
+            case Envelope(message=Applied(rows), database=name) if name in metrics.databases:
+                metrics.databases[name].rows.update(rows)
+            case Envelope(message=Restarted(worker), database=name) if name in metrics.databases:
+                metrics.databases[name].restarts[worker] += 1
+            case Databases(names):
+                metrics.serve(names)

@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from psycopg import sql
 
-from pgsub import drift, narration
+from pgsub import drift, narration, roles
 from pgsub.db import Endpoints, Reconnecting, Session
 from pgsub.errors import Blocked, Error, Refused, Transient, explain
 from pgsub.findings import summarized
@@ -190,6 +190,9 @@ class Monitors:
             return known  # a cutover makes its own comparison, and no table may be added while it runs
         review_state(target(), self._name)
         server.require_identity(source(), subscription.source)
+        if subscription.definition.brings_roles:
+            for finding in roles.bring(source(), [target()], self._name):
+                log.debug("%s", finding)  # verify and cutover report what stays different
         found = drift.compare(source(), target(), subscription)
         for finding in summarized([each for each in found.drift if each.message not in known and not found.stale]):
             log.warning("%s", finding)
@@ -205,6 +208,8 @@ class Monitors:
                 self._channel.post(Unfollowed())
             if found.stale or (known and not found.unfollowed):  # an earlier report may no longer hold
                 self._channel.post(Stale([(found.rels[relid], reason) for relid, reason in found.stale.items()]))
+        elif found.stale:
+            self._channel.post(Stale([]))
         elif found.new_partitions:
             tables = found.new_partitions
             set_identity = self._options.set_identity

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from psycopg import sql
+
 from pgsub.db import Endpoints, Reconnecting, Session, wire_encoding
 from pgsub.errors import Error, Refused
 from pgsub.findings import raise_blockers
@@ -17,10 +19,11 @@ from pgsub.phases import Phase
 from pgsub.planning import checks
 from pgsub.protocol.lsn import Lsn
 from pgsub.source import ddl_triggers, server
-from pgsub.state import locks, problems, store
+from pgsub.state import locks, problems, step_queue, store, subscriptions
 from pgsub.state.problems import STREAM
+from pgsub.state.step_queue import QueuedStep, Stage
 from pgsub.state.store import Subscription
-from pgsub.subscription import creation, first_shapes
+from pgsub.subscription import agreement, creation, first_shapes, publishing
 from pgsub.workers.channel import Channel, Connected
 from pgsub.workers.context import Context
 from pgsub.workers.monitors import Monitors, review_state
@@ -42,7 +45,8 @@ def start(
     source = Reconnecting(lambda: endpoints.source("control"))
     source()
     with endpoints.target("setup") as target:
-        raise_blockers(list(checks.versions(source(), target)))
+        found = store.find(target, name) if target.major >= checks.OLDEST_SOURCE else None
+        raise_blockers(list(checks.versions(source(), target, is_reverse=bool(found and found.reverses))))
         raise_blockers(list(checks.same_database(source(), target)))
         if options.failover:
             raise_blockers(list(checks.failover(source())))
@@ -57,7 +61,7 @@ def start(
                     f"subscription {name} has been cut over, and applies nothing more",
                     hint=f"See: {known.command('status')}",
                 )
-            creation.require_same(known, options.definition)
+            agreement.require_same(known, options.definition)
             server.require_identity(source(), known.source)
         channel.send(Connected(known, endpos))
 
@@ -66,19 +70,23 @@ def start(
             writer, target, name, known, lambda seen: channel.send(Connected(seen, endpos))
         )
         if known and _has_been_dropped(known, subscription):
-            creation.remove_from_source(source(), known)  # in case a worker made a slot while `drop` was at work
+            publishing.remove_from_source(source(), known)  # in case a worker made a slot while `drop` was at work
             log.info("subscription %s has been dropped", name)
             return None
         if subscription and subscription.cutover is Phase.DONE:
             log.info("subscription %s has been cut over", name)
             return None
         if subscription:
-            creation.require_same(subscription, options.definition)
+            agreement.require_same(subscription, options.definition)
             if options.definition.follow_ddl or subscription.definition.follow_ddl:
                 subscription = _ready_to_follow(source(), target, subscription)
         else:
             with narrating(endpoints, "creating the subscription and the target's schema"):
                 subscription = creation.create(endpoints, source(), target, options.definition, options.set_identity)
+            if subscription.awaits_triggers and (subscription.definition.from_clone or subscription.definition.adopt):
+                creation.try_triggers_again(source(), subscription)
+        if options.failover and not subscription.failover and subscription.definition.adopt:  # whose slot is a copy
+            creation.complete(endpoints, source(), target, subscription, options.set_identity)
         if options.failover and not subscription.failover:
             subscription = creation.enable_failover(endpoints, source(), target, subscription)
         channel.send(Connected(subscription, endpos))
@@ -90,11 +98,27 @@ def start(
             with narrating(endpoints, "publishing the tables and creating the slot"):
                 position = creation.complete(endpoints, source(), target, subscription, options.set_identity)
             review_state(target, name)
+            _analyze_if_upgraded(target, name)
         except Error as error:
             with suppress(Error):
                 problems.record_error(target, name, STREAM, error, began)
             raise
     return Context(channel, endpoints, options, subscription, writer.serving(subscription), source, position), monitors
+
+
+def _analyze_if_upgraded(target: Session, name: str) -> None:
+    """pg_upgrade leaves few planner statistics or none. They are gathered beside the stream."""
+    with target.atomic():
+        if subscriptions.swap_target_major(target, name) in (None, target.major):
+            return
+        log.info("the target has been upgraded, so its tables are analyzed")
+        steps = []
+        for table, relid in {rel.target: rel.relid for rel in store.read_rels(target, name).values()}.items():
+            label = sql.Identifier(*table).as_string()
+            # An expression of extended statistics may fail on a row, which is no reason to stop.
+            block = sql.Literal(f"BEGIN ANALYZE {label}; EXCEPTION WHEN OTHERS THEN END").as_string()
+            steps.append(QueuedStep(Stage.VALIDATE, [relid], f"statistics of {label}", None, "", f"DO {block}"))
+        step_queue.insert(target, name, steps)
 
 
 def _has_been_dropped(known: Subscription, current: Subscription | None) -> bool:

@@ -28,7 +28,7 @@ from pgsub.source import publication, server, slots
 from pgsub.state import locks, problems, step_queue, store, sync_slots
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Rel
-from pgsub.subscription import creation
+from pgsub.subscription import publishing
 from pgsub.sync import State
 from pgsub.workers.channel import (
     APPLY,
@@ -118,7 +118,7 @@ class Tablesync:
         return [rel for rel in store.read_rels(self._writer, self._name, self._relids).values() if rel.state in states]
 
     def _title(self, rel: Rel) -> None:
-        setproctitle(f"pgsub: {self._name} sync {rel.label}")
+        setproctitle(f"{self._endpoints.title} sync {rel.label}")
 
     def copying(self, rel: Rel) -> Progress:
         self._title(rel)
@@ -190,11 +190,13 @@ class Tablesync:
             self._doing = "being published"
             try:
                 if table := self._subscription.published(source, [rel.relid]).get(rel.relid):
-                    publish = partial(creation.publish, source, own, table, self._options.set_identity, streaming=True)
+                    publish = partial(
+                        publishing.publish, source, own, table, self._options.set_identity, streaming=True
+                    )
                     if len(rels) > 1:
                         publish()  # one locked table must not hold up the others
                     else:
-                        creation.until_lock_is_free(table, publish, self.blocked)
+                        publishing.until_lock_is_free(table, publish, self.blocked)
             except Error as error:
                 self.failed(rel, error)
 

@@ -11,7 +11,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pgsub import sync
 from pgsub.copy import together
@@ -25,7 +25,9 @@ from pgsub.sync import State
 from pgsub.workers.channel import (
     METRICS,
     Activity,
+    Allowance,
     Catchup,
+    Demand,
     Envelope,
     Exited,
     Failed,
@@ -70,6 +72,8 @@ class TablesyncWorkers:
         self._not_before: dict[int, float] = {}
         self._look_at = 0.0  # when there may next be something to launch
         self.may_have_stray_slots = True  # whether the source may have slots that no table needs
+        self._demand = Demand()
+        self._allowance = Allowance()
         self.activity: dict[int, dict[int, dict[str, object]]] = {}
         # With --follow-ddl, this may replace or swallow an error that a schema change has caused.
         self.explain_failure: Callable[[list[int], Error], Error | None] = lambda _, error: error
@@ -88,6 +92,18 @@ class TablesyncWorkers:
         self._look_at = 0.0
         if retry:
             self._not_before.clear()
+
+    def allow(self, allowance: Allowance) -> None:
+        # An answer may have crossed a lower demand, after which the launcher has given the rest to another database.
+        self._allowance = replace(allowance, workers=min(allowance.workers, self._demand.workers))
+        self.look_again()
+
+    def _ask_for(self, workers: int) -> None:
+        demand = Demand(workers, any(worker.size >= SMALL_BYTES for worker in self._workers.values()))
+        if demand != self._demand:
+            self._demand = demand
+            self._allowance = replace(self._allowance, workers=min(self._allowance.workers, workers))
+            self._context.channel.send(demand)
 
     def receive(self, number: int, message: object) -> None:
         context = self._context
@@ -215,13 +231,14 @@ class TablesyncWorkers:
             if not sync.handed_over(rel.state) and rel.relid not in busy and self._not_before.get(rel.relid, 0) <= now
         ]
         waiting.sort(key=lambda rel: (rel.state is not State.FINISHEDCOPY, -rel.size))
-        if waiting and len(self._workers) < context.options.jobs:
+        allowed = self._allowance.workers
+        if waiting and len(self._workers) < allowed:
             source = context.source()
             existing = slots.read(source, context.subscription.sync_slot(""))
             room = server.room(source, context.endpoints.application("sync"))
             for rel in waiting:
                 live = [worker.slot for worker in self._workers.values()]
-                if len(live) >= context.options.jobs:
+                if len(live) >= allowed:
                     break
                 if rel.relid in busy or (rel.state is State.FINISHEDCOPY and rel.slot in live):
                     continue
@@ -231,6 +248,7 @@ class TablesyncWorkers:
                 if not live or leaves_room:
                     busy.update(each.relid for each in group)
                     self._start(group, slot)
+        self._ask_for(min(context.options.jobs, len(self._workers) + sum(rel.relid not in busy for rel in waiting)))
         self._share_spare_jobs()
 
     def _group(self, first: Rel, waiting: list[Rel]) -> tuple[list[Rel], str]:
@@ -243,7 +261,7 @@ class TablesyncWorkers:
         small = [rel for rel in groupable if rel.size < SMALL_BYTES and rel.lsn is None]
         if len(small) <= MANY_SMALL or first not in small:
             return [first], subscription.sync_slot(first.relid)
-        count = math.ceil(len(small) / (self._context.options.jobs - len(self._workers)))
+        count = math.ceil(len(small) / (self._allowance.workers - len(self._workers)))
         count = min(max(count, MANY_SMALL), MOST_IN_GROUP)
         if len(small) - count <= MANY_SMALL:  # the rest would be too few to share a worker
             count = len(small)
@@ -258,7 +276,7 @@ class TablesyncWorkers:
     def _share_spare_jobs(self) -> None:
         """Jobs that no table is waiting for go to the largest tables' chunks and indexes."""
         large = sorted((w for w in self._workers.values() if w.size >= SMALL_BYTES), key=lambda w: -w.size)
-        spare = max(0, self._context.options.jobs - len(self._workers))
+        spare = self._allowance.spare + max(0, self._allowance.workers - len(self._workers))
         for number, worker in self._workers.items():
             jobs = 1
             if worker in large:  # the spare jobs are dealt out in turn, beginning with the largest

@@ -12,14 +12,16 @@ from dataclasses import replace
 
 from pgsub import sync
 from pgsub.copy import chunks
+from pgsub.drift import truncation
 from pgsub.errors import LOCK_NOT_AVAILABLE, Error, backoff
 from pgsub.failpoints import Failpoint
+from pgsub.findings import some
 from pgsub.source import identities, publication
 from pgsub.state import dumper, layout, problems, requests, shapes, step_queue, store
 from pgsub.state.requests import Kind, Request
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Rel
-from pgsub.subscription import creation
+from pgsub.subscription import publishing
 from pgsub.sync import State
 from pgsub.workers.context import Context
 from pgsub.workers.tablesync_workers import TablesyncWorkers
@@ -94,6 +96,20 @@ def _inseparable(context: Context, relids: list[int]) -> list[Rel]:
     return [rel for rel in rels if rel.target in merged]
 
 
+def copy_truncated(context: Context, tablesyncs: TablesyncWorkers) -> bool:
+    """Have the tables copied again that a source of version 10 has truncated. Returns whether there were any."""
+    if context.source_major > 10:
+        return False
+    if not (rels := truncation.truncated(context.source(), context.writer, context.name, context.rels.values())):
+        return False
+    log.info("%s: to be copied again, since %s", some([rel.label for rel in rels], 3), truncation.REASON)
+    merged = {rel.target for rel in _inseparable(context, [rel.relid for rel in rels])}
+    relids = [rel.relid for rel in context.rels.values() if rel in rels or rel.target in merged]
+    requests.submit(context.writer, context.name, Kind.RESYNC, relids=relids)
+    serve_requests(context, tablesyncs)
+    return True
+
+
 def serve_requests(context: Context, tablesyncs: TablesyncWorkers) -> None:
     for request in requests.pending(context.writer, context.name):
         context.served += 1
@@ -154,7 +170,7 @@ def _take_identities_back(context: Context, own: str, removal: Request) -> None:
     later = [each for each in requests.pending(context.writer, context.name) if each.number > removal.number]
     again = {Rel.load(fields).relid for each in later for fields in each.body.get("rels", ())}
     for table in identities.to_take_back(context.source(), own, set(removal.body["relids"]) - again):
-        creation.take_identity_back(context.source(), own, table)
+        publishing.take_identity_back(context.source(), own, table)
 
 
 def _reroute(context: Context, tablesyncs: TablesyncWorkers, rels: list[Rel]) -> None:

@@ -40,7 +40,7 @@ _CHECKS = f"""
     above (relid, oid) AS (TABLE mine UNION SELECT relid, inhparent FROM above JOIN pg_inherits ON inhrelid = oid),
     types (relid, oid) AS (
         SELECT relid, atttypid FROM mine JOIN pg_attribute ON attrelid = oid AND atttypid >= 16384
-        UNION SELECT relid, greatest(typbasetype, typelem) FROM types JOIN pg_type USING (oid))
+        UNION SELECT relid, greatest(typbasetype, typelem) FROM types JOIN pg_type t ON t.oid = types.oid)
     SELECT i.type || ' ' || i.identity AS identity, relids, conname AS name, convalidated AS valid,
            {CALLS_CODE.format(types="ARRAY[]::oid[]")} AS has_code,
            format('ALTER %s DROP CONSTRAINT IF EXISTS %I;', holder, conname) AS drop,

@@ -89,9 +89,9 @@ class Writer(Session):
         self.endpoints = endpoints
 
     def serving(self, subscription: Subscription) -> Self:
-        """Let a reverse subscription write through the fence that the cutover has put up on this database."""
-        if subscription.reverses:
-            self.set(**{"pgsub.pass": subscription.reverses})
+        """Let the subscription write through the fence that an earlier cutover has put up on this database."""
+        if subscription.fence_password:
+            self.set(**{"pgsub.pass": subscription.fence_password})
         return self
 
     def describe(self, rels: Iterable[Rel]) -> dict[TableName, TargetTable]:

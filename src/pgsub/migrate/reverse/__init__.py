@@ -1,1 +1,10 @@
-"""The reverse subscription: a subscription of the same name in the other direction, which copies nothing."""
+"""What --reverse leaves: after a cutover the reverse subscription, and after a rollback the next attempt."""
+
+from pgsub.db import Endpoints
+from pgsub.migrate.reverse.next_attempt import NextAttempt
+from pgsub.migrate.reverse.subscription import ReverseSubscription
+from pgsub.state.store import Subscription
+
+
+def of(endpoints: Endpoints, subscription: Subscription) -> ReverseSubscription | NextAttempt:
+    return (NextAttempt if subscription.reverses else ReverseSubscription)(endpoints, subscription)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from pgsub.db import Session, Side
 from pgsub.findings import Finding, blocker, warning
-from pgsub.migrate import fencing
+from pgsub.migrate.cutover import fencing
 from pgsub.planning.checks import state_published
 from pgsub.source import publication, server, services, slots
 from pgsub.source.catalog import SourceTable, read_tables
@@ -65,7 +65,7 @@ def _acting_twice(old: Session, rels: list[Rel]) -> Iterator[Finding]:
 
 def foresee(old: Session, new: Session, rels: list[Rel]) -> Iterator[Finding]:
     """Give `check` its warnings. `cutover --reverse` makes the full checks, once the target has its tables."""
-    for found in (*_decoding(new), *_silencing(old, rels)):
+    for found in (*decoding(new), *_silencing(old, rels)):
         yield replace(found, level="warning", message=f"{_NO_REVERSE_LATER}: {found.message}")
     for found in hazards(old, new, rels, _NO_REVERSE_LATER):
         yield replace(found, level="warning")
@@ -73,17 +73,19 @@ def foresee(old: Session, new: Session, rels: list[Rel]) -> Iterator[Finding]:
         yield replace(from_the_other_side(found, _NO_REVERSE_LATER), level="warning")
 
 
-def _decoding(new: Session) -> Iterator[Finding]:
+def decoding(new: Session) -> Iterator[Finding]:
     """Check that the new database allows logical decoding."""
     if (level := new.value("SHOW wal_level")) != "logical":
-        too_low = blocker(f"wal_level on the target is {level}")
+        too_low = blocker(f"wal_level on the {new.side} is {level}")
         yield services.setting(new, too_low, "wal_level", "logical", restarts=True)
     query = "SELECT quote_ident(rolname) FROM pg_roles WHERE rolname = user AND NOT (rolsuper OR rolreplication)"
     if (user := new.value(query)) and not slots.may_use(new):
-        yield blocker(f"{user} may not replicate from the target", target=services.replication_grant(new, user))
+        yield blocker(f"{user} may not replicate from the {new.side}", target=services.replication_grant(new, user))
     room = server.room(new)
     if min(room.slots, room.walsenders) < 1:
-        yield blocker("the target has no free slot or walsender", "Raise max_replication_slots and max_wal_senders.")
+        yield blocker(
+            f"the {new.side} has no free slot or walsender", "Raise max_replication_slots and max_wal_senders."
+        )
 
 
 def _silencing(old: Session, rels: list[Rel]) -> Iterator[Finding]:

@@ -5,26 +5,26 @@ carries every write of the application, and none of pgsub's. All else is made be
 """
 
 import shlex
-import time
 from collections import Counter
 from dataclasses import replace
 
-from pgsub import drift
+from pgsub import drift, roles
 from pgsub.conninfos import without_secrets
 from pgsub.db import Endpoints
-from pgsub.errors import Blocked, Transient
+from pgsub.errors import Blocked
 from pgsub.findings import Finding, blocker
 from pgsub.migrate.reverse import checks, selection
 from pgsub.migrate.reverse.checks import NO_REVERSE
 from pgsub.planning import plan
 from pgsub.schema import restore
-from pgsub.source import ddl_triggers, fence, server
+from pgsub.source import ddl_triggers, fence
 from pgsub.source.catalog import read_tables
 from pgsub.source.mapping import Pair
 from pgsub.source.selection import with_partitions
+from pgsub.state import roles as role_records
 from pgsub.state import store
 from pgsub.state.store import Subscription
-from pgsub.subscription import creation, dropping
+from pgsub.subscription import creation, dropping, publishing
 from pgsub.writing import sharing
 
 
@@ -69,8 +69,14 @@ class ReverseSubscription:
             kept = with_partitions({t.relid for t in catalog.values() if (t.schema, t.name) in targets}, catalog)
             definition = selection.of_reverse(source, target, self._forward, selected, catalog, kept)
             schemas, tables = mapping.inverse(arrived)
-            follows = self._forward.definition.follow_ddl
-            definition = replace(definition, map_schemas=schemas, map_tables=tables, follow_ddl=follows)
+            given = self._forward.definition
+            definition = replace(definition, map_schemas=schemas, map_tables=tables, follow_ddl=given.follow_ddl)
+            definition = replace(
+                definition,
+                roles=given.roles,
+                all_databases=given.all_databases,
+                exclude_databases=given.exclude_databases,
+            )
             failover = self._forward.failover and source.major >= 17
             subscription, self._planned = creation.survey(
                 self._endpoints, source, target, definition, set_identity, self._forward.id
@@ -80,32 +86,20 @@ class ReverseSubscription:
         self.subscription = replace(subscription, id=self._forward.reverse_id, failover=failover)
         return hazards + [checks.from_the_other_side(f) for f in self._planned.findings if f.level == "blocker"]
 
-    def await_writers(self, seconds: float) -> None:
-        """Wait for the transactions that are writing on the new database's server.
-
-        Creating the slot would wait for them too, but behind the fence. So a long one is found beforehand.
-        """
-        with self._endpoints.source("cutover") as new:
-            earlier = server.writing_transactions(new)
-            deadline = time.monotonic() + seconds
-            while left := [who for xid, who in server.writing_transactions(new).items() if xid in earlier]:
-                if time.monotonic() > deadline:
-                    raise Transient(
-                        f"the slot of the reverse subscription would wait for {left[0]} on the target's server",
-                        "Nothing has been fenced for this.",
-                        "End that transaction, or try again later.",
-                    )
-                time.sleep(0.05)
-
-    def prepare(self, set_identity: bool) -> None:
+    def prepare(self) -> None:
         """Create everything but the slot, which must not start before the forward stream has ended."""
         assert self.subscription
         with self._endpoints.source("cutover") as source, self._endpoints.target("cutover") as target:
             fence.let_pass(target, self._forward.name)  # a resumed cutover prepares while its fence stands
             creation.store_new(target, self.subscription, self._planned)
             restore.finish(target, self._forward.name)
+            if self.subscription.definition.brings_roles:
+                with target.atomic():
+                    own = role_records.own_names(source, self._forward.name)
+                    roles.seed(source, target, self._forward.name, own, is_equal=True)
             rels = store.read_rels(target, self._forward.name)
-            creation.publish_all(source, self.subscription, rels, set_identity)
+            # Its survey has refused every table whose replica identity may not be altered.
+            publishing.publish_all(source, self.subscription, [rel.source for rel in rels.values()], True, insists=True)
             if self.subscription.following:
                 ddl_triggers.install(source, self._forward.name)
             creation.describe_again(source, target, self.subscription, rels)

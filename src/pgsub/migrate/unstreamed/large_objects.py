@@ -9,6 +9,7 @@ from typing import Any
 
 from psycopg import sql
 
+from pgsub import dialect
 from pgsub.db import Session
 from pgsub.findings import Finding, blocker, some
 from pgsub.migrate.unstreamed.attempts import attempt
@@ -52,6 +53,7 @@ class LargeObjects:
         listed = "SELECT oid FROM pg_catalog.pg_largeobject_metadata"
         shared = list(set(self._source.column(listed)) & set(large_objects.not_copied(target, self._name)))
         digests = f"SELECT oid, ({self._BY_CONTENT}) AS digest FROM pg_largeobject_metadata m WHERE oid = ANY ($1)"
+        digests = dialect.for_version(digests, min(self._source.major, target.major))  # so that both hash alike
         if differing := sorted(set(self._source.rows(digests, shared)) - set(target.rows(digests, shared))):
             message = f"both sides have these large objects, and they differ: {some([str(r.oid) for r in differing])}"
             yield blocker(message, "Remove each with lo_unlink on the side where it is stale.")

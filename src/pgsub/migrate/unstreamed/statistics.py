@@ -18,7 +18,7 @@ _PARENTS = """
     WITH RECURSIVE above (oid) AS (
         SELECT unnest($1::oid[])
         UNION SELECT inhparent FROM pg_inherits JOIN above ON inhrelid = above.oid)
-    SELECT oid::regclass::text FROM above JOIN pg_class USING (oid)
+    SELECT c.oid::regclass::text FROM above JOIN pg_class c ON c.oid = above.oid
     WHERE relhassubclass AND NOT relispartition AND pg_has_role(relowner, 'USAGE') ORDER BY 1"""
 _FILLED_BY_CUTOVER = f"""
     SELECT c.oid::regclass::text FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace

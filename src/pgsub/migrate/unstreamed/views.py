@@ -23,7 +23,8 @@ _LIST = f"""
         WITH RECURSIVE read (oid) AS (
             SELECT c.oid UNION SELECT refobjid FROM read JOIN pg_rewrite r ON ev_class = read.oid AND ev_type = '1'
             JOIN pg_depend ON (classid, objid, refclassid) = (r.tableoid, r.oid, c.tableoid))
-        SELECT oid FROM read JOIN pg_class m USING (oid) WHERE m.relkind = 'm' AND oid <> c.oid ORDER BY 1) AS reads
+        SELECT m.oid FROM read JOIN pg_class m ON m.oid = read.oid
+        WHERE m.relkind = 'm' AND m.oid <> c.oid ORDER BY 1) AS reads
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE relkind = 'm' AND {USER_SCHEMA} ORDER BY 1"""
 
 # The settings that a query's result depends on, and that may differ between pgsub's session and the application's.

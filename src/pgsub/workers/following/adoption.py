@@ -17,7 +17,7 @@ from pgsub.source.catalog import SourceTable
 from pgsub.source.shapes import Shape
 from pgsub.state import followed, requests, shapes, store
 from pgsub.state.requests import Kind
-from pgsub.subscription import creation, membership
+from pgsub.subscription import membership, publishing
 from pgsub.workers.context import Context
 from pgsub.workers.tablesync_workers import TablesyncWorkers
 from pgsub.workers.tasks import serve_requests
@@ -79,7 +79,7 @@ def keep_identities(context: Context, selected: Selection) -> None:
         published = publication.members(context.source(), own)
         for table in (selected.catalog[relid] for relid in published.keys() & selected.catalog.keys()):
             if not table.has_identity and not publication.check_identity(context.source(), table, True):
-                creation.give_identity(context.source(), own, table)
+                publishing.give_identity(context.source(), own, table)
 
 
 def _obstacles(context: Context, table: SourceTable, known: Mapping[int, Shape]) -> Iterator[Finding]:

@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
+from pgsub import roles
 from pgsub.db import Reconnecting
 from pgsub.errors import LOCK_NOT_AVAILABLE, Blocked, Transient
 from pgsub.findings import Finding, blocker, raise_blockers, summarized
@@ -263,6 +264,8 @@ class Reconciler:
         target = self._target()
         schemas = self._look()
         subscription = store.require(target, self._name)
+        if subscription.definition.brings_roles:  # a new object may have a new owner
+            roles.bring(source, [target], self._name)
         rels = store.read_rels(target, self._name).values()
         endpoints = self._context.endpoints
         return schemas, scope.compare(

@@ -11,7 +11,7 @@ from pgsub import drift
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Transient
 from pgsub.findings import Finding, some
-from pgsub.migrate import fencing
+from pgsub.migrate.cutover import fencing
 from pgsub.migrate.unstreamed import statistics
 from pgsub.migrate.unstreamed.large_objects import LargeObjects
 from pgsub.migrate.unstreamed.sequences import Sequences

@@ -101,6 +101,6 @@ class Carrier:
         """Connect in replica mode, so that no event trigger takes these statements for the application's."""
         target = self._endpoints.target("cutover")
         enter_replica_mode(target)
-        if self._subscription.reverses:
-            target.set(**{"pgsub.pass": self._subscription.reverses})
+        if password := self._subscription.fence_password:
+            target.set(**{"pgsub.pass": password})
         return target

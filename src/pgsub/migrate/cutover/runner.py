@@ -1,0 +1,39 @@
+"""A cutover needs a runner to drain the stream, and starts one if none is alive."""
+
+import logging
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from pgsub.db import Endpoints, Session
+from pgsub.state import locks
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def ensured(databases: Sequence[tuple[Endpoints, Session]]) -> Iterator[None]:
+    """Each database comes with a session on its target. A runner that this starts ends with the block."""
+
+    def all_alive() -> bool:
+        return all(locks.runner(target, endpoints.name) is not None for endpoints, target in databases)
+
+    if all_alive():
+        yield
+        return
+    log.info("no runner is alive, so one is started for the time being")
+    first = databases[0][0]
+    addresses = {"PGSUB_SOURCE": first.source_conninfo or " ", "PGSUB_TARGET": first.target_conninfo or " "}
+    command = [sys.executable, "-m", "pgsub", "run", "--name", first.name, *["--all-databases"] * bool(first.database)]
+    with subprocess.Popen(
+        command, env=os.environ | addresses, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as runner:
+        try:
+            while runner.poll() is None and not all_alive():
+                time.sleep(0.02)  # its start may take long on a busy machine
+            yield
+        finally:
+            runner.terminate()

@@ -1,0 +1,38 @@
+"""The command `drop`: a subscription goes together with its reverse subscription."""
+
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+from pgsub.db import Endpoints, Reconnecting
+from pgsub.errors import Error
+from pgsub.migrate.reverse import next_attempt
+from pgsub.state import store, subscriptions
+from pgsub.state.store import IN_REVERSE
+from pgsub.subscription import dropping
+from pgsub.subscription.dropping import Dropped
+from pgsub.subscription.starts import builtin
+
+
+def drop(endpoints: Endpoints, target_only: bool, lift_fence: bool) -> Dropped | None:
+    name = endpoints.name
+    with endpoints.target("drop") as target, closing(Reconnecting(partial(endpoints.source, "command"))) as source:
+        others = subscriptions.any_exist(target)
+        if not store.find(target, name) and (lift_fence or not others):
+            if lift_fence:
+                if not target_only:
+                    dropping.remove_fence(source(), name)
+                dropping.remove_fence(target, name)
+            return None
+        subscription = store.require(target, name)
+        reverse = None
+        if not target_only:
+            next_attempt.discard(endpoints)
+            builtin.drop_leftovers(source(), target, name)
+        if subscription.cutover and not target_only and store.find_reverse(source(), subscription):
+            try:
+                reverse = drop(endpoints.reversed, target_only=False, lift_fence=lift_fence)
+            except Error as error:
+                raise error.within(IN_REVERSE) from None
+        dropped = dropping.drop(endpoints, None if target_only else source(), target, subscription, lift_fence)
+        return replace(dropped, fenced=True) if reverse and reverse.fenced else dropped

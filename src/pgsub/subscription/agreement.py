@@ -1,0 +1,29 @@
+"""Refuses options that contradict what a subscription was created with."""
+
+from pgsub.errors import Refused
+from pgsub.source.selection import Definition
+from pgsub.state.store import Subscription
+
+
+def require_same(subscription: Subscription, given: Definition) -> None:
+    """Refuse options that contradict the stored definition. Only --follow-ddl can be turned on afterwards."""
+    if given.follow_ddl and subscription.definition.mapping:
+        raise Refused(f"--follow-ddl cannot be turned on for subscription {subscription.name}, which maps names")
+    stored = subscription.definition.flags()
+    ours = given.mapping
+    theirs = subscription.definition.mapping
+    same_meaning = {"--map-schema": ours.schemas == theirs.schemas, "--map-table": ours.tables == theirs.tables}
+    # These say how it has begun. A second attempt and a whole server's later databases have begun otherwise.
+    ignored = ["--follow-ddl"]
+    if subscription.passes or subscription.definition.all_databases:
+        ignored += ["--from-clone", "--clone-lsn", "--adopt"]
+    for flag, value in given.flags().items():
+        if not value or flag in ignored:
+            continue
+        if not same_meaning.get(flag, value == stored[flag]):
+            was = stored[flag]
+            how = "without it" if not was else f"with {' '.join(f'{flag} {each}' for each in was)}"
+            raise Refused(
+                f"{flag} contradicts subscription {subscription.name}, which was created {how}",
+                hint="Leave the option out. Change the tables with add and remove, or use another --name.",
+            )

@@ -1,0 +1,181 @@
+"""`run --adopt`: takes over a built-in subscription of the target, at its exact position.
+
+    1. pgsub's subscription is stored, with no position yet, so the next `run` knows to go on with these steps.
+    2. The built-in one is disabled, and its workers end.
+    3. Its slot is copied.
+    4. One transaction takes its slot's name away, so that it cannot be enabled again, and stores its position and its
+       tables' states as pgsub's.
+    5. Its slots are dropped. Their names were stored in step 4.
+
+Until step 4, the built-in subscription can be enabled again with nothing lost, and steps 2 and 3 are then repeated.
+"""
+
+import logging
+import time
+from dataclasses import dataclass, replace
+
+from psycopg import sql
+
+from pgsub.db import Session
+from pgsub.errors import Blocked, Refused, Transient, Usage
+from pgsub.failpoints import Failpoint
+from pgsub.findings import some
+from pgsub.protocol.lsn import NOWHERE, Lsn
+from pgsub.source import server, slots
+from pgsub.source.event_triggers import run_ddl
+from pgsub.source.selection import Definition, parse_pattern
+from pgsub.state import store, subscriptions
+from pgsub.state.store import Subscription
+from pgsub.target.catalog import TableName
+
+log = logging.getLogger(__name__)
+
+_WORKER_SECONDS = 60.0
+_OWN = "FROM pg_subscription s JOIN pg_database d ON d.oid = subdbid WHERE datname = current_database()"
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    oid: int
+    name: str
+    slot: str | None
+    publications: list[str]
+    owned: bool
+    oddity: str | None  # an option under which it applies other changes than pgsub would
+
+
+def _find(target: Session, name: str) -> BuiltIn:
+    oddity = "CASE WHEN subtwophasestate <> 'd' THEN 'two_phase' END" if target.major >= 15 else "NULL"
+    if target.major >= 16:
+        oddity = f"coalesce({oddity}, CASE WHEN suborigin = 'none' THEN 'origin = none' END)"
+    query = f"""SELECT s.oid, subname AS name, subslotname AS slot, subpublications AS publications,
+                       pg_has_role(subowner, 'USAGE') AS owned, {oddity} AS oddity {_OWN} AND subname = $1"""
+    for found in target.records(BuiltIn, query, name):
+        return found
+    others = target.column(f"SELECT subname {_OWN} ORDER BY 1")
+    raise Refused(f"the target has no built-in subscription named {name}", hint=f"It has: {some(others) or 'none'}.")
+
+
+def resolved(target: Session, definition: Definition) -> Definition:
+    """For a whole server, --adopt is a pattern. A database in which it matches nothing is copied."""
+    if not (definition.adopt and definition.all_databases):
+        return definition
+    (pattern,) = parse_pattern(definition.adopt, 1)
+    names = [
+        name for name in target.column(f"SELECT subname {_OWN}") if name == definition.adopt or pattern.fullmatch(name)
+    ]
+    if len(names) > 1:
+        raise Refused(f"--adopt matches several subscriptions of one database: {some(sorted(names))}")
+    return replace(definition, adopt=names[0] if names else "")
+
+
+def definition_for(source: Session, target: Session, given: Definition) -> Definition:
+    """Raises unless the subscription can be taken over. Its publications become pgsub's selection."""
+    if given.narrowed or given.exclude_tables or given.no_copy_data:
+        raise Usage("--adopt takes the tables of that subscription's publications, and no other selection")
+    found = _find(target, given.adopt)
+    if not found.owned:
+        raise Refused(f"the role does not own the subscription {found.name}", hint="Connect as its owner.")
+    if found.oddity:
+        raise Refused(f"the subscription {found.name} has the option {found.oddity}, which pgsub cannot continue")
+    if source.major < 12:
+        raise Refused("--adopt needs a source of version 12 or later, which can copy a slot")
+    query = "SELECT true FROM pg_replication_slots WHERE slot_name = $1 AND database = current_database()"
+    if not source.value(query, found.slot):
+        message = f"the source has no slot {found.slot} of the subscription {found.name}" if found.slot else ""
+        raise Refused(message or f"the subscription {found.name} has no slot", hint="Is --source its publisher?")
+    if fault := slots.fault(
+        str(found.slot), slots.read(source, str(found.slot))[str(found.slot)], server.position(source)
+    ):
+        raise fault
+    try:
+        _origin(target, found)
+    except Blocked as error:
+        grant = "GRANT EXECUTE ON FUNCTION pg_replication_origin_progress(text, bool)"
+        raise error.within(
+            f"cannot read the position of {found.name}", f"Have a superuser run: {grant} TO ..."
+        ) from None
+    return replace(given, publications=found.publications)
+
+
+def _origin(target: Session, found: BuiltIn) -> Lsn:
+    """The end of the last commit that it has applied, flushed to the target's disk."""
+    return target.value("SELECT pg_replication_origin_progress($1, true)", f"pg_{found.oid}") or NOWHERE
+
+
+def _has_workers(target: Session, found: BuiltIn) -> bool:
+    target.run("SELECT pg_stat_clear_snapshot()")
+    return bool(
+        target.value("SELECT true FROM pg_stat_subscription WHERE subid = $1::oid AND pid IS NOT NULL", found.oid)
+    )
+
+
+def take_over(source: Session, target: Session, subscription: Subscription) -> Lsn:
+    """Steps 2 to 4. Returns the position."""
+    name = subscription.name
+    found = _find(target, subscription.definition.adopt)
+    if not found.slot or sorted(set(found.publications)) != list(subscription.publications):
+        raise Refused(
+            f"the subscription {found.name} has been altered", hint=f"Start again: {subscription.command('drop')}"
+        )
+    alter = sql.SQL("ALTER SUBSCRIPTION {} ").format(sql.Identifier(found.name))
+    run_ddl(target, alter + sql.SQL("DISABLE"))
+    deadline = time.monotonic() + _WORKER_SECONDS
+    while _has_workers(target, found) or _is_read(source, found.slot):
+        if time.monotonic() > deadline:
+            raise Transient(f"the subscription {found.name} is disabled, and its worker or its walsender has not ended")
+        time.sleep(0.02)
+    Failpoint.BUILTIN_DISABLED.reach()
+
+    slots.drop(source, subscription.slot)
+    source.run("SELECT pg_copy_logical_replication_slot($1, $2, false)", found.slot, subscription.slot)
+    Failpoint.MAIN_SLOT_CREATED.reach()
+
+    with target.atomic(durable=True):
+        run_ddl(
+            target, alter + sql.SQL("SET (slot_name = NONE)")
+        )  # This fails if it is enabled, and keeps workers out.
+        if _has_workers(target, found):
+            raise Transient(f"the subscription {found.name} has been enabled again")
+        old = slots.read(source, found.slot).get(found.slot)
+        if not old or not old.confirmed:
+            raise Refused(f"the slot {found.slot} of the subscription {found.name} has been dropped")
+        # The built-in worker confirms positions between commits without storing them.
+        position = max(_origin(target, found), old.confirmed)
+        store.store_start(target, name, position, None)
+        _store_states(target, name, found, position)
+        syncing = slots.read(source, f"pg_{found.oid}_sync_")
+        own_system = server.identity(target).system  # Another target's subscription may have the same OID.
+        leftovers = [found.slot, *(slot for slot in syncing if slot.endswith(f"_{own_system}"))]
+        subscriptions.store_leftover_slots(target, name, leftovers)
+    Failpoint.BUILTIN_ADOPTED.reach()
+    log.info("took over the subscription %s at %s", found.name, position)
+    return position
+
+
+def _is_read(source: Session, slot: str) -> bool:
+    return bool(source.value("SELECT active FROM pg_replication_slots WHERE slot_name = $1", slot))
+
+
+def _store_states(target: Session, name: str, found: BuiltIn, position: Lsn) -> None:
+    """A table that has been handed over keeps its rows. Any other that it knows may hold a part of a copy."""
+    states = {
+        TableName(schema, table): (state, lsn)
+        for schema, table, state, lsn in target.rows(
+            """SELECT nspname, relname, srsubstate, srsublsn FROM pg_subscription_rel JOIN pg_class c ON c.oid = srrelid
+               JOIN pg_namespace n ON n.oid = relnamespace WHERE srsubid = $1::oid""",
+            found.oid,
+        )
+    }
+    known = {rel.relid: states[rel.target] for rel in store.read_rels(target, name).values() if rel.target in states}
+    ready = {relid: max(position, lsn or position) for relid, (state, lsn) in known.items() if state in "sr"}
+    store.mark_ready(target, name, ready, beyond=position)
+    store.update_rels(target, name, list(known.keys() - ready.keys()), replace=True)
+
+
+def drop_leftovers(source: Session, target: Session, name: str) -> None:
+    """Step 5."""
+    if leftovers := subscriptions.leftover_slots(target, name):
+        for slot in leftovers:
+            slots.drop(source, slot)
+        subscriptions.store_leftover_slots(target, name, [])

@@ -1,0 +1,156 @@
+"""`run --from-clone`: starts from a physical copy of the source that was made after `reserve`.
+
+The clone's catalog is the source's as of the fork, down to each OID and xmin. So the tables are described from there,
+and whatever the source has altered since is found as drift or followed, like any later change.
+
+The subscription is stored whole, with its position, before anything that the clone has inherited is touched. That
+clearing up can be repeated, and ends by dropping the clone's copy of the reservation.
+"""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from pgsub import roles
+from pgsub.db import Endpoints, Session
+from pgsub.errors import Refused
+from pgsub.failpoints import Failpoint
+from pgsub.findings import Finding, counted, some, warning
+from pgsub.planning import checks, plan
+from pgsub.protocol.lsn import Lsn
+from pgsub.source import publication, server
+from pgsub.source.selection import Definition
+from pgsub.source.shapes import read_shapes
+from pgsub.state import dumper, large_objects, layout, shapes, store
+from pgsub.state.store import Subscription
+from pgsub.subscription import agreement, publishing
+from pgsub.subscription.starts import fork, inherited, reservation
+from pgsub.writing.writer import enter_replica_mode
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    subscription: Subscription
+    planned: plan.Plan
+    position: Lsn
+    ready: set[int]  # The other tables were created after the reservation, and are copied again.
+
+
+def survey(endpoints: Endpoints, source: Session, clone: Session, given: Definition, set_identity: bool) -> Start:
+    """Changes nothing. Raises if the target is no clone that the reservation can serve."""
+    reserved = reservation.find(source, endpoints.name)
+    if not reserved:
+        raise Refused(
+            f"the source has no reservation named {endpoints.name}", hint="Run pgsub reserve, then take the clone."
+        )
+    agreement.require_same(reserved, replace(given, from_clone=False, clone_lsn="", roles=False))
+    _require_clone(source, clone, reserved)
+    position = fork.position(endpoints, source, clone, reserved, given.clone_lsn)
+    stored = reserved.definition
+    definition = replace(stored, from_clone=True, clone_lsn=given.clone_lsn, roles=stored.roles or given.roles)
+    definition = replace(definition, follow_ddl=stored.follow_ddl or given.follow_ddl)
+    subscription = replace(reserved, definition=definition)
+
+    selected = plan.select(clone, subscription)
+    tables = list(selected.published_tables.values())
+    without_copy = replace(subscription, definition=replace(definition, no_copy_data=True))
+    planned = plan.route(clone, clone, without_copy, selected, tables, (), set_identity)
+    planned.rels = [replace(rel, created=True, target_oid=rel.relid) for rel in planned.rels]
+    planned.findings = [*checks.on_every_run(endpoints, source, clone), *planned.findings, *collations(source, clone)]
+    if definition.follow_ddl:
+        planned.shapes = plan.shapes_to_follow(read_shapes(clone), selected, selected.published_tables)
+    here, there = (publication.members(side, subscription.slot) for side in (source, clone))
+    # A table that the source has dropped since is still in the stream until then.
+    still_there = set(source.column("SELECT oid FROM pg_class WHERE oid = ANY ($1::oid[])", list(there)))
+    ready = {relid for relid, row in there.items() if here.get(relid) == row or relid not in still_there}
+    if later := [rel.label for rel in planned.rels if rel.relid not in ready]:
+        planned.findings.append(warning(f"these tables are not in the reservation, so they are copied: {some(later)}"))
+    return Start(subscription, planned, position, ready)
+
+
+def _require_clone(source: Session, clone: Session, reserved: Subscription) -> None:
+    if server.is_standby(clone):
+        raise Refused("the clone is still in recovery", hint="Promote it first.")
+    if server.is_same(clone, source):
+        raise Refused("the target is on the source's own server, and no clone of it")
+    if (found := server.identity(clone)) != reserved.source:
+        raise Refused(
+            "the target is no physical copy of the source",
+            f"It is database {found.database} of system {found.system}, and the source is database "
+            f"{reserved.source.database} of system {reserved.source.system}.",
+            "If pg_upgrade is to change it, that must come after the first pgsub run.",
+        )
+    if publication.absent(clone, [reserved.slot]):
+        raise Refused("the clone is older than the reservation", hint="Take a new clone.")
+
+
+def create(source: Session, clone: Session, start: Start) -> Subscription:
+    subscription = start.subscription
+    name = subscription.name
+    rels = start.planned.rels
+    enter_replica_mode(clone)  # so that the event triggers that it has inherited keep still
+    with clone.atomic(durable=True):
+        layout.install(clone)
+        store.create(clone, subscription)
+        store.add_anchors(clone, name, start.planned.anchors)
+        store.insert_rels(clone, name, rels)
+        store.store_start(clone, name, start.position, None)
+        store.mark_ready(clone, name, dict.fromkeys(start.ready, start.position))
+        store.update_rels(clone, name, [rel.relid for rel in rels if rel.relid not in start.ready], replace=True)
+        shapes.store(clone, name, start.planned.shapes)
+        large_objects.record_all(clone, name)
+        if subscription.definition.brings_roles:
+            roles.seed(source, clone, name, clone.column("SELECT rolname FROM pg_roles"), is_equal=False)
+        dumper.review(clone)
+    Failpoint.SUBSCRIPTION_STORED.reach()
+    log.info("created subscription %s with %s, from the clone at %s", name, counted(len(rels), "table"), start.position)
+    return subscription
+
+
+def clear_up(source: Session, clone: Session, subscription: Subscription) -> None:
+    """This comes before any change is applied, at each start until it has once got to its end."""
+    reservation.forget(source, subscription)
+    if not reservation.find(clone, subscription.name):
+        return
+    name = subscription.name
+    enter_replica_mode(clone)
+    inherited.end_prepared_transactions(clone)
+    inherited.detach_subscriptions(clone)
+    inherited.drop_slots(clone, store.applied(clone, name) or Lsn(0))
+    with clone.atomic():
+        inherited.hold_back_triggers(clone, name)
+    publishing.remove_from_source(clone, replace(subscription, source=server.identity(clone)))
+    Failpoint.CLONE_CLEARED.reach()
+    with clone.atomic(durable=True):
+        reservation.forget(clone, subscription)
+
+
+# The version of each collation that an index uses. Before 15, the default one's is found through its locale's name.
+_COLLATIONS = """
+    SELECT collname::text, pg_collation_actual_version(oid) FROM pg_collation
+    WHERE oid > 951 AND oid IN (SELECT unnest(indcollation::oid[]) FROM pg_index)
+    UNION ALL SELECT datcollate::text, {default} FROM pg_database d WHERE datname = current_database()"""
+_BY_LOCALE = """(SELECT max(pg_collation_actual_version(c.oid)) FROM pg_collation c WHERE collprovider = 'c'
+                 AND lower(replace(collcollate, '-', '')) = lower(replace(datcollate, '-', '')))"""
+
+
+def collations(source: Session, clone: Session) -> Iterator[Finding]:
+    """A clone's indexes were sorted by the source's library. Under another one, they may fail to find rows."""
+    here, there = (
+        dict(
+            side.rows(
+                _COLLATIONS.format(
+                    default="pg_database_collation_actual_version(d.oid)" if side.major >= 15 else _BY_LOCALE
+                )
+            )
+        )
+        for side in (source, clone)
+    )
+    for name in sorted(here.keys() & there.keys()):
+        if here[name] and there[name] and here[name] != there[name]:
+            yield warning(
+                f"the collation {name} has version {here[name]} on the source and {there[name]} on the target",
+                "The target's indexes on text were built under the source's. REINDEX them, unless that has been done.",
+            )
