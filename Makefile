@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q -n 4 --dist worksteal
 
-.PHONY: soak demo test test-all lint matrix torture torture-cutover migrations bench install
+.PHONY: soak demo test test-all lint matrix torture torture-cutover clones migrations bench install
 
 demo: install  ## replicate a busy shop between two throwaway servers
 	$(BIN)/pgsub demo
@@ -20,13 +20,17 @@ lint: install
 	$(BIN)/lint-imports
 
 matrix: install  ## the cases, with every version on each side
-	$(PYTEST) tests/test_cases.py --pairs 13:18,14:17,15:16,16:15,17:14,18:13
+	$(PYTEST) tests/test_cases.py --pairs 10:18,11:16,12:14,13:18,14:17,15:16,16:15,17:14,18:13
 
 torture: install  ## FAULTS=1000 SEED=1
 	$(BIN)/python tests/torture.py --faults $(or $(FAULTS),1000) --seed $(or $(SEED),1)
 
-torture-cutover: install  ## ROUNDS=200 SEED=1
+torture-cutover: install  ## ROUNDS=200 SERVER_ROUNDS=60 SEED=1
 	$(BIN)/python tests/torture_cutover.py --rounds $(or $(ROUNDS),200) --seed $(or $(SEED),1)
+	$(BIN)/python tests/torture_server.py --rounds $(or $(SERVER_ROUNDS),60) --seed $(or $(SEED),1)
+
+clones: install  ## CLONES=50, each from a random moment under load
+	CLONES=$(or $(CLONES),50) $(PYTEST) tests/test_starts.py -k random_moment
 
 migrations: install  ## follow the real migrations of procrastinate and Wagtail
 	$(BIN)/python -m pip install -q -r requirements-migrations.txt

@@ -1,14 +1,15 @@
 import argparse
 import os
 
-from bench import backlogs, catalogs, copies, following, latency, operations
+from bench import backlogs, catalogs, ceiling, copies, following, latency, operations, servers
 from bench.arena import arena
 from bench.measure import report
 from bench.workloads import CLIFFS, MAIN, Backlog
 from pgsub.sandbox.server import find_programs
 
 WORKLOADS = MAIN | CLIFFS
-APART = catalogs.WORKLOADS | {"following": following.run}  # these start servers of their own
+# These start servers of their own.
+APART = {**catalogs.WORKLOADS, **servers.WORKLOADS, "following": following.run, "ceiling": ceiling.run}
 OTHERS = ("latency", "operations")
 
 parser = argparse.ArgumentParser(prog="python -m bench", description="pgsub beside its peers, on PostgreSQL 18.")

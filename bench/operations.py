@@ -25,8 +25,10 @@ def show(title: str, values: list[float], unit: str = "s") -> None:
 
 
 @contextmanager
-def running(environment: dict[str, str]) -> Iterator[subprocess.Popen]:
-    with subprocess.Popen(processes.command("run"), env=environment, stderr=subprocess.PIPE, text=True) as runner:
+def running(environment: dict[str, str], *options: str) -> Iterator[subprocess.Popen]:
+    with subprocess.Popen(
+        processes.command("run", *options), env=environment, stderr=subprocess.PIPE, text=True
+    ) as runner:
         try:
             yield runner
         finally:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from forks import ForkServer
 from hypothesis import HealthCheck, settings
-from lab import SETTINGS, Db, Lab
+from lab import SETTINGS, Db, Lab, settings_for
 
 from pgsub.sandbox.server import Server, find_programs
 
@@ -49,7 +49,7 @@ def new_server():
             return server
 
         def make(major=18, **more):
-            server = Server(template(major).bin, SETTINGS | more)
+            server = Server(template(major).bin, settings_for(major) | more)
             subprocess.run(["cp", "-a", template(major).data, server.data], check=True)
             return server
 

@@ -1,5 +1,6 @@
 """A source and a target database, and pgsub between them as real processes."""
 
+import copy
 import json
 import os
 import re
@@ -30,6 +31,10 @@ SETTINGS = {
 }
 
 
+def settings_for(major):
+    return {name: value for name, value in SETTINGS.items() if major >= 13 or name != "logical_decoding_work_mem"}
+
+
 def until(condition, what="the condition", seconds=90):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
@@ -44,7 +49,13 @@ class Db:
         self.server, self.name, self.user = server, name, "postgres"
         with server.connect() as conn:
             quickly = "STRATEGY FILE_COPY" if conn.info.server_version >= 150000 else ""
-            conn.execute(f"CREATE DATABASE {name} {options} {quickly}")
+            conn.execute(f'CREATE DATABASE "{name}" {options} {quickly}')
+
+    def on(self, server, name=None):
+        """The database of this name that another server has."""
+        there = copy.copy(self)
+        there.server, there.name = server, name or self.name
+        return there
 
     @property
     def conninfo(self):
@@ -151,7 +162,9 @@ class Lab:
         self.target.sql(*statements)
 
     def environment(self):
-        return processes.environment(self.source.conninfo, self.target.conninfo) | self.env
+        """A variable that is None in `env` is left out."""
+        variables = processes.environment(self.source.conninfo, self.target.conninfo) | self.env
+        return {name: value for name, value in variables.items() if value is not None}
 
     def _spawn(self, args, stdout, stderr):
         """In a session of its own. A test that sets variables gets a new interpreter, which reads them as it starts."""
@@ -177,9 +190,13 @@ class Lab:
     def json(self, *args, code=0):
         return json.loads(self.cli(*args, "--json", code=code).stdout)
 
-    def run(self, *flags):
+    def spawn(self, *args):
+        """A command in the background, which writes to the log."""
         with (self.folder / "log").open("ab") as log, Path(os.devnull).open("wb") as nowhere:
-            runner = self._spawn(("run", *flags), nowhere, log)
+            return self._spawn(args, nowhere, log)
+
+    def run(self, *flags):
+        runner = self.spawn("run", *flags)
         self.runners.append(runner)
         return runner
 
@@ -276,4 +293,5 @@ class Lab:
                     time.sleep(0.01)
                 conn.execute(f"SELECT pg_drop_replication_slot(slot_name) {mine}", [db.name])
                 with suppress(psycopg.errors.ObjectInUse):
-                    conn.execute(f"DROP DATABASE IF EXISTS {db.name} WITH (FORCE)")
+                    force = "WITH (FORCE)" if conn.info.server_version >= 130000 else ""
+                    conn.execute(f"DROP DATABASE IF EXISTS {db.name} {force}")

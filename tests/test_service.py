@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psycopg
 import pytest
-from lab import SETTINGS, Db, until
+from lab import SETTINGS, until
 
 from pgsub.sandbox import processes
 from pgsub.sandbox.server import Server, free_port
@@ -58,19 +58,13 @@ def standby_of(primary, database, **settings):
         yield standby
 
 
-def moved(db, server):
-    there = Db.__new__(Db)
-    vars(there).update(vars(db), server=server)
-    return there
-
-
 @contextmanager
 def with_failover(make_lab, own_server):
     """A running lab, and the standby's database, once the main slot has been synchronized to it."""
     lab = make_lab(primary := own_server(), 18)
     lab.source.sql(TABLE)
     with standby_of(primary, lab.source.name, sync_replication_slots="on") as standby:
-        new = moved(lab.source, standby)
+        new = lab.source.on(standby)
         (services := lab.folder / "services").write_text(
             f"[both]\nhost=127.0.0.1,127.0.0.1\nport={standby.port},{primary.port}\nuser=postgres\ndbname={new.name}\n"
         )
@@ -146,7 +140,7 @@ def test_reading_from_a_standby(make_lab, own_server, major):
         standby_of(primary.server, primary.name) as standby,
         primary.writing("SELECT pg_log_standby_snapshot()", pause=0.1),
     ):
-        lab.source = moved(primary, standby)
+        lab.source = primary.on(standby)
         assert "--publication" in lab.cli("run", code=3).stderr
         lab.start("--publication", "everything")
         primary.sql(INSERT)

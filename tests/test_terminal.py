@@ -9,12 +9,14 @@ import pytest
 from lab import until
 
 from pgsub.sandbox import processes
+from pgsub.sandbox.pooler import find_pgbouncer
 
 
 @pytest.mark.long
 def test_the_demo_ends_equal():
     done = subprocess.run(processes.command("demo"), capture_output=True, text=True, check=True)
     assert "kill -9" in done.stdout and "Both sides were equal" in done.stdout
+    assert ("saw no error" in done.stdout) == bool(find_pgbouncer())
 
 
 def test_version_names_the_row_loop(lab):

@@ -21,6 +21,7 @@ from psycopg.rows import class_row, namedtuple_row
 from pgsub import conninfos, dialect
 from pgsub.errors import Error, Refused, Transient, Usage, from_database, hide_passwords, one_line
 from pgsub.findings import Finding
+from pgsub.protocol import loop
 from pgsub.protocol.lsn import Lsn
 
 Side = Literal["source", "target"]
@@ -302,11 +303,12 @@ class Session:
                     self.finish()
                 raise self.error_of(result)
 
-    def put_copy(self, data: Buffer) -> None:
+    def put_copy(self, data: bytes) -> None:
         with self.errors():
-            while not self.pgconn.put_copy_data(data):
-                self.flush()
-            self.flush()
+            while loop.push(self.pgconn, data):
+                data = b""
+                self.poll(select.POLLIN | select.POLLOUT)
+                self.pgconn.consume_input()
 
     def end_copy(self, failure: bytes | None = None) -> int:
         with self.errors():

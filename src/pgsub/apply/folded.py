@@ -7,6 +7,7 @@ A key that some update enters or leaves is not folded. Its changes are written o
 statements, under the same rule.
 """
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -27,7 +28,7 @@ from pgsub.errors import Error, ProtocolError
 from pgsub.protocol import loop
 from pgsub.protocol.pgoutput import UNCHANGED, Row, decode_change, encode_insert
 from pgsub.protocol.rows import Net, last_row, old_and_new
-from pgsub.writing.writer import BINARY_HEADER, BINARY_TRAILER, copy_from
+from pgsub.writing.writer import BINARY_HEADER, BINARY_TRAILER, Writer, copy_from
 
 _INT4_ARRAY = builtin["int4"].array_oid
 _INTEGER_KEYS = [[builtin[name].oid] for name in ("int2", "int4", "int8")]
@@ -35,6 +36,7 @@ _DENSE_ROWS = 1000
 _DENSE_GAP = 4
 _PIECE_BYTES = 256 << 10
 _SLICE_ROWS = 1000  # A statement writes at most this many rows, so that its end tells the readers how far it has come.
+_SLICE_SECONDS = 0.1
 Step = tuple[Statement, int | None]
 
 
@@ -154,34 +156,46 @@ class Plan:
         """Returns whether every count was right. If not, or after an error, the caller rolls back."""
         if not _counts_hold(pipeline, [*((each, None) for each in first), *self.removals.steps, *self.changes.steps]):
             return False
-        writer = pipeline.writer
-        for binding, messages in self.copies:
-            with writer.within(binding.context):
-                columns = [each.column.name for each in binding.written]
-                writer.start_copy(copy_from(binding.table.identifier, columns, binding.binary))
-                try:
-                    for part, rows in _copy_data(binding, messages):
-                        writer.put_copy(part)
-                        pipeline.changes_done += rows
-                except ProtocolError:  # A row lacks a value. The ordered writer will report which.
-                    with suppress(Error):
-                        writer.end_copy(b"a row is not whole")
-                    raise
-                if writer.end_copy() != len(messages):
-                    return False
+        return all(self._copy_in_slices(pipeline, *run) for run in self.copies)
+
+    def _copy_in_slices(self, pipeline: Pipeline, binding: Binding, messages: list[bytes]) -> bool:
+        """Only the end of a COPY tells how far the target has come. So each is sized to take a moment, by the last."""
+        size = smallest = max(_SLICE_ROWS, self.copy_from_rows)
+        while messages:
+            part = messages[:size]
+            messages = messages[size:]
+            began = time.monotonic()
+            if _copy(pipeline.writer, binding, part) != len(part):
+                return False
+            pipeline.changes_done += len(part)
+            size = max(smallest, int(len(part) * _SLICE_SECONDS / (time.monotonic() - began)))
         return True
 
 
-def _copy_data(binding: Binding, messages: list[bytes]) -> Iterator[tuple[bytes, int]]:
-    """Yield the COPY data in pieces, each with its rows. The target writes one while the next is being made."""
+def _copy(writer: Writer, binding: Binding, messages: list[bytes]) -> int:
+    with writer.within(binding.context):
+        columns = [each.column.name for each in binding.written]
+        writer.start_copy(copy_from(binding.table.identifier, columns, binding.binary))
+        try:
+            for piece in _copy_data(binding, messages):
+                writer.put_copy(piece)
+        except ProtocolError:  # A row lacks a value. The ordered writer will report which.
+            with suppress(Error):
+                writer.end_copy(b"a row is not whole")
+            raise
+        return writer.end_copy()
+
+
+def _copy_data(binding: Binding, messages: list[bytes]) -> Iterator[bytes]:
+    """Yield the COPY data in pieces. The target writes one while the next is being made."""
     count = 1 + len(messages) * _PIECE_BYTES // sum(map(len, messages))
     columns = places(binding.written)
     if binding.binary:
-        yield BINARY_HEADER, 0
+        yield BINARY_HEADER
     for part in (messages[at : at + count] for at in range(0, len(messages), count)):
-        yield loop.copy_data(part, binding.width, columns, binding.binary), len(part)
+        yield loop.copy_data(part, binding.width, columns, binding.binary)
     if binding.binary:
-        yield BINARY_TRAILER, 0
+        yield BINARY_TRAILER
 
 
 def _counts_hold(pipeline: Pipeline, steps: Sequence[Step]) -> bool:

@@ -23,6 +23,7 @@ from pgsub.writing.writer import unsilenced_finding
 
 OLDEST_SOURCE = 10
 OLDEST_TARGET = 13  # A reverse subscription may write to any server that has been a source.
+NEWEST_TESTED = 18
 _NO_PGOUTPUT = "output_plugin_libraries on the source does not allow pgoutput, by which pgsub reads changes"
 
 
@@ -35,13 +36,15 @@ def versions(source: Session, target: Session | None = None, *, is_reverse: bool
 def on_every_run(endpoints: Endpoints, source: Session, target: Session) -> Iterator[Finding]:
     if server.is_standby(target):
         yield blocker("the target is a standby, which cannot be written to", "Give --target the primary.")
+    if (newest := max(source.major, target.major)) > NEWEST_TESTED:
+        yield warning(f"pgsub has not been tested with PostgreSQL {newest}", "Rehearse the move, and run pgsub verify.")
     yield from of_the_source(endpoints, source)
 
 
 def of_the_source(endpoints: Endpoints, source: Session) -> Iterator[Finding]:
     if server.is_standby(source) and source.major < 16:
         yield blocker("the source is a standby, which can be read from only since 16", "Give --source the primary.")
-    if (level := source.value("SHOW wal_level")) != "logical":
+    if level := server.too_low_wal_level(source):
         message = f"wal_level on the source is {level}, and logical replication needs logical"
         yield services.setting(source, blocker(message), "wal_level", "logical", restarts=True)
     yield from _output_plugin(source)

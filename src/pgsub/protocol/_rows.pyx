@@ -76,6 +76,10 @@ cdef uintptr_t libpq(name) except 0:
 ctypedef int (*GetCopyData)(void*, char**, int) noexcept nogil
 ctypedef int (*ConsumeInput)(void*) noexcept nogil
 ctypedef void (*FreeMem)(void*) noexcept nogil
+ctypedef int (*PutCopyData)(void*, const char*, int) noexcept nogil
+ctypedef int (*Flush)(void*) noexcept nogil
+cdef PutCopyData PQputCopyData = <PutCopyData>libpq("PQputCopyData")
+cdef Flush PQflush = <Flush>libpq("PQflush")
 cdef GetCopyData PQgetCopyData = <GetCopyData>libpq("PQgetCopyData")
 cdef ConsumeInput PQconsumeInput = <ConsumeInput>libpq("PQconsumeInput")
 cdef FreeMem PQfreemem = <FreeMem>libpq("PQfreemem")
@@ -107,6 +111,20 @@ def pull(conn, bint framed, Py_ssize_t most, int cut=0):
     if length == -2:
         raise psycopg.OperationalError(conn.get_error_message())
     return out.take(), count, length < 0
+
+
+def push(conn, bytes data):
+    cdef void* pgconn = <void*><uintptr_t>conn.pgconn_ptr
+    cdef const char* start = data
+    cdef int length = len(data), taken = 1, unsent = 0
+    with nogil:
+        if length:
+            taken = PQputCopyData(pgconn, start, length)
+        if taken > 0:
+            unsent = PQflush(pgconn)
+    if taken <= 0 or unsent < 0:
+        raise psycopg.OperationalError(conn.get_error_message())
+    return unsent != 0
 
 
 cdef inline Py_ssize_t frame_at(bytes block, Py_ssize_t at) except -1:

@@ -13,6 +13,7 @@ if COMPILED and not TYPE_CHECKING:
     rows = import_module("pgsub.protocol._rows")
 
 pull = rows.pull
+push = rows.push
 scan = rows.scan
 unstream = rows.unstream
 route = rows.route

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import psycopg
 from psycopg.pq.abc import PGconn
 
 from pgsub.protocol.pgoutput import (
@@ -47,6 +48,16 @@ def pull(conn: PGconn, framed: bool, most: int, cut: int = 0) -> tuple[bytes, in
             conn.consume_input()
         just_read = not length
     return b"".join(parts), len(parts), False
+
+
+def push(conn: PGconn, data: bytes) -> bool:
+    """Hand COPY data to libpq, and send what the socket takes without waiting. Returns whether any is left to send.
+
+    The compiled twins of this and of `pull` release the interpreter's lock, so the threads of a copy run side by side.
+    """
+    if data and not conn.put_copy_data(data):
+        raise psycopg.OperationalError("libpq has no memory for more COPY data")
+    return bool(conn.flush())
 
 
 def scan(block: bytes, at: int) -> tuple[int, int]:

@@ -8,12 +8,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.resources import files
+from typing import Self
 
-from psycopg.errors import ReadOnlySqlTransaction
+import psycopg
 
 from pgsub.api import Subscriber
 from pgsub.errors import Blocked
 from pgsub.sandbox import processes
+from pgsub.sandbox.pooler import Pooler, find_pgbouncer
 from pgsub.sandbox.server import Server, digests, find_programs
 from pgsub.sync import State
 
@@ -29,7 +31,13 @@ def run_demo(say: Say) -> None:
         with source.connect() as conn:
             conn.execute((files(__package__) / "shop.sql").read_text().encode())
         subscriber = Subscriber(source.conninfo(), target.conninfo())
-        with _selling(source) as sales:
+        pooler = stack.enter_context(Pooler(source, target, {"postgres": "postgres"})) if find_pgbouncer() else None
+        say(
+            "Its clients connect through PgBouncer."
+            if pooler
+            else "With PgBouncer installed, they would be switched too."
+        )
+        with _Sales(pooler.conninfo("postgres") if pooler else source.conninfo()) as sales:
             say("\n$ pgsub run --source ... --target ...")
             runner = stack.enter_context(_running(source, target))
             _watch(target, runner, say)
@@ -43,43 +51,70 @@ def run_demo(say: Say) -> None:
                 raise Blocked("the target differs from the source")
             rows = sum(table.rows for table in verification.tables)
             say(f"  {rows:,} rows are equal at {verification.lsn}, under live writes")
-            say("\n$ pgsub cutover --yes")
-            pause = subscriber.cutover().pause_seconds
-            say(f"  done: writes were paused for {pause} s, and the source refuses them now")
-        say(f"\nThe shop made {len(sales):,} sales during the move. Comparing every table without pgsub:")
-        with source.connect() as here, target.connect() as there:
-            expected = digests(here)
-            found = digests(there)
-        for table, (rows, _) in sorted(expected.items()):
-            say(f"  {table:20} {rows:>9,} rows  {'equal' if found.get(table) == expected[table] else 'DIFFERENT'}")
-        if expected != found:
-            raise Blocked("the target differs from the source")
-        with target.connect() as there:
-            there.execute("SELECT buy()")
-        say("The shop makes its first sale on the target.\n\n$ pgsub drop --yes")
+            _cut_over(subscriber, pooler, sales, say)
+        say("\n$ pgsub run --source NEW --target OLD --endpos now    # the way back, which --reverse has kept open")
+        Subscriber(target.conninfo(), source.conninfo()).run(endpos="now")
+        say(f"\nThe shop made {sales.count:,} sales. Comparing every table without pgsub:")
+        _compare(source, target, say)
+        say("\n$ pgsub drop --yes")
         subscriber.drop()
     say("Both sides were equal. The servers and their files are gone.")
 
 
-@contextmanager
-def _selling(source: Server) -> Iterator[list[float]]:
-    """Yields the time of each sale."""
-    sales: list[float] = []
-    closing = threading.Event()
+class _Sales:
+    """A client that keeps selling on one connection, until its first error."""
 
-    def sell() -> None:
-        with source.connect() as conn, suppress(ReadOnlySqlTransaction):  # the fence raises this error
-            while not closing.wait(0.002):
-                conn.execute("SELECT buy()")
-                sales.append(time.monotonic())
+    def __init__(self, conninfo: str) -> None:
+        self.count = 0
+        self.longest_wait = 0.0
+        self.error: psycopg.Error | None = None
+        self._closing = threading.Event()
+        self._seller = threading.Thread(target=self._sell, args=[conninfo])
 
-    seller = threading.Thread(target=sell)
-    seller.start()
-    try:
-        yield sales
-    finally:
-        closing.set()
-        seller.join()
+    def __enter__(self) -> Self:
+        self._seller.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.set()
+        self._seller.join()
+
+    def _sell(self, conninfo: str) -> None:
+        try:
+            with psycopg.connect(conninfo, autocommit=True, prepare_threshold=None) as conn:
+                while not self._closing.wait(0.002):
+                    began = time.monotonic()
+                    conn.execute("SELECT buy()")
+                    self.longest_wait = max(self.longest_wait, time.monotonic() - began)
+                    self.count += 1
+        except psycopg.Error as error:
+            self.error = error
+
+
+def _cut_over(subscriber: Subscriber, pooler: Pooler | None, sales: _Sales, say: Say) -> None:
+    if not pooler:
+        say("\n$ pgsub cutover --reverse --yes")
+        pause = subscriber.cutover(reverse=True).pause_seconds
+        say(f"  done: writes were paused for {pause} s, and the source refuses them now")
+        return
+    say("\n$ pgsub cutover --reverse --yes --pgbouncer ... --switch-command ...")
+    subscriber.cutover(reverse=True, pgbouncers=[pooler.console], switch_command=pooler.switch_command)
+    before = sales.count
+    time.sleep(0.5)
+    if sales.error:
+        raise Blocked("the shop's client has seen an error", str(sales.error))
+    say(f"  done: the client saw no error, and waited {sales.longest_wait:.2f} s at most")
+    say(f"  On the same connection, it has made {sales.count - before} further sales, on the target.")
+
+
+def _compare(source: Server, target: Server, say: Say) -> None:
+    with source.connect() as here, target.connect() as there:
+        expected = digests(here)
+        found = digests(there)
+    for table, (rows, _) in sorted(expected.items()):
+        say(f"  {table:20} {rows:>9,} rows  {'equal' if found.get(table) == expected[table] else 'DIFFERENT'}")
+    if expected != found:
+        raise Blocked("the target differs from the source")
 
 
 @contextmanager

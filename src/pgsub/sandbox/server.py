@@ -34,12 +34,13 @@ class Server:
         self.data = self.home / "data"
         self.log = self.home / "log"
         self.environment: dict[str, str] = {}  # further variables for its programs
-        self._owner: dict[str, Any] = {}
+        self.owner: dict[str, Any] = {}  # the keywords with which subprocess runs a program as its user
         if os.geteuid() == 0:  # the server refuses to run as root
             nobody = pwd.getpwnam("nobody")
-            self._owner = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            self.owner = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
             os.chown(self.home, nobody.pw_uid, nobody.pw_gid)
-        self.host, self.port = ("127.0.0.1", free_port()) if tcp else (str(self.home), 5432)
+        self.host = "127.0.0.1" if tcp else str(self.home)
+        self.port = free_port()
         self._settings = {
             "port": self.port,
             "listen_addresses": self.host if tcp else "",
@@ -79,7 +80,7 @@ class Server:
             capture_output=True,
             text=True,
             check=False,
-            **self._owner,
+            **self.owner,
         )
         if done.returncode:
             logged = self.log.read_text(errors="replace")[-400:] if self.log.exists() else ""
@@ -87,6 +88,14 @@ class Server:
 
     def initdb(self) -> None:
         self.call("initdb", "-D", self.data, "-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "-N")
+
+    def following(self, primary: "Server") -> Self:
+        """Take a base backup, so that this server starts as a standby."""
+        self.call("pg_basebackup", "-d", primary.conninfo(), "-D", self.data, "-R", "-c", "fast", "-N")
+        return self
+
+    def promote(self) -> None:
+        self.call("pg_ctl", "-D", self.data, "-w", "promote")
 
     def start(self) -> None:
         self.call("pg_ctl", "-D", self.data, "-l", self.log, "-w", "start")

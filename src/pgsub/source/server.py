@@ -57,6 +57,13 @@ def is_standby(source: Session) -> bool:
     return bool(source.value("SELECT pg_is_in_recovery()"))
 
 
+def too_low_wal_level(session: Session) -> str | None:
+    """The setting, unless a logical slot can be made. Since 19 the first such slot raises a primary's level itself."""
+    level: str = session.value("SHOW wal_level")
+    is_enough = level == "logical" or (level == "replica" and session.major >= 19)
+    return None if is_enough else level
+
+
 def position(source: Session) -> Lsn:
     """The end of the WAL that the source can send."""
     return Lsn(source.value(f"SELECT {POSITION}"))

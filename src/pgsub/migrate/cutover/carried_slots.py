@@ -61,7 +61,7 @@ def find(sources: Sequence[Session], names: Sequence[str]) -> list[list[Slot]]:
 def obstacles(target: Session, carried: Sequence[Slot]) -> Iterator[Finding]:
     if not carried:
         return
-    if (level := target.value("SHOW wal_level")) != "logical":
+    if level := server.too_low_wal_level(target):
         too_low = blocker(f"no slot can be carried, since wal_level on the target is {level}")
         yield services.setting(target, too_low, "wal_level", "logical", restarts=True)
         return

@@ -91,7 +91,7 @@ class Coordinator:
         self._each(partial(DatabaseCutover.resume, only_forward=self._only_forward), _PREPARED_AT_ONCE)
         try:
             stack.enter_context(runner.ensured([(each.endpoints, each.target) for each in self._unfinished]))
-            watching = watchdog.watching([each.endpoints for each in self._all], self._switch)
+            watching = watchdog.watching([each.endpoints for each in self._all], self._switch, self._options.max_pause)
             self._tell_watchdog = stack.enter_context(watching)
             self._move()
         except BaseException as error:

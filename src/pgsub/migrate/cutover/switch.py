@@ -51,6 +51,7 @@ class Switch:
         self._pools: dict[tuple[Console, str], int] = {}  # those to move, each with the number of its database
         self.has_paused = False
         self.has_run = False  # whether the command may have changed something
+        self._running: int | None = None  # the command's process group
 
     @property
     def has_pooler(self) -> bool:
@@ -122,6 +123,11 @@ class Switch:
         self.has_run = self.has_paused = False
         return findings
 
+    def end_command(self) -> None:
+        if self._running:
+            with suppress(ProcessLookupError):
+                os.killpg(self._running, signal.SIGKILL)
+
     def _resume(self, side: _Side) -> list[Finding]:
         findings = []
         for console in self._consoles:
@@ -162,6 +168,7 @@ class Switch:
             stdout=sys.__stderr__,
             start_new_session=True,
         )
+        self._running = process.pid
         try:
             for _ in range(int(_COMMAND_SECONDS * 100)):
                 with suppress(subprocess.TimeoutExpired):
@@ -172,7 +179,8 @@ class Switch:
                 raise Blocked(f"--switch-command has not ended within {_COMMAND_SECONDS:.0f} s")
         finally:
             if process.returncode is None:
-                os.killpg(process.pid, signal.SIGKILL)
+                self.end_command()
                 process.wait()
+            self._running = None
         if process.returncode:
             raise Blocked(f"--switch-command has failed, with exit code {process.returncode}")

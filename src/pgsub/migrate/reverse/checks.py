@@ -75,7 +75,7 @@ def foresee(old: Session, new: Session, rels: list[Rel]) -> Iterator[Finding]:
 
 def decoding(new: Session) -> Iterator[Finding]:
     """Check that the new database allows logical decoding."""
-    if (level := new.value("SHOW wal_level")) != "logical":
+    if level := server.too_low_wal_level(new):
         too_low = blocker(f"wal_level on the {new.side} is {level}")
         yield services.setting(new, too_low, "wal_level", "logical", restarts=True)
     query = "SELECT quote_ident(rolname) FROM pg_roles WHERE rolname = user AND NOT (rolsuper OR rolreplication)"
