@@ -47,6 +47,7 @@ REWIND_BYTES = 32 << 20
 # A batch waits for more in proportion to the size of the last. So it grows only when changes come about as fast as
 # they can be written, and is not delayed otherwise.
 LINGER_PER_CHANGE = 20e-6
+LINGER_FROM = 50
 MOST_LINGER = 0.1
 _ANY_NUMBER = 1 << 60
 
@@ -158,7 +159,8 @@ class Batcher:
         all its changes. `skips` records the changes in pgsub.skipped instead of applying them.
         """
         route = self._route
-        linger = 0 if alone else min(MOST_LINGER, self.tally.total() * LINGER_PER_CHANGE)
+        last_size = self.tally.total()
+        linger = 0 if alone or last_size < LINGER_FROM else min(MOST_LINGER, last_size * LINGER_PER_CHANGE)
         self.tally = Counter()
         self.opened = False
         self.last_begin = None

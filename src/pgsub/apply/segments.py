@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import dropwhile
 
+from psycopg.postgres import types as builtin
+
 from pgsub.apply.binding import Binding
 from pgsub.apply.changes import as_begin
 from pgsub.apply.folded import Plan
@@ -25,12 +27,14 @@ from pgsub.state import xids
 from pgsub.state.store import Rel
 from pgsub.target.catalog import TableName, TargetTable
 from pgsub.writing import sharing
-from pgsub.writing.writer import UNALTERED, lock_tables
+from pgsub.writing.writer import UNALTERED, UNALTERED_WITHOUT_TYPES, lock_tables
 
 log = logging.getLogger(__name__)
 
 _NEIGHBOURS = 512
 _REQUIRE_UNALTERED = f"SELECT 1 / ({UNALTERED})::int4".encode()  # Dividing by zero aborts the pipeline.
+_REQUIRE_UNALTERED_WITHOUT_TYPES = f"SELECT 1 / ({UNALTERED_WITHOUT_TYPES})::int4".encode()
+_GUARD_TYPES = (builtin["oid"].array_oid, builtin["oid"].array_oid, builtin["numeric"].oid)
 
 
 @dataclass
@@ -152,7 +156,8 @@ class SegmentWriter:
         members = b"{%s}" % b",".join(b"%d" % oid for table in tables for oid in table.members)
         types = b"{%s}" % b",".join(b"%d" % oid for table in tables for oid in table.types)
         stamp = b"%d" % sum(table.stamp for table in tables)
-        unaltered = Statement(_REQUIRE_UNALTERED, [members, types, stamp], changes=1)  # The readers wait for this one.
+        query = _REQUIRE_UNALTERED if any(table.types for table in tables) else _REQUIRE_UNALTERED_WITHOUT_TYPES
+        unaltered = Statement(query, [members, types, stamp], _GUARD_TYPES, changes=1)  # The readers wait for this one.
         return [self._pipeline.command(lock_tables(tables)), unaltered]
 
     def _write_folded(

@@ -42,7 +42,7 @@ def of_properties(wanted: Role, present: Role, target_major: int) -> Iterator[Ch
     for keyword, is_set in sorted(wanted.attributes.items(), key=lambda attribute: attribute[1]):
         if is_set != present.attributes.get(keyword, False):
             yield Change(keyword, alter(keyword if is_set else f"NO{keyword}"), is_set and keyword in PRIVILEGED)
-    for name in sorted(wanted.settings.keys() | present.settings.keys()):
+    for name in wanted.settings | present.settings:  # in the source's order
         if wanted.settings.get(name) != present.settings.get(name):
             yield Change(f"setting {name}", alter("{}", assignment(name, wanted.settings.get(name))))
     if wanted.comment != present.comment:

@@ -34,8 +34,10 @@ QUEUE_BYTES = 16 << 20
 FEEDBACK_SECONDS = 1.0
 SILENCE_SECONDS = 60.0
 # The walsender sends each message by itself. While the reader sleeps, TCP joins them into large packets, which halves
-# the source's work. The sleep is in proportion to the last burst, so it grows only when messages come in a flood.
+# the source's work. It sleeps only after a burst of many messages, and in proportion to that.
 _SLEEP_PER_MESSAGE = 20e-6
+_FLOOD = 50
+_BURST_SECONDS = 0.005
 _LONGEST_SLEEP = 0.025
 
 
@@ -187,7 +189,7 @@ class Stream:
         self._backlog = None
 
     def _read(self) -> None:
-        last_heard = time.monotonic()
+        last_heard = burst_began = time.monotonic()
         burst = 0
         poller = select.poll()
         for descriptor in (self._session.pgconn.socket, self._hung_up.fileno()):
@@ -209,11 +211,15 @@ class Stream:
                 last_heard = time.monotonic()
             self._feedback()
             burst += count
-            if not burst:
-                poller.poll(200)
-            elif len(block) < BLOCK_BYTES:
+            if len(block) >= BLOCK_BYTES:
+                continue
+            if burst >= _FLOOD:
                 time.sleep(min(_LONGEST_SLEEP, burst * _SLEEP_PER_MESSAGE))
+            else:
+                poller.poll(200)
+            if burst >= _FLOOD or time.monotonic() - burst_began > _BURST_SECONDS:
                 burst = 0
+                burst_began = time.monotonic()
         self._feedback()
 
     def _feedback(self) -> None:

@@ -94,25 +94,27 @@ class TargetTable:
 
 
 # The sum of the stamps of the tables in {members}, partitions included, whose columns have the {types}.
-STAMP = """(
-    SELECT coalesce(sum(version::text::int8), 0) FROM (
-        SELECT version FROM unnest({members}) m (oid), LATERAL (
-            SELECT xmin FROM pg_attribute WHERE attrelid = m.oid AND attnum > 0
-            UNION ALL SELECT xmin FROM pg_type  -- which a rename or a new owner writes, and a TRUNCATE does not
-                WHERE oid = (SELECT reltype FROM pg_class WHERE oid = m.oid)
-            UNION ALL SELECT xmin FROM pg_trigger WHERE tgrelid = m.oid
-            UNION ALL SELECT xmin FROM pg_rewrite WHERE ev_class = m.oid
-            UNION ALL SELECT xmin FROM pg_index WHERE indrelid = m.oid
-            UNION ALL SELECT xmin FROM pg_constraint WHERE conrelid = m.oid AND contype = 'c'
-            UNION ALL SELECT xmin FROM pg_statistic_ext WHERE stxrelid = m.oid
-            UNION ALL SELECT xmin FROM pg_inherits WHERE inhparent = m.oid) of_table (version)
-        UNION ALL
-        SELECT version FROM unnest({types}) t (oid), LATERAL (
-            SELECT xmin FROM pg_type WHERE oid = t.oid
-            UNION ALL SELECT xmin FROM pg_constraint WHERE contypid = t.oid
-            UNION ALL SELECT xmin FROM pg_attribute WHERE attrelid = (SELECT typrelid FROM pg_type WHERE oid = t.oid)
-            UNION ALL SELECT xmin FROM pg_cast WHERE castsource IN (25, 1042, 1043) AND casttarget = t.oid
-        ) of_type (version)) versions)"""
+_VERSIONS_OF_TABLES = """
+    SELECT version FROM unnest({members}) m (oid), LATERAL (
+        SELECT xmin FROM pg_attribute WHERE attrelid = m.oid AND attnum > 0
+        UNION ALL SELECT xmin FROM pg_type  -- which a rename or a new owner writes, and a TRUNCATE does not
+            WHERE oid = (SELECT reltype FROM pg_class WHERE oid = m.oid)
+        UNION ALL SELECT xmin FROM pg_trigger WHERE tgrelid = m.oid
+        UNION ALL SELECT xmin FROM pg_rewrite WHERE ev_class = m.oid
+        UNION ALL SELECT xmin FROM pg_index WHERE indrelid = m.oid
+        UNION ALL SELECT xmin FROM pg_constraint WHERE conrelid = m.oid AND contype = 'c'
+        UNION ALL SELECT xmin FROM pg_statistic_ext WHERE stxrelid = m.oid
+        UNION ALL SELECT xmin FROM pg_inherits WHERE inhparent = m.oid) of_table (version)"""
+_VERSIONS_OF_TYPES = """
+    SELECT version FROM unnest({types}) t (oid), LATERAL (
+        SELECT xmin FROM pg_type WHERE oid = t.oid
+        UNION ALL SELECT xmin FROM pg_constraint WHERE contypid = t.oid
+        UNION ALL SELECT xmin FROM pg_attribute WHERE attrelid = (SELECT typrelid FROM pg_type WHERE oid = t.oid)
+        UNION ALL SELECT xmin FROM pg_cast WHERE castsource IN (25, 1042, 1043) AND casttarget = t.oid
+    ) of_type (version)"""
+_SUM = "(SELECT coalesce(sum(version::text::int8), 0) FROM ({}) versions)"
+STAMP = _SUM.format(f"{_VERSIONS_OF_TABLES} UNION ALL {_VERSIONS_OF_TYPES}")
+STAMP_WITHOUT_TYPES = _SUM.format(_VERSIONS_OF_TABLES)  # the same for tables that have none, and quicker to start
 
 # Whether the expression `tree` does more than compute. pg_depend will not tell: it has no entry for a built-in
 # function, and some of those run a query or read a file. A type from outside {types} may be a domain with checks.

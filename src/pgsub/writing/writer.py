@@ -17,13 +17,14 @@ from pgsub.errors import Blocked, Error
 from pgsub.findings import Finding, blocker, raise_blockers, some
 from pgsub.state.store import Rel, Subscription
 from pgsub.target import settings
-from pgsub.target.catalog import STAMP, TableName, TargetTable, describe, pinned_by_others
+from pgsub.target.catalog import STAMP, STAMP_WITHOUT_TYPES, TableName, TargetTable, describe, pinned_by_others
 from pgsub.writing import write_context
 from pgsub.writing.sharing import require_separable
 from pgsub.writing.write_context import PLAIN, WriteContext, owner_findings
 
 # The subqueries hide the arrays' lengths from the planner, which would otherwise plan this anew for each batch.
 UNALTERED = STAMP.format(members="(SELECT $1::oid[])", types="(SELECT $2::oid[])") + " = $3::numeric"
+UNALTERED_WITHOUT_TYPES = STAMP_WITHOUT_TYPES.format(members="(SELECT $1::oid[])") + " = $3::numeric"
 _DENIED = "42501"
 BINARY_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 BINARY_TRAILER = b"\xff\xff"
