@@ -242,7 +242,10 @@ def test_a_second_attempt_after_a_rollback_copies_nothing(make_lab):
     copied = lab.target.rows(ARCHIVE_VERSION)
     lab.cli("cutover", "--reverse", "--yes")
     lab.target.sql(VISIT)
-    lab.cli("rollback", "--reverse", "--yes")
+    for _ in range(2):
+        assert lab.json("rollback", "--reverse", "--yes")["outcome"] == "done"
+    swapped = "--source", lab.target.conninfo, "--target", lab.source.conninfo
+    assert "rolled back" in lab.cli("run", *swapped, code=3).stderr  # as a service manager would restart it
     lab.source.sql(VISIT, "ALTER TABLE visit ADD seconds int DEFAULT 1")
     lab.cli("migrate", "--yes")
     assert lab.target.digests() == lab.source.digests()

@@ -225,14 +225,16 @@ class Subscriber:
 
         databases = [self._endpoints]
         whole_server = None
-        for endpoints in self._server.of(list(self._server.members())) if self._server else databases:
-            next_attempt.activate(endpoints)  # unless its rollback has got that far
+        self._activate_next_attempt()
         if self._server:
             databases, definition = self._provide(self._server, options)
             options = replace(options, definition=definition)
             whole_server = WholeServer(self._endpoints, partial(self._server.scout, definition))
         launcher = Launcher(databases, options, on_status, on_ready or (lambda: None), whole_server)
         launcher.run(stop or threading.Event())
+
+    def _activate_next_attempt(self) -> None:
+        next_attempt.activate_all(self._server.of(list(self._server.members())) if self._server else [self._endpoints])
 
     def _provide(self, server: Server, options: Options) -> tuple[list[Endpoints], Definition]:
         """Make the target's roles and databases. The first time, nothing is made before all databases have passed."""
@@ -382,6 +384,7 @@ class Subscriber:
         running = _among(options, [*Running.__optional_keys__, "set_replica_identity"])
         checking = _among(options, [*Choice.__optional_keys__, "set_replica_identity", "failover"])
         settings = cutover_options.Options(**moving)
+        self._activate_next_attempt()
         phases = [each.cutover for each in self._subscriptions()]
         if not phases:
             log.info("checking both servers")

@@ -13,6 +13,7 @@ from pgsub.errors import Error
 from pgsub.findings import Finding, blocker, some, warning
 from pgsub.source import ddl_triggers, publication, server, services, slots
 from pgsub.source.catalog import USER_SCHEMA, SourceTable
+from pgsub.state import subscriptions
 from pgsub.state.store import Rel, Subscription
 from pgsub.target import reads, settings
 from pgsub.target.catalog import TargetTable
@@ -104,6 +105,9 @@ def on_creation(
     endpoints: Endpoints, source: Session, target: Session, subscription: Subscription
 ) -> Iterator[Finding]:
     yield from for_a_new_slot(endpoints, source, subscription)
+    if subscriptions.awaits_second_attempt(source, subscription.name, server.identity(target)):
+        message = "the move between these databases has been rolled back, so its reverse subscription has ended"
+        yield blocker(message, "For the second attempt, swap --source and --target again.")
     if not target.value("SELECT to_regnamespace('pgsub') IS NOT NULL"):
         yield from _may_create(target, "the schema pgsub")
     yield from state_published(target, "target")

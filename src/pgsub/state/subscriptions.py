@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pgsub.db import Session
 from pgsub.errors import Transient
 from pgsub.phases import ENTERED_FROM, Phase
+from pgsub.source.server import Identity
 from pgsub.state import layout
 
 
@@ -94,3 +95,13 @@ def settled_phase(target: Session, name: str) -> Phase | None:
     """
     phase = target.value("SELECT cutover FROM pgsub.subscription WHERE name = $1 FOR UPDATE", name)
     return Phase(phase) if phase else None
+
+
+def awaits_second_attempt(session: Session, name: str, source: Identity) -> bool:
+    """Whether a rollback has left this database as the target of `source`. Another role's state is not read."""
+    is_own = """SELECT pg_get_userbyid(relowner) = current_user
+                FROM pg_namespace n JOIN pg_class c ON relnamespace = n.oid JOIN pg_attribute ON attrelid = c.oid
+                WHERE (nspname, relname, attname) = ('pgsub', 'subscription', 'passes')"""
+    query = """SELECT true FROM pgsub.subscription WHERE name = $1 AND passes IS NOT NULL AND cutover IS NULL
+               AND (source_system, source_database) = ($2, $3)"""
+    return bool(session.value(is_own) and session.value(query, name, source.system, source.database))

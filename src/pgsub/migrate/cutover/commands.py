@@ -11,6 +11,7 @@ from pgsub.migrate.cutover import tidying, undoing
 from pgsub.migrate.cutover.coordinator import Connected, Coordinator
 from pgsub.migrate.cutover.options import Cutover, Options
 from pgsub.migrate.cutover.switch import Switch
+from pgsub.migrate.reverse import next_attempt
 from pgsub.narration import narrating
 from pgsub.phases import Phase
 from pgsub.state import store
@@ -87,10 +88,16 @@ def _undo_or_find_reverse(databases: Sequence[Endpoints], options: Options) -> C
         subscriptions = [store.require(target, endpoints.name) for endpoints, _, target in sessions]
         if subscriptions[0].reverses:  # the two were given in the order of the reverse subscription's `run`
             return databases
+        if is_rolled_back := any(each.passes and not each.cutover for each in subscriptions):
+            next_attempt.activate_all(databases)
+            subscriptions = [store.require(target, endpoints.name) for endpoints, _, target in sessions]
         _, sources, targets = zip(*sessions, strict=True)
         switch = Switch(options, sources, targets, is_rollback=False)
         switch.survey(strict=False)
-        if not (switch.has_paused or any(each.cutover for each in subscriptions)):
+        has_begun = any(each.cutover for each in subscriptions)
+        if is_rolled_back and not has_begun:
+            return Cutover("done", reverse_command=subscriptions[0].command("run"), warnings=switch.back())
+        if not (switch.has_paused or has_begun):
             raise Refused("there has been no cutover to roll back")
         with undoing.claimed(databases) as claim:
             if not (done := claim.undo()):

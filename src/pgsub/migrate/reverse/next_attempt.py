@@ -8,6 +8,7 @@ The new database stays fenced. The next subscription writes through that fence, 
 """
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pgsub import drift
@@ -121,6 +122,22 @@ def discard(endpoints: Endpoints) -> None:
                 layout.forget(new, found.name)
 
 
+def activate_all(databases: Sequence[Endpoints]) -> None:
+    """For a rollback that was killed while it tidied up. While any database is not done, it still needs them all."""
+    if all(map(_is_rolled_back, databases)):
+        for endpoints in databases:
+            activate(endpoints)
+
+
+def _is_rolled_back(endpoints: Endpoints) -> bool:
+    with endpoints.target("cutover") as new:
+        if not store.find(new, _provisional(endpoints.name)):
+            return True
+    with endpoints.source("cutover") as old:
+        reverse = store.find(old, endpoints.name)
+        return bool(reverse and reverse.cutover is Phase.DONE)
+
+
 def activate(endpoints: Endpoints) -> None:
     """Once the rollback is done, let the next attempt take the first one's place. This can be repeated."""
     name = endpoints.name
@@ -135,9 +152,8 @@ def activate(endpoints: Endpoints) -> None:
             if not reverse or reverse.cutover is not Phase.DONE or reverse.id != (waiting or current).passes:
                 return
             if waiting:
-                publishing.remove_slots_and_publication(
-                    old, current
-                )  # the first cutover may have been killed before that
+                # The first cutover may have been killed before it has removed these.
+                publishing.remove_slots_and_publication(old, current)
                 enter_replica_mode(new)
                 with new.atomic(durable=True):
                     layout.replace(new, name, waiting.name)

@@ -132,9 +132,8 @@ def take_over(source: Session, target: Session, subscription: Subscription) -> L
     Failpoint.MAIN_SLOT_CREATED.reach()
 
     with target.atomic(durable=True):
-        run_ddl(
-            target, alter + sql.SQL("SET (slot_name = NONE)")
-        )  # This fails if it is enabled, and keeps workers out.
+        # This fails if it is enabled, and keeps workers out.
+        run_ddl(target, alter + sql.SQL("SET (slot_name = NONE)"))
         if _has_workers(target, found):
             raise Transient(f"the subscription {found.name} has been enabled again")
         old = slots.read(source, found.slot).get(found.slot)
