@@ -110,7 +110,7 @@ def clone(rounds: int) -> None:
             here.sql(here.source, "work", table, "VACUUM ANALYZE", "CHECKPOINT")
             for number in range(1, rounds + 1):
                 here.pgsub("work", "reserve")
-                with Server(here.source.bin, SETTINGS).following(here.source) as copy:
+                with Server(here.source.bin, SETTINGS).as_standby_of(here.source) as copy:
                     copy.promote()
                     here.sql(here.source, "work", f"INSERT INTO items VALUES (-{number})")
                     environment = processes.environment(here.source.conninfo("work"), copy.conninfo("work"))

@@ -33,7 +33,7 @@ def lab(make_lab, own_server):
 
 @contextmanager
 def standby(lab):
-    with Server(lab.source.server.bin, SETTINGS).following(lab.source.server) as clone:
+    with Server(lab.source.server.bin, SETTINGS).as_standby_of(lab.source.server) as clone:
         lab.target = lab.source.on(clone)
         try:
             yield clone
@@ -247,7 +247,7 @@ def test_a_second_attempt_after_a_rollback_copies_nothing(make_lab):
     swapped = "--source", lab.target.conninfo, "--target", lab.source.conninfo
     assert "rolled back" in lab.cli("run", *swapped, code=3).stderr  # as a service manager would restart it
     lab.source.sql(VISIT, "ALTER TABLE visit ADD seconds int DEFAULT 1")
-    lab.cli("migrate", "--yes")
+    lab.cli("migrate", "--reverse", "--yes")
     assert lab.target.digests() == lab.source.digests()
     assert lab.target.rows(ARCHIVE_VERSION) == copied
     lab.target.sql(VISIT)

@@ -66,7 +66,9 @@ class Site:
                 sales.errors.clear()
             lab.arm(failpoint, "pause")
             process = self.start()
-            lab.hit(failpoint)
+            until(lambda: (lab.folder / f"{failpoint}.hit").exists() or process.poll() is not None, failpoint)
+            if process.poll() is not None:
+                raise Violation(f"{self.verb} has failed with no fault")
             self.inflict(fault, process, lambda: lab.release(failpoint), point)
             process.wait(120)
             if not fault.startswith("crash") and point != "first_done":

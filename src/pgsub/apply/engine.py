@@ -54,7 +54,7 @@ class Follower(Protocol):
     def handles_rejection(self, rel: Rel, error: Blocked) -> bool:
         """Return whether a schema change may have caused the rejection, in which case the follower deals with it."""
 
-    def following(self, descriptions: list[Shape], final_lsn: Lsn) -> AbstractContextManager[None]: ...
+    def around_transaction(self, descriptions: list[Shape], final_lsn: Lsn) -> AbstractContextManager[None]: ...
 
     def apply(self, description: Shape, rels: dict[int, Rel]) -> None: ...
 
@@ -128,7 +128,7 @@ class Engine:
         if self._batcher:
             self._batcher.own(since)
 
-    def follow(self, subscription: Subscription, follower: Follower) -> None:
+    def set_follower(self, subscription: Subscription, follower: Follower) -> None:
         """Follow schema changes from now on. Call it between batches."""
         self.stop()
         self._subscription = subscription
@@ -145,7 +145,7 @@ class Engine:
             mode, limit = self._modes.next(self.position, self._positions.stored, limit)
             if mode is not Mode.SCHEMA:
                 return self._batch(batcher, mode, limit)
-            self._follow(batcher, limit)
+            self._apply_schema_change(batcher, limit)
         except TryAgain:
             self.stop()
         except SETBACKS as setback:
@@ -178,7 +178,7 @@ class Engine:
         if not (self._batcher and self._batcher.rewind()):
             self.stop()
 
-    def _follow(self, batcher: Batcher, limit: Lsn) -> None:
+    def _apply_schema_change(self, batcher: Batcher, limit: Lsn) -> None:
         """Apply a transaction that changes the schema.
 
         It is read twice. The first pass only collects its descriptions, so that the follower can commit what must come
@@ -195,7 +195,7 @@ class Engine:
         batcher.reading_only = False
         batcher.on_description = None
         self._rewind()
-        with follower.following(descriptions, Lsn(limit - 1)):
+        with follower.around_transaction(descriptions, Lsn(limit - 1)):
             while self.position < limit:
                 batcher = self._batcher or self.start()
                 batcher.on_description = lambda description: follower.apply(description, self._rels)

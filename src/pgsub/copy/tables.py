@@ -216,7 +216,7 @@ class Copier:
         if total > CHUNK_BYTES and self._may_commit_chunks(rel, job.target):
             with writer.atomic():
                 chunks.store(writer, self._name, rel.relid, parts)
-                store.store_descriptions(writer, self._name, [rel])
+                store.store_table_definitions(writer, self._name, [rel])
                 store.update_rels(writer, self._name, [rel.relid], lsn=snapshot.position)
             # Check again now that the chunks have committed. Any table that joins later sees them, and waits.
             if sharing.shared(writer, self._name, [rel]):
@@ -256,7 +256,7 @@ class Copier:
 
     def _finish(self, snapshot: Snapshot, rels: list[Rel], copied: list[tuple[int, int]]) -> None:
         """Store FINISHEDCOPY, inside the caller's transaction. `copied` has each table's rows and bytes."""
-        store.store_descriptions(self._writer, self._name, rels)
+        store.store_table_definitions(self._writer, self._name, rels)
         totals = {rel.relid: each for rel, each in zip(rels, copied, strict=True)}
         store.finish_copies(self._writer, self._name, snapshot.position, totals)
         rows = counted(sum(rows for rows, _ in copied), "row")

@@ -54,11 +54,11 @@ def compare(source: Session, target: Session, subscription: Subscription) -> Com
         return result
     result.drift += unlogged.faults(target, subscription, rels)
     follows = subscription.definition.follow_ddl
-    if subscription.following and not ddl_triggers.are_enabled(source, subscription.name):
+    if subscription.has_ddl_triggers and not ddl_triggers.are_enabled(source, subscription.name):
         result.drift.append(_event_triggers_off(subscription))
     if follows and not _is_followed(source, target, subscription.name, outcome):
         result.unfollowed = True
-        result.drift += () if subscription.following else _maybe_rewritten(rels, catalog)
+        result.drift += () if subscription.has_ddl_triggers else _maybe_rewritten(rels, catalog)
     current = selected.published_tables
     if own := subscription.own_publication:  # a table stays subscribed when a rename takes it out of the patterns
         current = publication.as_own(source, own, (catalog[relid] for relid in rels if relid in catalog))

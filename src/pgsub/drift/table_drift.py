@@ -92,7 +92,7 @@ class TableComparison:
             message = f"these partitions of {rel.label} may have been truncated or rewritten, which sends no rows"
             yield self._needs_copy(f"{message}: {some(lost)}")
         yield from self._types(was, table, target)
-        changes = [] if self._subscription.following else list(self._columns(was, table, target))
+        changes = [] if self._subscription.has_ddl_triggers else list(self._columns(was, table, target))
         yield from changes or (f for f in check_columns(self._source, table, target) if f.level == "blocker")
 
     def _renamed(self, was: SourceTable, table: SourceTable) -> Finding | None:
@@ -166,7 +166,9 @@ class TableComparison:
             if not old or not found or old.types == column.types:
                 continue
             there = user_types.inside(self._target, [found.type_oid])[found.type_oid]
-            for change in type_drift.changes(old.types, column.types, there, followed=self._subscription.following):
+            for change in type_drift.changes(
+                old.types, column.types, there, followed=self._subscription.has_ddl_triggers
+            ):
                 if change.needs_copy:
                     message = f"{change.what}, so the target's rows of {table.label} differ"
                     yield self._needs_copy(message, target=change.statements)

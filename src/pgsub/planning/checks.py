@@ -105,7 +105,8 @@ def on_creation(
     endpoints: Endpoints, source: Session, target: Session, subscription: Subscription
 ) -> Iterator[Finding]:
     yield from for_a_new_slot(endpoints, source, subscription)
-    if subscriptions.awaits_second_attempt(source, subscription.name, server.identity(target)):
+    is_way_back = subscriptions.awaits_second_attempt(source, subscription.name, server.identity(target))
+    if is_way_back and not subscription.reverses:
         message = "the move between these databases has been rolled back, so its reverse subscription has ended"
         yield blocker(message, "For the second attempt, swap --source and --target again.")
     if not target.value("SELECT to_regnamespace('pgsub') IS NOT NULL"):

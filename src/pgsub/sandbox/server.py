@@ -89,7 +89,7 @@ class Server:
     def initdb(self) -> None:
         self.call("initdb", "-D", self.data, "-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "-N")
 
-    def following(self, primary: "Server") -> Self:
+    def as_standby_of(self, primary: "Server") -> Self:
         """Take a base backup, so that this server starts as a standby."""
         self.call("pg_basebackup", "-d", primary.conninfo(), "-D", self.data, "-R", "-c", "fast", "-N")
         return self

@@ -34,16 +34,16 @@ class Subscription:
     removed: Sequence[str] = ()
     dropping: bool = False
     cutover: Phase | None = None
-    reverses: str | None = None
-    following: bool = False  # whether event triggers put its schema changes into the stream
+    reverses: str | None = None  # for a reverse subscription, the id of the one whose cutover has made it
+    has_ddl_triggers: bool = False  # whether event triggers put its schema changes into the stream
     failover: bool = False
     anchors: Sequence[int] = ()
-    passes: str | None = None
+    passes_fence_of: str | None = None  # after `rollback --reverse`, the id of the one that has fenced its target
 
     @property
     def fence_password(self) -> str | None:
         """A reverse subscription and a second attempt write to a database that an earlier cutover has fenced."""
-        return self.reverses or self.passes
+        return self.reverses or self.passes_fence_of
 
     @property
     def slot(self) -> str:
@@ -73,12 +73,12 @@ class Subscription:
 
     @property
     def awaits_triggers(self) -> bool:
-        return self.definition.follow_ddl and not self.following
+        return self.definition.follow_ddl and not self.has_ddl_triggers
 
     @property
     def streamed(self) -> Sequence[str]:
         """The publications that the main slot is read with."""
-        return [*self.publications, *([ddl_triggers.object_name(self.name)] if self.following else [])]
+        return [*self.publications, *([ddl_triggers.object_name(self.name)] if self.has_ddl_triggers else [])]
 
     def published(self, source: Session, relids: Sequence[int]) -> dict[int, SourceTable]:
         """Describe these tables as the source would send them, leaving out any that it no longer has or publishes."""
@@ -198,9 +198,9 @@ def create(target: Session, subscription: Subscription) -> None:
         subscription.source.system,
         subscription.source.database,
         subscription.reverses,
-        subscription.following,
+        subscription.has_ddl_triggers,
         subscription.failover,
-        subscription.passes,
+        subscription.passes_fence_of,
         *map(list, (subscription.added, subscription.removed, subscription.anchors)),
         target.major,
     )
@@ -258,7 +258,7 @@ def insert_rels(target: Session, name: str, rels: Sequence[Rel]) -> None:
     )
 
 
-def store_descriptions(target: Session, name: str, rels: Sequence[Rel]) -> None:
+def store_table_definitions(target: Session, name: str, rels: Sequence[Rel]) -> None:
     """Store what is known of each table now, unless another attempt to copy it has begun meanwhile."""
     _with_rows(
         target,

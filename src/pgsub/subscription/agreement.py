@@ -15,7 +15,7 @@ def require_same(subscription: Subscription, given: Definition) -> None:
     same_meaning = {"--map-schema": ours.schemas == theirs.schemas, "--map-table": ours.tables == theirs.tables}
     # These say how it has begun. A second attempt and a whole server's later databases have begun otherwise.
     ignored = ["--follow-ddl"]
-    if subscription.passes or subscription.definition.all_databases:
+    if subscription.passes_fence_of or subscription.definition.all_databases:
         ignored += ["--from-clone", "--clone-lsn", "--adopt"]
     for flag, value in given.flags().items():
         if not value or flag in ignored:

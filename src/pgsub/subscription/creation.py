@@ -44,14 +44,14 @@ def survey(
         # Its tables have their rows, and its slot is older than any event trigger, which therefore must come later.
         without_copy = replace(definition, adopt="", no_copy_data=True)
         subscription, planned = survey(endpoints, source, target, without_copy, set_identity)
-        return replace(subscription, definition=definition, following=False), planned
+        return replace(subscription, definition=definition, has_ddl_triggers=False), planned
     subscription = Subscription(
         endpoints.name, secrets.token_hex(4), definition, server.identity(source), reverses=reverses
     )
     findings = [*checks.on_every_run(endpoints, source, target)]
     findings += checks.on_creation(endpoints, source, target, subscription)
     if definition.follow_ddl and ddl_triggers.can_install(source, endpoints.name):
-        subscription = replace(subscription, following=True)
+        subscription = replace(subscription, has_ddl_triggers=True)
     elif definition.follow_ddl:
         findings.append(checks.cannot_have_triggers(source, endpoints.name))
     before = read_shapes(source) if definition.follow_ddl else {}  # whatever changes later is followed
@@ -194,7 +194,7 @@ def complete(
     publishing.publish_all(
         source, subscription, tables, set_identity or bool(subscription.reverses), insists=copies_nothing
     )
-    if subscription.following:
+    if subscription.has_ddl_triggers:
         ddl_triggers.install(source, name)
     Failpoint.PUBLICATION_CREATED.reach()
     return open_stream(endpoints, source, target, subscription, rels if copies_nothing else {})
@@ -225,4 +225,6 @@ def open_stream(
 def describe_again(source: Session, target: Session, subscription: Subscription, rels: dict[int, store.Rel]) -> None:
     """Store the descriptions of tables as they are published. Otherwise their copy would do that."""
     tables = subscription.published(source, list(rels))
-    store.store_descriptions(target, subscription.name, [replace(rels[n], source=table) for n, table in tables.items()])
+    store.store_table_definitions(
+        target, subscription.name, [replace(rels[n], source=table) for n, table in tables.items()]
+    )

@@ -217,6 +217,7 @@ class ApplyWorker:
             self._post_data.request()
 
     def _copy_truncated(self) -> bool | None:
+        """True if any table is to be copied again. Never False, which a RetryingTask takes for unfinished."""
         return True if copy_truncated(self._context, self._tablesyncs) else None
 
     def _create_post_data(self) -> None:

@@ -50,7 +50,7 @@ class Errors:
 
 
 class Context:
-    """Only the apply worker's main thread uses this, and only between batches."""
+    """The apply worker's state, for its main thread. The monitors only read `rels`."""
 
     def __init__(
         self,

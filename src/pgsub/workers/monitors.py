@@ -197,7 +197,7 @@ class Monitors:
         for finding in summarized([each for each in found.drift if each.message not in known and not found.stale]):
             log.warning("%s", finding)
         if found.accepted:
-            store.store_descriptions(target(), self._name, found.accepted)
+            store.store_table_definitions(target(), self._name, found.accepted)
             self._channel.post(Described([rel.relid for rel in found.accepted]))
         if any(rel.created for rel in found.rels.values()):
             extension_data.bring_needed(source(), target())

@@ -12,7 +12,7 @@ While the application still writes:
 1. Prepare. Schema changes are carried over and both schemas are compared. The fence's triggers are installed, and let
    every write pass. Whatever the stream does not carry, such as large objects and sequences, is copied a first time.
 
-During the pause, which lasts at most --max-pause:
+During the pause, which is given up after --max-pause, unless one of several databases is done already:
 
 2. Fence. The lease begins, and the cutover waits for the transactions that were already writing.
 3. Drain. The apply worker applies the source's last commits.
@@ -30,13 +30,14 @@ Afterwards the forward slot is dropped, and the foreign keys that were held back
 An error before step 8 undoes the cutover, and the stream goes on. If the process is killed instead:
 
 - Before step 7, the lease runs out and the source takes writes again. The next cutover or rollback clears up.
-- Between steps 7 and 8, the source stays fenced and the target is unfinished. Only this case keeps the application
-  waiting for a person. The next cutover repeats the steps behind the fence, and a rollback lifts the fence.
+- Between steps 7 and 8, the source stays fenced and the target is unfinished. Unless a pooler's watchdog undoes that,
+  the application waits for a person. The next cutover repeats the steps behind the fence, and a rollback lifts it.
+- During step 8, with some databases committed, it waits too, and its pools stay paused. Only a cutover can finish that.
 - After step 8, the cutover is done, and running it again only tidies up.
 
 A rollback of a finished cutover is the cutover of the reverse subscription, and runs this same code.
 
-Several databases go through each step together. They cannot commit as one, so the first commit of step 8 decides for
+Several databases go through each step together. They cannot commit as one, so the first commit of step 8 binds them
 all: every source is fenced for good by then, and once any database is done, no command undoes the others.
 
 A pooler's pools are paused before step 2, pointed at the target before step 7, and resumed after step 8.

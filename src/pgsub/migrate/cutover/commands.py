@@ -74,7 +74,7 @@ def roll_back(databases: Sequence[Endpoints], options: Options, on_result: OnRes
     if isinstance(result, Cutover):
         on_result(result)
         return result
-    if result is databases:
+    if result is databases:  # --source and --target name the reverse subscription already
         return cut_over(databases, options, on_result)
     try:
         return cut_over(result, options, on_result)
@@ -88,7 +88,7 @@ def _undo_or_find_reverse(databases: Sequence[Endpoints], options: Options) -> C
         subscriptions = [store.require(target, endpoints.name) for endpoints, _, target in sessions]
         if subscriptions[0].reverses:  # the two were given in the order of the reverse subscription's `run`
             return databases
-        if is_rolled_back := any(each.passes and not each.cutover for each in subscriptions):
+        if is_rolled_back := any(each.passes_fence_of and not each.cutover for each in subscriptions):
             next_attempt.activate_all(databases)
             subscriptions = [store.require(target, endpoints.name) for endpoints, _, target in sessions]
         _, sources, targets = zip(*sessions, strict=True)

@@ -182,7 +182,7 @@ class Coordinator:
             self._result.warnings = converge.require_accepted(findings, self._options.accept_differences)
             self._each(DatabaseCutover.prepare, _PREPARED_AT_ONCE)
             self._each(DatabaseCutover.require_verified, 1)
-            self._each(DatabaseCutover.await_writers)
+            self._each(DatabaseCutover.await_target_writers)
         Failpoint.CUTOVER_PREPARED.reach()
 
     def _require_every_database(self) -> None:
@@ -198,7 +198,7 @@ class Coordinator:
             )
 
     def _bring_roles(self, *, everything: bool) -> list[Finding]:
-        """Nor does a fence keep roles from changing, so they are brought once more in the pause."""
+        """The fence does not keep roles from changing, so this runs again in the pause."""
         if not self._subscription.definition.brings_roles:
             return []
         targets = [each.target for each in self._all]
@@ -254,7 +254,7 @@ class Coordinator:
         with self._step("fence", f"fencing {self._leaving}"):
             self._each(DatabaseCutover.raise_fence)
             Failpoint.CUTOVER_FENCED.reach()
-            self._each(DatabaseCutover.await_old_writers)
+            self._each(DatabaseCutover.await_source_writers)
 
     def _drain(self) -> None:
         with self._step("drain", "draining the stream"):
@@ -290,10 +290,10 @@ class Coordinator:
         self._each(DatabaseCutover.decide)
         Failpoint.CUTOVER_DECIDED.reach()
         self._each(DatabaseCutover.look_after_decision)
-        self._pause.commit()
+        self._pause.disarm()
         first, *rest = self._unfinished
         with first.endpoints.naming_errors():
-            first.commit()  # This is the decision for all of them.
+            first.commit()  # From here on, no database is undone.
         if rest:
             self._unfinished = rest
             Failpoint.CUTOVER_FIRST_DONE.reach()
@@ -327,8 +327,9 @@ class Coordinator:
         self._end_pause()
         may_be_done = pause.committing
         pause.committing = False  # so that no pause is reported, whose end is not known
-        stuck = [] if pause.deciding or self._only_forward else self._switch.back()  # first, since clients are waiting
-        self._warn(*stuck)
+        # The pools come first, since clients are waiting.
+        pool_problems = [] if pause.deciding or self._only_forward else self._switch.back()
+        self._warn(*pool_problems)
         try:
             done = self._undo()
         except Error as error:
@@ -346,10 +347,12 @@ class Coordinator:
         if done:
             message = f"{done} of {len(self._all)} databases have taken over, and all of them stay fenced"
             raise Transient(message, why, "Run the same command again to finish the others.") from None
-        self._warn(*(late := self._switch.back()))
+        later_problems = self._switch.back()  # This does nothing if the pools were switched back above.
+        self._warn(*later_problems)
+        pool_problems += later_problems
         failure = self._gave_up() if pause.given_up else cause
-        if stuck or late:
-            raise Refused(f"the cutover is not done: {why}", "\n".join(map(str, [*stuck, *late]))) from None
+        if pool_problems:
+            raise Refused(f"the cutover is not done: {why}", "\n".join(map(str, pool_problems))) from None
         raise failure from None
 
     def _gave_up(self) -> Transient:

@@ -175,7 +175,7 @@ class DatabaseCutover:
             whole_move.require_equal_rows(verifier.compare_rows())
             waiting.catch_up(self.endpoints)
 
-    def await_writers(self) -> None:
+    def await_target_writers(self) -> None:
         """Creating a slot waits for the transactions that are writing on its server. Find a long one beforehand."""
         makes_slots = self._options.reverse or self.slots_to_carry
         if makes_slots and (holder := server.await_writers(self.target, self._options.max_pause)):
@@ -275,7 +275,7 @@ class DatabaseCutover:
         if self.lease:
             self.lease.begin(self._pause.seconds_left)
 
-    def await_old_writers(self) -> None:
+    def await_source_writers(self) -> None:
         fencing.require_logins(self.endpoints, self.source)
         writers.await_statements(self.source, self._waiting_for)
         self._await_transactions()

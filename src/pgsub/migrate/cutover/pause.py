@@ -95,7 +95,7 @@ class Pause:
         if self.given_up or self.abandoned:
             raise Transient("the time is over")
 
-    def commit(self) -> None:
+    def disarm(self) -> None:
         """Disarm the timer before the target's COMMIT, since only the target can tell what becomes of that."""
         with self._lock:
             self.check()

@@ -58,9 +58,14 @@ class NextAttempt:
                 return [blocker(f"{_NO_NEXT}, since the first subscription has been dropped")]
             identifier = hashlib.sha256(first.id.encode()).hexdigest()[:8]
             definition = replace(first.definition, from_clone=False, clone_lsn="", adopt="")
-            following = first.following and ddl_triggers.can_install(old, name)
+            following = first.has_ddl_triggers and ddl_triggers.can_install(old, name)
             self.subscription = subscription = replace(
-                first, id=identifier, definition=definition, cutover=None, passes=self._reverse.id, following=following
+                first,
+                id=identifier,
+                definition=definition,
+                cutover=None,
+                passes_fence_of=self._reverse.id,
+                has_ddl_triggers=following,
             )
             selected = plan.select(old, subscription)
             equal = {rel.target for rel in comparison.rels.values()}
@@ -93,10 +98,10 @@ class NextAttempt:
             publishing.publish_all(
                 old, self.subscription, [rel.source for rel in rels], self._set_identity, insists=True
             )
-            if self.subscription.following:
+            if self.subscription.has_ddl_triggers:
                 ddl_triggers.install(old, self._reverse.name)
             tables = self.subscription.published(old, [rel.relid for rel in rels])
-            store.store_descriptions(new, self._key, [replace(rel, source=tables[rel.relid]) for rel in rels])
+            store.store_table_definitions(new, self._key, [replace(rel, source=tables[rel.relid]) for rel in rels])
 
     def open(self) -> None:
         """Create the slot. The reverse stream must have ended."""
@@ -144,12 +149,12 @@ def activate(endpoints: Endpoints) -> None:
     with endpoints.target("cutover") as new:
         waiting = store.find(new, _provisional(name))
         current = store.find(new, name)
-        if not (current and (waiting or current.passes)):
+        if not (current and (waiting or current.passes_fence_of)):
             return
         with endpoints.source("cutover") as old:
             server.require_identity(old, current.source)
             reverse = store.find(old, name)
-            if not reverse or reverse.cutover is not Phase.DONE or reverse.id != (waiting or current).passes:
+            if not reverse or reverse.cutover is not Phase.DONE or reverse.id != (waiting or current).passes_fence_of:
                 return
             if waiting:
                 # The first cutover may have been killed before it has removed these.

@@ -100,7 +100,7 @@ class ReverseSubscription:
             rels = store.read_rels(target, self._forward.name)
             # Its survey has refused every table whose replica identity may not be altered.
             publishing.publish_all(source, self.subscription, [rel.source for rel in rels.values()], True, insists=True)
-            if self.subscription.following:
+            if self.subscription.has_ddl_triggers:
                 ddl_triggers.install(source, self._forward.name)
             creation.describe_again(source, target, self.subscription, rels)
 

@@ -69,7 +69,7 @@ def survey(
     else:
         findings += checks.for_a_new_slot(endpoints, source, subscription)
         following = definition.follow_ddl and ddl_triggers.can_install(source, endpoints.name)
-        subscription = replace(subscription, failover=failover, following=following)
+        subscription = replace(subscription, failover=failover, has_ddl_triggers=following)
     findings += checks.failover(source) if failover else ()
     selected = plan.select(source, subscription, strict=True)
     tables = list(selected.published_tables.values())
@@ -92,7 +92,7 @@ def make(endpoints: Endpoints, definition: Definition, set_identity: bool, failo
         if not (slot and slot.confirmed and not slot.lost):
             tables = plan.select(source, subscription).published_tables.values()
             publishing.publish_all(source, subscription, list(tables), set_identity, insists=True)
-            if subscription.following:
+            if subscription.has_ddl_triggers:
                 ddl_triggers.install(source, endpoints.name)
             Failpoint.PUBLICATION_CREATED.reach()
         position = publishing.open_slot(endpoints, source, subscription)
@@ -103,7 +103,7 @@ def make(endpoints: Endpoints, definition: Definition, set_identity: bool, failo
 def _store(source: Session, subscription: Subscription) -> None:
     if publication.absent(source, [_marker(subscription)]):
         note = {"definition": asdict(subscription.definition)}
-        note |= {key: getattr(subscription, key) for key in ("following", "failover")}
+        note |= {key: getattr(subscription, key) for key in ("has_ddl_triggers", "failover")}
         statement = sql.SQL("CREATE PUBLICATION {0}; COMMENT ON PUBLICATION {0} IS {1}")
         run_ddl(source, statement.format(sql.Identifier(_marker(subscription)), json.dumps(note)))
 

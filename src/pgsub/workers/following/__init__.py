@@ -4,7 +4,8 @@
     reconciler   everything else, from pg_dump's archive, once the stream has passed a moment of quiet
     fallback     a table whose change cannot be placed is emptied or dropped, and waits for the reconciler
 
-The fallback is always right, and the follower only spares its copy. Tablesync workers need to know nothing of this.
+The fallback is always right, and the follower only spares its copy. A tablesync worker follows no schema change: it is
+cancelled, or it fails when the stream's columns are not those that it has copied.
 
 Five words recur in this package.
 

@@ -3,8 +3,8 @@
 A stored shape says what the source's object was like at the applied position. It is written in the transaction that
 alters the target, so a crash cannot part the two.
 
-The engine enters `following` around each source transaction that has descriptions, and calls `apply` for each of them
-in its order among the rows. The package's header explains "shape" and "description".
+The engine enters `around_transaction` for each source transaction that has descriptions, and calls `apply` for each of
+them in its order among the rows. The package's header explains "shape" and "description".
 """
 
 import logging
@@ -87,13 +87,13 @@ class Follower:
     def handles_rejection(self, rel: Rel, error: Blocked) -> bool:
         return self.remedies.for_rejection(rel, error)
 
-    def follow(self, descriptions: list[Shape]) -> bool:
+    def apply_between_batches(self, descriptions: list[Shape]) -> bool:
         """Make changes that the stream has not placed, in a transaction of their own at the current position.
 
         Returns False if that failed and a remedy has been applied. The caller must then work the changes out again.
         """
         try:
-            with self.following(descriptions, self._context.engine.position), self._writer.atomic():
+            with self.around_transaction(descriptions, self._context.engine.position), self._writer.atomic():
                 rels = dict(self._context.rels)
                 for description in descriptions:
                     self.apply(description, rels)
@@ -102,7 +102,7 @@ class Follower:
         return True
 
     @contextmanager
-    def following(self, descriptions: list[Shape], final_lsn: Lsn) -> Iterator[None]:
+    def around_transaction(self, descriptions: list[Shape], final_lsn: Lsn) -> Iterator[None]:
         """Wrap the target's transaction for these descriptions. Raises TryAgain once a failure has been remedied."""
         context = self._context
         self.changes += 1
@@ -316,7 +316,7 @@ class Follower:
 
     def _store_rel(self, rel: Rel, rels: dict[int, Rel]) -> None:
         rels[rel.relid] = rel
-        store.store_descriptions(self._writer, self._name, [rel])
+        store.store_table_definitions(self._writer, self._name, [rel])
         self._renamed_or_dropped.add(rel.relid)
 
     def _drop(self, shape: Shape, rels: dict[int, Rel]) -> None:

@@ -28,7 +28,7 @@ class LateTriggers:
         The source cannot decode a transaction for a publication that was created after the transaction began.
         """
         context = self._context
-        if context.subscription.following:
+        if context.subscription.has_ddl_triggers:
             return False
         source = context.source()
         if not ddl_triggers.are_enabled(source, context.name) or server.is_standby(source):  # a standby assigns no xid
@@ -52,7 +52,7 @@ class LateTriggers:
         with writer.atomic(durable=True):
             subscriptions.mark_following(writer, name)
             progress.forget_trace(writer, name)  # Its commit is too old to be sent again with the new publication.
-        context.subscription = replace(context.subscription, following=True)
+        context.subscription = replace(context.subscription, has_ddl_triggers=True)
         self._follower.relid = ddl_triggers.table(context.source(), name)
-        context.engine.follow(context.subscription, self._follower)
+        context.engine.set_follower(context.subscription, self._follower)
         log.info("schema changes are followed through event triggers from %s on", context.engine.position)

@@ -188,7 +188,9 @@ class Reconciler:
 
         Returns the findings that keep some of the new tables waiting.
         """
-        while (changes_left := self._undescribed_changes(catalog)) and not self._follower.follow(changes_left):
+        while (changes_left := self._undescribed_changes(catalog)) and not self._follower.apply_between_batches(
+            changes_left
+        ):
             pass
         try:
             adoption.keep_identities(self._context, catalog.selected)

@@ -35,7 +35,7 @@ class _Follower(Protocol):
     @property
     def known(self) -> dict[int, Shape]: ...
 
-    def follow(self, descriptions: list[Shape]) -> bool: ...
+    def apply_between_batches(self, descriptions: list[Shape]) -> bool: ...
 
     def forget(self) -> None: ...
 
@@ -117,7 +117,7 @@ class Remedies:
         changed = [new for new in changed if new["oid"] not in known or not shapes.same(known[new["oid"]], new)]
         if not any(new["oid"] in known and _lets_more_in(known[new["oid"]], new) for new in changed):
             return False
-        self._follower.follow(changed)
+        self._follower.apply_between_batches(changed)
         return True
 
     def _add_partitions(self, rel: Rel, error: Blocked) -> bool:

@@ -21,7 +21,7 @@ class Following:
         """`on_plan` is called after the reconciler has committed a plan, which may have queued steps."""
         self._context = context
         self._on_plan = on_plan
-        relid = ddl_triggers.table(context.source(), context.name) if context.subscription.following else None
+        relid = ddl_triggers.table(context.source(), context.name) if context.subscription.has_ddl_triggers else None
         self._follower = Follower(context, tablesyncs, relid)
         self._reconciler = Reconciler(context, tablesyncs, self._follower)
         self._task = RetryingTask(context, FOLLOWING, self._reconcile)
@@ -29,7 +29,7 @@ class Following:
         self._stale: list[tuple[Rel, str]] = []
         self._needed_lsn = Lsn(0)
         tablesyncs.explain_failure = self._follower.remedies.for_copy
-        context.engine.follow(context.subscription, self._follower)
+        context.engine.set_follower(context.subscription, self._follower)
 
     def before_batch(self) -> None:
         self._follower.refresh()
