@@ -8,6 +8,7 @@ import pytest
 from lab import until
 from traffic import SALE, Sales
 
+from pgsub.sandbox import processes
 from pgsub.sandbox.pooler import Pooler, find_pgbouncer
 
 
@@ -94,6 +95,35 @@ def test_a_switch_command_does_not_outlive_a_killed_cutover(lab, pooler, sales):
     sales.more()
     with pytest.raises(ProcessLookupError):
         until(lambda: os.kill(int(pid), 0), seconds=20)
+    assert not sales.missing_in(lab.source)
+
+
+@pytest.mark.long
+def test_a_second_signal_leaves_the_pools_to_the_watchdog(lab, pooler, sales):
+    back = lab.folder / "back"
+    slow = (
+        f'if [ "$PGSUB_SWITCH_TO" = source -a ! -e {back} ]; then touch {back}; sleep 60; fi; {pooler.switch_command}'
+    )
+    lab.arm("cutover_switched", "pause")
+    command = lab.spawn("cutover", "--yes", "--pgbouncer", pooler.console, "--switch-command", slow)
+    lab.hit("cutover_switched")
+    command.send_signal(signal.SIGINT)
+    until(back.exists)
+    command.send_signal(signal.SIGINT)
+    sales.more(30)
+    assert not sales.missing_in(lab.source)
+
+
+@pytest.mark.long
+def test_rollback_resumes_the_pools_of_a_lost_cutover_without_the_target(lab, pooler, sales):
+    lab.arm("cutover_switched", "pause")
+    command = lab.spawn("cutover", "--yes", *pooler.options)
+    lab.hit("cutover_switched")
+    for pid in (*processes.workers(command.pid), command.pid):
+        os.kill(pid, signal.SIGKILL)
+    nowhere = f"{lab.target.conninfo} dbname=gone"
+    assert lab.json("rollback", "--yes", "--target", nowhere, *pooler.options)["outcome"] == "undone"
+    sales.more()
     assert not sales.missing_in(lab.source)
 
 

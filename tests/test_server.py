@@ -52,7 +52,7 @@ def test_a_server_moves_with_its_roles_and_with_what_has_changed_meanwhile(make_
     crm.sql(SALE + "ALTER TABLE sale OWNER TO app")
     scope, port = [ALL, "--exclude-database", "scr*"], free_port()
     said = lab.cli("check", *scope, "--sql").stdout
-    lab.run(*scope, "--metrics", f"127.0.0.1:{port}")
+    lab.run(*scope, "--metrics", f"127.0.0.1:{port}", "--target", crm.on(target).conninfo)  # which it still lacks
     with Sales(crm.conninfo) as sales:
         lab.cli("wait", ALL, "--timeout", "90")
         late = Db(source, "late", "TEMPLATE template0 ENCODING 'LATIN1'")
@@ -102,6 +102,31 @@ def test_once_one_database_is_done_the_others_only_go_forward(two_databases):
     for sales, db in zip((one, other), databases, strict=True):
         assert not sales.missing_in(db.on(lab.target.server))
         db.on(lab.target.server).sql("INSERT INTO sale (mark) VALUES (gen_random_uuid())")
+
+
+@pytest.mark.long
+def test_no_database_stays_behind_unnamed_in_either_direction(two_databases):
+    lab, _ = two_databases
+    lab.stop()
+    Db(lab.source.server, "late")
+    assert "late" in lab.cli("cutover", ALL, "--yes", "--rehearse", code=3).stderr
+    lab.cli("cutover", ALL, "--yes", "--reverse", "--exclude-database", "late")
+    Db(lab.target.server, "newborn")
+    assert "stay behind: newborn" in lab.cli("rollback", ALL, "--yes", code=3).stderr
+    lab.cli("rollback", ALL, "--yes", "--accept-differences")
+    assert lab.target.rows("SELECT FROM pg_database WHERE datname = 'late'") == []
+
+
+def test_a_role_that_cannot_silence_the_targets_log_puts_no_hash_there(make_lab, own_server):
+    lab = make_lab(own_server(), own_server(log_statement="ddl"))
+    lab.source.sql(SALE, "CREATE ROLE new PASSWORD 'a'; SET password_encryption = md5; CREATE ROLE old PASSWORD 'b'")
+    lab.target.sql(f"CREATE ROLE mover LOGIN CREATEROLE; ALTER DATABASE {lab.target.name} OWNER TO mover")
+    lab.target.user = "mover"
+    lab.cli("run", "--roles", "--endpos", "now")
+    hashes = "SELECT rolpassword FROM pg_authid WHERE rolname IN ('new', 'old') ORDER BY 1"
+    assert lab.target.column(hashes) == lab.source.column(hashes)
+    logged = lab.target.server.log.read_text()
+    assert "CREATE ROLE" in logged and not any(each in logged for each in lab.source.column(hashes))
 
 
 def test_check_counts_the_slots_of_all_databases(make_lab, own_server):

@@ -130,6 +130,11 @@ def test_a_clone_that_cannot_be_exact_is_refused(lab):
         clone.stop()
         clone.start()
         assert "is gone" in refusal()
+        clone.stop()
+        (clone.data / "standby.signal").touch()
+        clone.start()
+        clone.promote()  # Its timeline now begins in its own WAL.
+        assert "lacks the commit" in refusal()
         lab.cli("run", "--from-clone", "--clone-lsn", forked_at, "--endpos", "now")
         assert_not_copied(lab)
         assert lab.target.rows("TABLE pg_replication_slots") == []
@@ -203,13 +208,21 @@ def test_a_clone_from_a_random_moment_ends_equal(lab, seed):
 def test_a_whole_server_migrates_from_its_clone(lab):
     other = Db(lab.source.server, "other")
     other.sql(TABLES)
+    other.sql("CREATE ROLE dismissed LOGIN")
     lab.cli("reserve", "--all-databases")
+    Db(lab.source.server, "unreserved").sql(TABLES)
     with standby(lab) as clone:
         clone.promote()
+        other.sql("DROP ROLE dismissed")
+        lab.target.sql("CREATE ROLE own")
+        assert "has no reservation" in lab.cli("check", "--all-databases", "--from-clone", code=3).stdout
+        lab.target.sql("DROP DATABASE unreserved")
         with Sales(other.conninfo) as sales:
             lab.cli("migrate", "--all-databases", "--from-clone", "--yes")
         assert not sales.missing_in(other.on(clone))
         assert other.on(clone).rows(ARCHIVE_VERSION) == other.rows(ARCHIVE_VERSION)
+        assert lab.source.on(clone, "unreserved").value("SELECT count(*) FROM archive") == 1000
+        assert lab.target.column("SELECT rolname FROM pg_roles WHERE oid >= 16384") == ["own"]
 
 
 @pytest.mark.parametrize("point", ["builtin_adopted", "subscription_stored", "builtin_disabled", "main_slot_created"])
@@ -223,6 +236,7 @@ def test_a_built_in_subscription_is_taken_over_under_load_through_a_kill(make_la
         until(lambda: lab.target.value("SELECT count(*) = 3 FROM pg_subscription_rel WHERE srsubstate = 'r'"))
         copied = lab.target.rows(ARCHIVE_VERSION)
         assert "It has: old" in lab.cli("run", "--adopt", "other", code=3).stderr
+        assert "Take it over" in lab.cli("check", code=3).stdout
         lab.arm(point, "kill")
         lab.start("--adopt", "old")
         lab.hit(point)
@@ -233,6 +247,23 @@ def test_a_built_in_subscription_is_taken_over_under_load_through_a_kill(make_la
     lab.cli("drop", "--yes")
     assert lab.slots() == []
     assert lab.source.column("SELECT pubname FROM pg_publication") == ["own"]
+
+
+@pytest.mark.long
+def test_a_whole_server_adopts_only_subscriptions_that_take_whole_databases(make_lab, own_server):
+    lab = make_lab(own_server(), own_server(wal_retrieve_retry_interval="100ms"))
+    there = Db(lab.target.server, lab.source.name)
+    lab.source.sql(TABLES, "CREATE PUBLICATION part FOR TABLE archive", "CREATE PUBLICATION whole FOR ALL TABLES")
+    there.sql(SCHEMA, f"CREATE SUBSCRIPTION old CONNECTION '{lab.source.conninfo}' PUBLICATION part")
+    assert "matches no" in lab.cli("check", "--all-databases", "--adopt", "typo", code=3).stdout
+    assert "only a part" in lab.cli("run", "--all-databases", "--adopt", "*", code=3).stderr
+    there.sql("ALTER SUBSCRIPTION old SET PUBLICATION whole")
+    until(lambda: there.value("SELECT count(*) = 3 FROM pg_subscription_rel WHERE srsubstate = 'r'"))
+    copied = there.rows(ARCHIVE_VERSION)
+    with Sales(lab.source.conninfo):
+        lab.cli("migrate", "--all-databases", "--adopt", "*", "--follow-ddl", "--yes")
+    assert there.digests() == lab.source.digests()
+    assert there.rows(ARCHIVE_VERSION) == copied
 
 
 def test_a_second_attempt_after_a_rollback_copies_nothing(make_lab):

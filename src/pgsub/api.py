@@ -240,6 +240,7 @@ class Subscriber:
         """Make the target's roles and databases. The first time, nothing is made before all databases have passed."""
         members = server.members()
         definition = server.definition(options.definition, members)
+        server.store_exclusions(members)
         with self._narrating("preparing the target's server"):
             if not members:
                 found = server_checks.check_all(
@@ -442,7 +443,11 @@ class Subscriber:
 
     def _databases(self) -> list[Endpoints]:
         self._require_target()
-        return self._server.of(list(self._server.require_members())) if self._server else [self._endpoints]
+        if not self._server:
+            return [self._endpoints]
+        members = self._server.require_members()
+        self._server.store_exclusions(members)
+        return self._server.of(list(members))
 
     def _subscriptions(self) -> list[store.Subscription]:
         self._require_target()

@@ -24,11 +24,22 @@ from pgsub.state.roles import Record
 
 log = logging.getLogger(__name__)
 
-# Keeps the statements, which may hold a hash, out of the server's log where the role may decide that.
+# A statement with a password's hash travels as a parameter, and runs from a setting. So neither the logging of DDL nor
+# an error shows it. Where the role may, the logging of parameters is turned off as well.
 _UNLOGGED = """DO $$ BEGIN
-    SET LOCAL log_statement = none; SET LOCAL log_min_error_statement = panic;
-    SET LOCAL log_min_duration_statement = -1;
-EXCEPTION WHEN insufficient_privilege THEN END $$"""
+    PERFORM set_config(name, 'off', true) FROM pg_settings WHERE name = 'md5_password_warnings';
+    BEGIN
+        SET LOCAL log_statement = none; SET LOCAL log_min_error_statement = panic;
+        SET LOCAL log_min_duration_statement = -1;
+        PERFORM set_config(name, '0', true) FROM pg_settings WHERE name = 'log_parameter_max_length';
+        PERFORM set_config(name, 'none', true) FROM pg_settings WHERE name = 'pgaudit.log';
+    EXCEPTION WHEN insufficient_privilege THEN END;
+END $$"""
+_RUN_UNSEEN = """DO $$ BEGIN EXECUTE current_setting('pgsub.statement');
+EXCEPTION WHEN OTHERS THEN RAISE USING MESSAGE = SQLERRM, ERRCODE = SQLSTATE; END $$"""
+_LOGS_PARAMETERS = """
+    SELECT (current_setting('log_statement') = 'all' OR current_setting('log_min_duration_statement') = '0')
+           AND current_setting('log_parameter_max_length', true) IS DISTINCT FROM '0'"""
 
 
 def bring(source: Session, targets: Sequence[Session], name: str, *, everything: bool = False) -> list[Finding]:
@@ -120,9 +131,8 @@ class _Pass:
         if not record.kept and record.name in self._present:
             if not self._apply(record.name, [Change("name", rename)]):
                 return
-            self._present = catalog.read(
-                self._target
-            )  # an MD5 password is gone now, and its members have another group
+            # An MD5 password is gone now, and its members have another group.
+            self._present = catalog.read(self._target)
         self._records[record.source_oid] = replace(record, name=name)
 
     def _drop(self, record: Record) -> None:
@@ -148,7 +158,9 @@ class _Pass:
         for what, statement, is_optional in changes:
             try:
                 with self._target.savepoint():
-                    self._target.run(statement)
+                    if what == diff.PASSWORD:
+                        self._target.run("SELECT set_config('pgsub.statement', $1, true) = ''", statement.as_string())
+                    self._target.run(_RUN_UNSEEN if what == diff.PASSWORD else statement)
             except Blocked as error:
                 level = warning if is_optional else blocker
                 self._findings.append(level(f"cannot bring the {what} of the role {name}: {error.message}"))
@@ -157,18 +169,31 @@ class _Pass:
         return has_succeeded
 
 
-def seed(source: Session, target: Session, name: str, own: Iterable[str], *, is_equal: bool) -> None:
-    """Record that the target's roles of these names are the source's, inside the caller's transaction.
+def seed(source: Session, target: Session, name: str, own: Iterable[str]) -> None:
+    """Record that the target's roles of these names are like the source's, inside the caller's transaction.
 
-    With `is_equal`, only later changes are followed, and the source's other roles are not created.
+    Only later changes are followed, and the source's other roles are not created.
     """
     names = set(own) - {target.value("SELECT session_user::text")}
     seeded = [
-        Record(role.oid, role.name, role.name not in names, role.digest if is_equal else "")
-        for role in catalog.read(source).values()
-        if is_equal or role.name in names
+        Record(role.oid, role.name, role.name not in names, role.digest) for role in catalog.read(source).values()
     ]
     records.store(target, name, seeded)
+
+
+def seed_clone(source: Session, clone: Session, name: str, shared_below: int) -> None:
+    """Record that a physical clone's roles are the source's, though that may have renamed or dropped some since.
+
+    An OID below `shared_below` was given out before the clone was made. A newer role may be the clone's own.
+    """
+    user = clone.value("SELECT session_user::text")
+    oids = {role.name: role.oid for role in catalog.read(source).values()}
+    seeded = {
+        oid: Record(oid, role.name, kept=role.name == user)
+        for role in catalog.read(clone).values()
+        if (oid := role.oid if role.oid < shared_below else oids.get(role.name))
+    }
+    records.store(clone, name, seeded.values())
 
 
 def differences(source: Session, targets: Sequence[Session], name: str) -> Iterator[Finding]:
@@ -205,4 +230,11 @@ def foresee(source: Session, targets: Sequence[Session], name: str) -> Iterator[
     if names := [role.name for role in lacking if (role.password or "").startswith("md5")]:
         hint = "The target's pg_hba.conf must allow md5 for them, or they need new passwords."
         yield warning(f"these roles have MD5 passwords: {some(names)}", hint)
+    if any(role.password for role in lacking):
+        with target.rehearsal():
+            target.run(_UNLOGGED)
+            would_log = target.value(_LOGS_PARAMETERS)
+        if would_log:
+            message = "the target logs every statement's parameters, so the hashes of passwords would be in its log"
+            yield blocker(message, "Set log_parameter_max_length to 0 there, for the time of the move.")
     yield from differences(source, targets, name)

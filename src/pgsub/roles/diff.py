@@ -8,11 +8,9 @@ from psycopg import sql
 from pgsub.roles.catalog import Membership, Role
 from pgsub.target.settings import assignment
 
-PRIVILEGED = (
-    "SUPERUSER",
-    "REPLICATION",
-    "BYPASSRLS",
-)  # A role that may create roles may still be unable to give these.
+PASSWORD = "password"
+# A role that may create roles may still be unable to give these.
+PRIVILEGED = ("SUPERUSER", "REPLICATION", "BYPASSRLS")
 
 
 class Change(NamedTuple):
@@ -38,7 +36,7 @@ def of_properties(wanted: Role, present: Role, target_major: int) -> Iterator[Ch
     if wanted.connections != present.connections:
         yield Change("connection limit", alter(f"CONNECTION LIMIT {wanted.connections:d}"))
     if wanted.version is not None and (present.version is None or wanted.password != present.password):
-        yield Change("password", alter("PASSWORD {}", wanted.password))
+        yield Change(PASSWORD, alter("PASSWORD {}", wanted.password))
     for keyword, is_set in sorted(wanted.attributes.items(), key=lambda attribute: attribute[1]):
         if is_set != present.attributes.get(keyword, False):
             yield Change(keyword, alter(keyword if is_set else f"NO{keyword}"), is_set and keyword in PRIVILEGED)

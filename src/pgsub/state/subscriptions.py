@@ -105,3 +105,11 @@ def awaits_second_attempt(session: Session, name: str, source: Identity) -> bool
     query = """SELECT true FROM pgsub.subscription WHERE name = $1 AND passes IS NOT NULL AND cutover IS NULL
                AND (source_system, source_database) = ($2, $3)"""
     return bool(session.value(is_own) and session.value(query, name, source.system, source.database))
+
+
+def databases_since_last_change(target: Session, name: str) -> list[str]:
+    """The server's databases that were created or altered after this subscription, as by its cutover, last was."""
+    query = (
+        """SELECT datname FROM pg_database d, pgsub.subscription s WHERE s.name = $1 AND age(d.xmin) < age(s.xmin)"""
+    )
+    return target.column(query, name) if layout.version(target) else []

@@ -6,7 +6,7 @@ from pgsub.state.store import Subscription
 
 
 def require_same(subscription: Subscription, given: Definition) -> None:
-    """Refuse options that contradict the stored definition. Only --follow-ddl can be turned on afterwards."""
+    """Refuse options that contradict the stored ones. Only --follow-ddl and --exclude-database can be added."""
     if given.follow_ddl and subscription.definition.mapping:
         raise Refused(f"--follow-ddl cannot be turned on for subscription {subscription.name}, which maps names")
     stored = subscription.definition.flags()
@@ -14,7 +14,7 @@ def require_same(subscription: Subscription, given: Definition) -> None:
     theirs = subscription.definition.mapping
     same_meaning = {"--map-schema": ours.schemas == theirs.schemas, "--map-table": ours.tables == theirs.tables}
     # These say how it has begun. A second attempt and a whole server's later databases have begun otherwise.
-    ignored = ["--follow-ddl"]
+    ignored = ["--follow-ddl", "--exclude-database"]
     if subscription.passes_fence_of or subscription.definition.all_databases:
         ignored += ["--from-clone", "--clone-lsn", "--adopt"]
     for flag, value in given.flags().items():

@@ -40,11 +40,23 @@ def survey(
     reverses: str | None = None,
 ) -> tuple[Subscription, plan.Plan]:
     """What creating the subscription would do, with every blocker and warning. Changes nothing."""
-    if definition.adopt:
-        # Its tables have their rows, and its slot is older than any event trigger, which therefore must come later.
-        without_copy = replace(definition, adopt="", no_copy_data=True)
-        subscription, planned = survey(endpoints, source, target, without_copy, set_identity)
-        return replace(subscription, definition=definition, has_ddl_triggers=False), planned
+    # An adopted subscription's tables have their rows.
+    planned_as = replace(definition, adopt="", no_copy_data=True) if definition.adopt else definition
+    subscription, planned = _survey(endpoints, source, target, planned_as, set_identity, reverses)
+    planned.findings += builtin.competitors(source, target, planned.rels, definition.adopt)
+    if definition.adopt:  # Its slot is older than any event trigger, which therefore must come later.
+        subscription = replace(subscription, definition=definition, has_ddl_triggers=False)
+    return subscription, planned
+
+
+def _survey(
+    endpoints: Endpoints,
+    source: Session,
+    target: Session,
+    definition: Definition,
+    set_identity: bool,
+    reverses: str | None,
+) -> tuple[Subscription, plan.Plan]:
     subscription = Subscription(
         endpoints.name, secrets.token_hex(4), definition, server.identity(source), reverses=reverses
     )
@@ -96,6 +108,7 @@ def as_meant(endpoints: Endpoints, source: Session, target: Session, given: Defi
             hint="Pass --from-clone if the target is that clone. Otherwise drop it: pgsub drop",
         )
     if given.all_databases and not is_reserved:
+        clone.refuse_unreserved(source, target)
         given = replace(given, from_clone=False, clone_lsn="")
     given = builtin.resolved(target, given)
     return builtin.definition_for(source, target, given) if given.adopt else given

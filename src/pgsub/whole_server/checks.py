@@ -23,6 +23,7 @@ from pgsub.planning import checks
 from pgsub.schema import spelling
 from pgsub.source import databases, server, services
 from pgsub.source.selection import Definition
+from pgsub.subscription.starts import builtin
 from pgsub.whole_server.members import Server
 
 # The connections that each side needs: for a database that streams, for its cutover besides, and for a copy's job.
@@ -34,13 +35,14 @@ _AT_ONCE = 2
 
 def check_all(whole: Server, given: Definition, set_identity: bool, failover: bool, jobs: int) -> Check:
     endpoints = whole.endpoints
-    with endpoints.source("check") as source, endpoints.target("check") as target:
+    with endpoints.source("check") as source, whole.target("check") as target:
         if findings := [*checks.versions(source, target), *_same_server(source, target)]:
             return Check(False, 0, findings)
         members = whole.members()
         definition = whole.definition(given, members)
         names = sorted({*members, *whole.unsubscribed(members, definition)})
         findings += _unmatched(source, whole.excluded)
+        findings += builtin.unmatched(target, definition.adopt) if definition.adopt and not members else ()
         reserved = whole.reservations() if definition.from_clone else {}
         if definition.from_clone and not (members or reserved):
             return check.result(
@@ -60,7 +62,7 @@ def check_all(whole: Server, given: Definition, set_identity: bool, failover: bo
         try:
             with (
                 database.source("check") as source,
-                _with_a_target(database, source, endpoints, present) as reachable,
+                _with_a_target(database, source, whole, present) as reachable,
                 reachable.target("check") as target,
             ):
                 return check.check(reachable, source, target, definition, set_identity, failover)
@@ -77,12 +79,12 @@ def check_all(whole: Server, given: Definition, set_identity: bool, failover: bo
 
 
 @contextmanager
-def _with_a_target(database: Endpoints, source: Session, home: Endpoints, present: set[str]) -> Iterator[Endpoints]:
+def _with_a_target(database: Endpoints, source: Session, whole: Server, present: set[str]) -> Iterator[Endpoints]:
     if database.database in present:
         yield database
         return
     name = f"pgsub_scratch_{secrets.token_hex(4)}"
-    with home.target("check") as keeper:
+    with whole.target("check") as keeper:
         try:
             keeper.run(databases.creation(source, keeper, database.database, name))
         except Blocked as error:

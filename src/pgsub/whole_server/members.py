@@ -4,13 +4,14 @@ import logging
 import math
 import time
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from psycopg import sql
 
 from pgsub import roles
-from pgsub.db import Endpoints
+from pgsub.db import Endpoints, Session
 from pgsub.errors import Error, Refused, Transient
 from pgsub.findings import some, summarized
 from pgsub.migrate.side_by_side import side_by_side
@@ -38,9 +39,28 @@ class Server:
     def of(self, names: Sequence[str]) -> list[Endpoints]:
         return [self.endpoints.of_database(name) for name in sorted(names)]
 
+    def target(self, role: str) -> Session:
+        """The target may still lack the database that its address names, which is then one of those to create."""
+        try:
+            return self.endpoints.target(role)
+        except Transient:
+            with suppress(Transient):
+                return self.endpoints.of_database("postgres").target(role)
+            raise
+
+    def store_exclusions(self, members: dict[str, Subscription]) -> None:
+        """Make this command's --exclude-database hold for the runner and for later commands."""
+        for endpoints in self.of(list(members)):
+            member = members[endpoints.database]
+            stored = member.definition
+            if not set(self.excluded) <= set(stored.exclude_databases):
+                definition = replace(stored, exclude_databases=[*stored.exclude_databases, *self.excluded])
+                with endpoints.target("command") as target, target.atomic(durable=True):
+                    store.store_definition(target, replace(member, definition=definition))
+
     def members(self) -> dict[str, Subscription]:
         """This needs only the target. A database that cannot be reached is an error, since it may be a member."""
-        with self.endpoints.target("command") as target:
+        with self.target("command") as target:
             query = "SELECT name FROM unnest($1::text[]) name WHERE has_database_privilege(name, 'CONNECT')"
             candidates = self.of(target.column(query, databases.movable(target)))
             left_out = set(databases.movable(target)) - set(databases.selected(target, self.excluded))
@@ -102,7 +122,8 @@ class Server:
         if members:  # an adopted subscription's publications are its own
             start = {key: getattr(given, key) for key in ("from_clone", "clone_lsn", "adopt")}
             stored = replace(stored, publications=(), **start)
-        return replace(stored, follow_ddl=stored.follow_ddl or given.follow_ddl)
+        excluded = [*stored.exclude_databases, *given.exclude_databases]
+        return replace(stored, follow_ddl=stored.follow_ddl or given.follow_ddl, exclude_databases=excluded)
 
     def reservations(self) -> dict[str, Subscription]:
         """This needs only the source."""
@@ -117,7 +138,7 @@ class Server:
 
     def provide(self, names: Sequence[str], *, with_roles: bool) -> None:
         """Create those of the databases that the target lacks. `with_roles` is for the first start."""
-        with self.endpoints.source("setup") as source, self.endpoints.target("setup") as target:
+        with self.endpoints.source("setup") as source, self.target("setup") as target:
             present = target.column("SELECT datname FROM pg_database")
             for name in (name for name in names if name not in present):
                 try:

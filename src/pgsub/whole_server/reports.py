@@ -101,7 +101,7 @@ def drop_all(server: Server, target_only: bool, lift_fence: bool) -> Dropped | N
     """The roles and databases stay. A fence outlives its subscription, so `lift_fence` looks beyond the members."""
     names = set(server.members())
     if lift_fence and not target_only:
-        with server.endpoints.target("drop") as target:
+        with server.target("drop") as target:
             names |= set(server.wanted({})).intersection(source_databases.movable(target))
     dropped = {}
     for endpoints in server.of(list(names)):

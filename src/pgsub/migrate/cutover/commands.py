@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pgsub.db import Endpoints
 from pgsub.errors import Error, Refused, Transient
-from pgsub.findings import warning
+from pgsub.findings import Finding, warning
 from pgsub.migrate.cutover import tidying, undoing
 from pgsub.migrate.cutover.coordinator import Connected, Coordinator
 from pgsub.migrate.cutover.options import Cutover, Options
@@ -67,10 +67,13 @@ def roll_back(databases: Sequence[Endpoints], options: Options, on_result: OnRes
         if fences.decided and isinstance(error, Transient):
             detail = "The cutover is decided, so the source stays fenced. Only the target knows whether it is done."
             raise Transient(error.message, detail, error.hint) from None
-        if not fences.lifted:
+        of_pools = _resume_without_target(databases, options) if isinstance(error, Transient) else None
+        if not fences.lifted and of_pools is None:
             raise
         message = f"the fence is lifted, but the stream may stand still: {error.message}"
-        result = Cutover("undone", warnings=[warning(message, "Once that is over, run rollback again.")])
+        result = Cutover(
+            "undone", warnings=[warning(message, "Once that is over, run rollback again."), *(of_pools or ())]
+        )
     if isinstance(result, Cutover):
         on_result(result)
         return result
@@ -80,6 +83,16 @@ def roll_back(databases: Sequence[Endpoints], options: Options, on_result: OnRes
         return cut_over(result, options, on_result)
     except Error as error:
         raise error.within(IN_REVERSE) from None
+
+
+def _resume_without_target(databases: Sequence[Endpoints], options: Options) -> list[Finding] | None:
+    """No fence is decided, so the clients belong on the source. Returns None if no pool was paused."""
+    with ExitStack() as stack:
+        switch = Switch(
+            options, [stack.enter_context(each.source("command")) for each in databases], (), is_rollback=False
+        )
+    switch.survey(strict=False)
+    return switch.back() if switch.has_paused else None
 
 
 def _undo_or_find_reverse(databases: Sequence[Endpoints], options: Options) -> Cutover | Sequence[Endpoints]:
@@ -96,6 +109,7 @@ def _undo_or_find_reverse(databases: Sequence[Endpoints], options: Options) -> C
         switch.survey(strict=False)
         has_begun = any(each.cutover for each in subscriptions)
         if is_rolled_back and not has_begun:
+            switch.has_run |= bool(options.switch_command) and not switch.has_pooler  # It may have failed last time.
             return Cutover("done", reverse_command=subscriptions[0].command("run"), warnings=switch.back())
         if not (switch.has_paused or has_begun):
             raise Refused("there has been no cutover to roll back")

@@ -12,7 +12,7 @@ from functools import partial
 
 from pgsub import phases, roles
 from pgsub.db import Endpoints, Session
-from pgsub.errors import Error, Refused, Transient, explain
+from pgsub.errors import Blocked, Error, Refused, Transient, explain
 from pgsub.failpoints import Failpoint
 from pgsub.findings import Finding, some, warning
 from pgsub.migrate.cutover import carried_slots, runner, tidying, undoing, watchdog
@@ -24,7 +24,7 @@ from pgsub.migrate.side_by_side import side_by_side
 from pgsub.phases import Phase, Standing
 from pgsub.schema import converge
 from pgsub.source import databases as source_databases
-from pgsub.state import store
+from pgsub.state import store, subscriptions
 from pgsub.subscription import waiting
 
 log = logging.getLogger(__name__)
@@ -84,6 +84,8 @@ class Coordinator:
         self._report()
         if self._result.outcome == "done":
             self._tidy_up()
+            if self._switch.has_paused:
+                raise Blocked("the cutover is done, and pools are still paused", hint="Run the same command again.")
         return self._result
 
     def _cut_over(self, stack: ExitStack) -> None:
@@ -183,18 +185,34 @@ class Coordinator:
             self._each(DatabaseCutover.prepare, _PREPARED_AT_ONCE)
             self._each(DatabaseCutover.require_verified, 1)
             self._each(DatabaseCutover.await_target_writers)
+            self._switch.survey(strict=not self._options.rehearse)  # again, since all this may have taken hours
         Failpoint.CUTOVER_PREPARED.reach()
 
     def _require_every_database(self) -> None:
         """No fence keeps a database from being created."""
         definition = self._subscription.definition
-        if not definition.all_databases or self._subscription.reverses or self._only_forward:
+        if not definition.all_databases or self._only_forward:
+            return
+        if self._subscription.reverses:
+            self._require_none_left_behind()
             return
         moving = {each.endpoints.database for each in self._all}
         if new := sorted(set(source_databases.selected(self._all[0].source, definition.exclude_databases)) - moving):
             raise Refused(
                 f"the source has databases that are not subscribed yet: {some(new)}",
                 hint=f"A runner adds them. Then try again, after: {self._subscription.command('wait')}",
+            )
+
+    def _require_none_left_behind(self) -> None:
+        """A database that the new server has got since the cutover has no reverse subscription."""
+        new, old = self._all[0].source, self._all[0].target
+        recent = subscriptions.databases_since_last_change(new, self._subscription.name)
+        wanted = source_databases.selected(new, self._subscription.definition.exclude_databases)
+        lacking = sorted(set(recent).intersection(wanted).difference(source_databases.movable(old)))
+        if lacking and not self._options.accept_differences:
+            raise Refused(
+                f"the new server has databases that the old one lacks, and that would stay behind: {some(lacking)}",
+                hint="Move each back by itself with pgsub migrate, or pass --accept-differences to leave them.",
             )
 
     def _bring_roles(self, *, everything: bool) -> list[Finding]:

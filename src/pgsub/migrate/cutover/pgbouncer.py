@@ -29,6 +29,7 @@ Place = frozenset[tuple[str, int, str]]  # The addresses, ports and names under 
 @dataclass(frozen=True)
 class Pool:
     name: str
+    database: str
     place: Place
     shown: str  # where it leads, for a message
     paused: bool
@@ -69,7 +70,7 @@ class Console:
             addresses = own_machine if _THIS_MACHINE in addresses else addresses
             place = frozenset((address, int(row["port"]), row["database"]) for address in addresses)
             shown = f"{row['host'] or 'a local socket'}:{row['port']}/{row['database']}"
-            pools.append(Pool(row["name"], place, shown, row["paused"] == "1"))
+            pools.append(Pool(row["name"], row["database"], place, shown, row["paused"] == "1"))
         return pools
 
     def held_by_sessions(self) -> set[str]:

@@ -8,6 +8,8 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ from pgsub.migrate.cutover import pgbouncer
 from pgsub.migrate.cutover.options import Options
 from pgsub.migrate.cutover.pgbouncer import Console, Place, Pool
 
+_RESUME_SECONDS = 10.0
 _COMMAND_SECONDS = 60.0  # Outside the pause, the command may take this long.
 
 
@@ -30,6 +33,8 @@ class _Side:
 
 
 def _side(word: str, sessions: Sequence[Session], places: list[Place], others: list[Place]) -> _Side:
+    if not sessions:
+        return _Side(word, {}, places)
     info = sessions[0].conn.info
     variables = {"PGSUB_SWITCH_TO": word, "PGSUB_SWITCH_HOST": info.host, "PGSUB_SWITCH_PORT": str(info.port)}
     variables["PGSUB_SWITCH_DATABASE"] = info.dbname if len(sessions) == 1 else ""
@@ -40,16 +45,17 @@ class Switch:
     """It holds no connection, so it can be handed to another process."""
 
     def __init__(self, options: Options, old: Sequence[Session], new: Sequence[Session], *, is_rollback: bool) -> None:
-        """`old` are the databases that the clients leave."""
+        """`old` are the databases that the clients leave. `new` is empty if those cannot be reached."""
         self._command = options.switch_command
         self._consoles = [Console(conninfo) for conninfo in dict.fromkeys(options.pgbouncers)]
-        here, there = (
-            [pgbouncer.place_of(each) if self._consoles else Place() for each in side] for side in (old, new)
-        )
+        here = [pgbouncer.place_of(each) if self._consoles else Place() for each in old]
+        there = [pgbouncer.place_of(each) if self._consoles else Place() for each in new] or [Place()] * len(old)
         self._old = _side("target" if is_rollback else "source", old, here, there)
         self._new = _side("source" if is_rollback else "target", new, there, here)
         self._pools: dict[tuple[Console, str], int] = {}  # those to move, each with the number of its database
-        self.has_paused = False
+        # Pools for a database of the same name at an address that pgsub does not know. The command may switch them too.
+        self._namesakes: dict[tuple[Console, str], int] = {}
+        self.has_paused = False  # whether any pool may be paused
         self.has_run = False  # whether the command may have changed something
         self._running: int | None = None  # the command's process group
 
@@ -61,12 +67,17 @@ class Switch:
         """Find the pools that lead to the old databases, and those that an interrupted command has left paused."""
         for console in self._consoles:
             pools = console.pools()
+            held = console.held_by_sessions()
             for pool in pools:
                 for number, (old, new) in enumerate(zip(self._old.places, self._new.places, strict=True)):
-                    if pool.place & old or (pool.place & new and pool.paused):
+                    is_namesake = pool.database in {database for *_, database in old | new}
+                    has_been_switched = pool.place & new if new else (is_namesake or len(self._old.places) == 1)
+                    if pool.place & old or (has_been_switched and pool.paused):
                         self._pools[console, pool.name] = number
                         self.has_paused |= pool.paused
                         self.has_run |= not pool.place & old
+                    elif is_namesake and not (pool.place & new or pool.paused or pool.name in held):
+                        self._namesakes[console, pool.name] = number
             names = {name for each, name in self._pools if each is console}
             if strict and not names:
                 raise Refused(
@@ -74,15 +85,15 @@ class Switch:
                     f"It has: {some([f'{pool.name} to {pool.shown}' for pool in pools]) or 'no pool'}.",
                     f"Give --{self._old.word} the host and port that PgBouncer uses.",
                 )
-            if strict and (held := sorted(names & console.held_by_sessions())):
+            if strict and names & held:
                 raise Refused(
-                    f"the pool {held[0]} of {console.label} is in session mode, and has clients",
+                    f"the pool {min(names & held)} of {console.label} is in session mode, and has clients",
                     hint="It pauses only once they have left. Stop them, or leave --pgbouncer out.",
                 )
 
     def pause(self, check: Callable[[], None]) -> None:
         self.has_paused = True
-        pgbouncer.pause_all(list(self._pools), check)
+        pgbouncer.pause_all(list(self._pools | self._namesakes), check)
 
     def forward(self, check: Callable[[], None]) -> None:
         """Point the paused pools at the new databases, or raise."""
@@ -120,7 +131,7 @@ class Switch:
                 if not findings or any(self._elsewhere(self._old)):
                     self._reload(lambda: None)
         findings += self._resume(self._old) if self.has_paused or self.has_run else ()
-        self.has_run = self.has_paused = False
+        self.has_run = False
         return findings
 
     def end_command(self) -> None:
@@ -130,20 +141,38 @@ class Switch:
 
     def _resume(self, side: _Side) -> list[Finding]:
         findings = []
-        for console in self._consoles:
+        deadline = time.monotonic() + _RESUME_SECONDS
+        waiting = deque(self._consoles)
+        while waiting:
+            console = waiting.popleft()
             try:
-                for pool in console.pools():
-                    if (number := self._pools.get((console, pool.name))) is None or not pool.paused:
-                        continue
-                    if pool.place & side.places[number]:
-                        console.resume(pool.name)
-                    else:
-                        message = (
-                            f"the pool {pool.name} of {console.label} stays paused, since it leads to {pool.shown}"
-                        )
-                        findings.append(warning(message, f"Point it at the {side.word}, then RELOAD and RESUME it."))
+                findings += self._resume_at(console, side)
             except Error as error:
-                findings.append(warning(f"pools may still be paused: {error.message}", "RESUME them on the console."))
+                if time.monotonic() < deadline:
+                    waiting.append(console)
+                    time.sleep(0.1)
+                else:
+                    findings.append(
+                        warning(f"pools may still be paused: {error.message}", "RESUME them on the console.")
+                    )
+        self.has_paused = bool(findings)
+        return findings
+
+    def _resume_at(self, console: Console, side: _Side) -> list[Finding]:
+        findings = []
+        other = self._new if side is self._old else self._old
+        for pool in (pool for pool in console.pools() if pool.paused):
+            if (number := self._pools.get((console, pool.name))) is not None:
+                is_safe = bool(pool.place & side.places[number])
+            elif (number := self._namesakes.get((console, pool.name))) is not None:
+                is_safe = not pool.place & other.places[number]
+            else:
+                continue
+            if is_safe:
+                console.resume(pool.name)
+            else:
+                message = f"the pool {pool.name} of {console.label} stays paused, since it leads to {pool.shown}"
+                findings.append(warning(message, f"Point it at the {side.word}, then RELOAD and RESUME it."))
         return findings
 
     def _reload(self, check: Callable[[], None]) -> None:

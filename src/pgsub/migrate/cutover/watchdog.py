@@ -51,15 +51,24 @@ def watching(databases: Sequence[Endpoints], switch: Switch, max_pause: float) -
     command = [sys.executable, "-m", __name__, str(max_pause)]
     with theirs:
         process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=subprocess.PIPE, start_new_session=True)
-    with ours, process:
-        try:
-            assert process.stdout
-            process.stdout.readline()  # Its start would otherwise take CPU from the pause.
-            threading.Thread(target=beat, name="heartbeat", daemon=True).start()
-            yield tell
-        finally:
-            over.set()
+    assert process.stdout
+    is_needed = False
+    try:
+        process.stdout.readline()  # Its start would otherwise take CPU from the pause.
+        threading.Thread(target=beat, name="heartbeat", daemon=True).start()
+        yield tell
+    except (KeyboardInterrupt, SystemExit):  # A second signal may have cut the undoing short.
+        is_needed = switch.has_paused
+        tell()
+        raise
+    finally:
+        over.set()
+        if not is_needed:
             process.kill()
+            process.wait()
+        process.stdout.close()
+        with sending:
+            ours.close()
 
 
 def _last_state(messages: Connection, max_pause: float) -> _State | None:

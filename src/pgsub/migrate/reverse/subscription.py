@@ -96,7 +96,7 @@ class ReverseSubscription:
             if self.subscription.definition.brings_roles:
                 with target.atomic():
                     own = role_records.own_names(source, self._forward.name)
-                    roles.seed(source, target, self._forward.name, own, is_equal=True)
+                    roles.seed(source, target, self._forward.name, own)
             rels = store.read_rels(target, self._forward.name)
             # Its survey has refused every table whose replica identity may not be altered.
             publishing.publish_all(source, self.subscription, [rel.source for rel in rels.values()], True, insists=True)

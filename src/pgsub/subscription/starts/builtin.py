@@ -12,6 +12,7 @@ Until step 4, the built-in subscription can be enabled again with nothing lost, 
 
 import logging
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from psycopg import sql
@@ -19,13 +20,13 @@ from psycopg import sql
 from pgsub.db import Session
 from pgsub.errors import Blocked, Refused, Transient, Usage
 from pgsub.failpoints import Failpoint
-from pgsub.findings import some
+from pgsub.findings import Finding, blocker, some
 from pgsub.protocol.lsn import NOWHERE, Lsn
 from pgsub.source import server, slots
 from pgsub.source.event_triggers import run_ddl
 from pgsub.source.selection import Definition, parse_pattern
 from pgsub.state import store, subscriptions
-from pgsub.state.store import Subscription
+from pgsub.state.store import Rel, Subscription
 from pgsub.target.catalog import TableName
 
 log = logging.getLogger(__name__)
@@ -56,14 +57,42 @@ def _find(target: Session, name: str) -> BuiltIn:
     raise Refused(f"the target has no built-in subscription named {name}", hint=f"It has: {some(others) or 'none'}.")
 
 
+def _matching(names: Sequence[str], given: str) -> list[str]:
+    (pattern,) = parse_pattern(given, 1)
+    return [name for name in names if name == given or pattern.fullmatch(name)]
+
+
+def unmatched(target: Session, pattern: str) -> Iterator[Finding]:
+    """The catalog of subscriptions is one for the whole server."""
+    names = target.column("SELECT subname FROM pg_subscription ORDER BY 1")
+    if not _matching(names, pattern):
+        yield blocker(
+            f"--adopt {pattern} matches no built-in subscription", f"The target has: {some(names) or 'none'}."
+        )
+
+
+def competitors(source: Session, target: Session, rels: Sequence[Rel], adopted: str) -> Iterator[Finding]:
+    """An enabled subscription that brings one of these tables from the same source would write each row again."""
+    own_slots = source.column("SELECT slot_name FROM pg_replication_slots WHERE database = current_database()")
+    tables = {rel.target for rel in rels}
+    query = f"SELECT s.oid, subname {_OWN} AND subenabled AND subname <> $1 AND subslotname = ANY ($2::name[])"
+    for oid, name in target.rows(query, adopted, own_slots):
+        if shared := sorted(".".join(table) for table in tables & _table_states(target, oid).keys()):
+            message = f"the built-in subscription {name} brings these tables already: {some(shared)}"
+            yield blocker(message, "Take it over with --adopt, or disable it.")
+
+
+def _sends_everything(source: Session, publications: Sequence[str]) -> bool:
+    query = """SELECT true FROM pg_publication WHERE pubname = ANY ($1)
+               AND puballtables AND pubinsert AND pubupdate AND pubdelete AND pubtruncate"""
+    return bool(source.value(query, list(publications)))
+
+
 def resolved(target: Session, definition: Definition) -> Definition:
     """For a whole server, --adopt is a pattern. A database in which it matches nothing is copied."""
     if not (definition.adopt and definition.all_databases):
         return definition
-    (pattern,) = parse_pattern(definition.adopt, 1)
-    names = [
-        name for name in target.column(f"SELECT subname {_OWN}") if name == definition.adopt or pattern.fullmatch(name)
-    ]
+    names = _matching(target.column(f"SELECT subname {_OWN}"), definition.adopt)
     if len(names) > 1:
         raise Refused(f"--adopt matches several subscriptions of one database: {some(sorted(names))}")
     return replace(definition, adopt=names[0] if names else "")
@@ -78,6 +107,12 @@ def definition_for(source: Session, target: Session, given: Definition) -> Defin
         raise Refused(f"the role does not own the subscription {found.name}", hint="Connect as its owner.")
     if found.oddity:
         raise Refused(f"the subscription {found.name} has the option {found.oddity}, which pgsub cannot continue")
+    if given.all_databases and not _sends_everything(source, found.publications):
+        raise Refused(
+            f"the subscription {found.name} takes only a part of its database, and --all-databases takes all of it",
+            hint="It needs a publication FOR ALL TABLES with every operation. Or leave this database out with "
+            "--exclude-database, and adopt it by itself.",
+        )
     if source.major < 12:
         raise Refused("--adopt needs a source of version 12 or later, which can copy a slot")
     query = "SELECT true FROM pg_replication_slots WHERE slot_name = $1 AND database = current_database()"
@@ -156,16 +191,15 @@ def _is_read(source: Session, slot: str) -> bool:
     return bool(source.value("SELECT active FROM pg_replication_slots WHERE slot_name = $1", slot))
 
 
+def _table_states(target: Session, oid: int) -> dict[TableName, tuple[str, Lsn | None]]:
+    query = """SELECT nspname, relname, srsubstate, srsublsn FROM pg_subscription_rel JOIN pg_class c ON c.oid = srrelid
+               JOIN pg_namespace n ON n.oid = relnamespace WHERE srsubid = $1::oid"""
+    return {TableName(schema, table): (state, lsn) for schema, table, state, lsn in target.rows(query, oid)}
+
+
 def _store_states(target: Session, name: str, found: BuiltIn, position: Lsn) -> None:
     """A table that has been handed over keeps its rows. Any other that it knows may hold a part of a copy."""
-    states = {
-        TableName(schema, table): (state, lsn)
-        for schema, table, state, lsn in target.rows(
-            """SELECT nspname, relname, srsubstate, srsublsn FROM pg_subscription_rel JOIN pg_class c ON c.oid = srrelid
-               JOIN pg_namespace n ON n.oid = relnamespace WHERE srsubid = $1::oid""",
-            found.oid,
-        )
-    }
+    states = _table_states(target, found.oid)
     known = {rel.relid: states[rel.target] for rel in store.read_rels(target, name).values() if rel.target in states}
     ready = {relid: max(position, lsn or position) for relid, (state, lsn) in known.items() if state in "sr"}
     store.mark_ready(target, name, ready, beyond=position)

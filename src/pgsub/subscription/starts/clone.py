@@ -19,6 +19,7 @@ from pgsub.findings import Finding, counted, some, warning
 from pgsub.planning import checks, plan
 from pgsub.protocol.lsn import Lsn
 from pgsub.source import publication, server
+from pgsub.source.catalog import read_tables
 from pgsub.source.selection import Definition
 from pgsub.source.shapes import read_shapes
 from pgsub.state import dumper, large_objects, layout, shapes, store
@@ -86,6 +87,17 @@ def _require_clone(source: Session, clone: Session, reserved: Subscription) -> N
         raise Refused("the clone is older than the reservation", hint="Take a new clone.")
 
 
+def refuse_unreserved(source: Session, target: Session) -> None:
+    """No slot can continue a database that was created between a server's reservation and its clone."""
+    query = "SELECT oid FROM pg_database WHERE datname = current_database()"
+    is_cloned = server.identity(source) == server.identity(target) and source.value(query) == target.value(query)
+    if is_cloned and any(table.kind == "r" for table in read_tables(target).values()):
+        raise Refused(
+            "the target is a physical copy of the source, and this database has no reservation",
+            hint="Drop the database on the target, so that pgsub copies it. Or leave it out with --exclude-database.",
+        )
+
+
 def create(source: Session, clone: Session, start: Start) -> Subscription:
     subscription = start.subscription
     name = subscription.name
@@ -102,7 +114,8 @@ def create(source: Session, clone: Session, start: Start) -> Subscription:
         shapes.store(clone, name, start.planned.shapes)
         large_objects.record_all(clone, name)
         if subscription.definition.brings_roles:
-            roles.seed(source, clone, name, clone.column("SELECT rolname FROM pg_roles"), is_equal=False)
+            reserved_at = clone.value("SELECT oid FROM pg_publication WHERE pubname = $1", subscription.slot)
+            roles.seed_clone(source, clone, name, reserved_at)
         dumper.review(clone)
     Failpoint.SUBSCRIPTION_STORED.reach()
     log.info("created subscription %s with %s, from the clone at %s", name, counted(len(rels), "table"), start.position)

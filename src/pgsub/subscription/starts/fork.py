@@ -1,9 +1,9 @@
 """Finds the position at which a physical clone has parted from its source: it has every commit before it, and no other.
 
 A promoted clone has begun a new timeline, whose history file gives that position for good. A disk snapshot has not, and
-only pg_last_wal_replay_lsn() tells. But after a second crash that is a position in the clone's own WAL, which looks
-just as valid. So a position from there, or from the user, must pass a test: the clone has what the source's last commit
-before the position has written, and lacks what the first one after it has.
+only pg_last_wal_replay_lsn() tells. But once the clone has written WAL of its own, a second crash or a promotion leaves
+a position in that WAL, which looks just as valid. So every position must pass a test: the clone has what the source's
+last commit before the position has written, and lacks what the first one after it has.
 """
 
 import threading
@@ -26,17 +26,29 @@ from pgsub.state.store import Subscription
 from pgsub.target import reads
 from pgsub.target.catalog import TableName, describe
 
+_FIRST_LOOK_BACK = 1 << 20
 _HINT = "Pass --clone-lsn if you know where its first recovery has ended. Otherwise take a new clone."
 
 
 def position(endpoints: Endpoints, source: Session, clone: Session, reserved: Subscription, given: str) -> Lsn:
     """Raises unless the position is certain, and the reservation's slot can stream from it."""
     promoted_at = _by_timeline(endpoints)
-    if given and promoted_at not in (None, Lsn.parse(given)):
-        raise Refused(f"--clone-lsn is {given}, and the clone's timeline begins at {promoted_at}", hint="Leave it out.")
+    if given and promoted_at and promoted_at != Lsn.parse(given):
+        try:
+            _require_usable(endpoints, source, clone, reserved, promoted_at)
+        except Refused:
+            promoted_at = None
+        else:
+            message = f"--clone-lsn is {given}, and the clone's timeline begins at {promoted_at}"
+            raise Refused(message, hint="Leave it out.")
     found = promoted_at or (Lsn.parse(given) if given else _by_recovery(clone))
     if found is None:
         raise Refused("the clone has been restarted, so the position at which its recovery ended is gone", hint=_HINT)
+    _require_usable(endpoints, source, clone, reserved, found)
+    return found
+
+
+def _require_usable(endpoints: Endpoints, source: Session, clone: Session, reserved: Subscription, found: Lsn) -> None:
     slot = slots.read(source, reserved.slot).get(reserved.slot)
     if slot and slot.confirmed and slot.confirmed > found:
         raise Refused(
@@ -49,10 +61,8 @@ def position(endpoints: Endpoints, source: Session, clone: Session, reserved: Su
         raise Refused(
             f"the source has not reached {found}, so that is not where the clone has parted from it", hint=_HINT
         )
-    if promoted_at is None:
-        assert slot and slot.confirmed
-        _require_exact(endpoints, source, clone, reserved, slot.confirmed, found)
-    return found
+    assert slot and slot.confirmed
+    _require_exact(endpoints, source, clone, reserved, slot.confirmed, found)
 
 
 def _by_timeline(endpoints: Endpoints) -> Lsn | None:
@@ -94,9 +104,32 @@ def _require_exact(
     endpoints: Endpoints, source: Session, clone: Session, reserved: Subscription, start: Lsn, at: Lsn
 ) -> None:
     before = after = None
+    distance = _FIRST_LOOK_BACK
+    begin = at + 1
+    while not before and begin > start:  # The WAL since the reservation may be far too much to look at.
+        begin = max(start, at - distance)
+        distance *= 16
+        before, after = _commits_around(endpoints, source, reserved, Lsn(begin), at)
+    if before and _has(clone, before) is False:
+        message = (
+            f"the clone lacks the commit at {before.begin.final_lsn}, so it has not parted from the source at {at}"
+        )
+        raise Refused(
+            message, "After a second crash or a late promotion, a server reports a position in its own WAL.", _HINT
+        )
+    if after and _has(clone, after):
+        message = f"the clone has the commit at {after.begin.final_lsn}, so it has parted from the source after {at}"
+        raise Refused(message, hint=_HINT)
+
+
+def _commits_around(
+    endpoints: Endpoints, source: Session, reserved: Subscription, begin: Lsn, at: Lsn
+) -> tuple[_Witness | None, _Witness | None]:
+    """The last commit between `begin` and `at`, and the first one after that."""
+    before = after = None
     slots.release(source, reserved.slot)
     stream = Stream(slots.connect(endpoints, "clone"), threading.Event())
-    stream.start(source, reserved.slot, start, reserved.publications, binary=False, streaming=False)
+    stream.start(source, reserved.slot, begin, reserved.publications, binary=False, streaming=False)
     with closing(stream):  # Nothing is confirmed, so the slot stays where it is.
         for witness in _witnesses(stream, server.now(source)):
             if witness.begin.final_lsn >= at:
@@ -104,14 +137,7 @@ def _require_exact(
                 break
             before = witness
     slots.release(source, reserved.slot)
-    if before and _has(clone, before) is False:
-        message = (
-            f"the clone lacks the commit at {before.begin.final_lsn}, so it has not parted from the source at {at}"
-        )
-        raise Refused(message, "After a second crash, a server reports a position in its own WAL.", _HINT)
-    if after and _has(clone, after):
-        message = f"the clone has the commit at {after.begin.final_lsn}, so it has parted from the source after {at}"
-        raise Refused(message, hint=_HINT)
+    return before, after
 
 
 def _witnesses(stream: Stream, end: Lsn) -> Iterator[_Witness]:
