@@ -46,7 +46,7 @@ _RULES = [
     (11, _column("attmissingval"), "(NULL::text[])"),
     (11, _column("atthasmissing"), "false"),
     (11, _column("conparentid"), "0::oid"),
-    (11, _column("pubtruncate"), "true"),  # see drift/truncation.py
+    (11, r"\bpubtruncate\b", "pubdelete"),  # see drift/truncation.py
 ]
 
 

@@ -1,4 +1,5 @@
 -- Publishing a FULL table with a generated column does not fail the application's updates.
+-- needs: 12
 -- schema
 CREATE TABLE boxes (w int, area int GENERATED ALWAYS AS (w * w) STORED, body text);
 ALTER TABLE boxes REPLICA IDENTITY FULL, ALTER body SET STORAGE EXTERNAL;

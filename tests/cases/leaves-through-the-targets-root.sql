@@ -1,4 +1,5 @@
 -- Leaves that the target lacks go through its root, where a leaf's TRUNCATE takes only that leaf's rows.
+-- needs: 11
 -- compare: no
 -- source
 CREATE TABLE sales (id int PRIMARY KEY, n int) PARTITION BY RANGE (id);

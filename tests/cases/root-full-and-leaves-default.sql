@@ -1,4 +1,5 @@
 -- Through a FULL root, a leaf's old rows have false NULLs outside its key.
+-- needs: 13
 -- flags: --publication whole
 -- schema
 CREATE TABLE logs (id int PRIMARY KEY, line text) PARTITION BY RANGE (id);

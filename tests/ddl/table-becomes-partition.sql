@@ -1,4 +1,5 @@
 -- A table is renamed and attached to a new partitioned table of its old name, first alone and then beside a new partition.
+-- needs: 11
 -- flags: --follow-ddl
 -- schema
 CREATE TABLE rain (id int PRIMARY KEY, mm int);

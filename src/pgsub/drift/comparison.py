@@ -72,7 +72,7 @@ def compare(source: Session, target: Session, subscription: Subscription) -> Com
     copied = [rel for rel in rels.values() if rel.state not in (State.INIT, State.DATASYNC)]
     if not result.unfollowed:
         if source.major == 10:  # after the catalog is read, so that no new file of it is accepted unexamined
-            for rel in truncation.truncated(source, target, subscription.name, copied):
+            for rel in truncation.truncated(source, target, subscription, copied):
                 result.stale[rel.relid] = truncation.REASON
                 result.drift.append(blocker(f"{rel.label}: {truncation.REASON}", "A runner copies it again."))
         for rel in [rel for rel in copied if rel.relid not in result.stale]:

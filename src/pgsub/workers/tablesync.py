@@ -7,6 +7,7 @@ worker that dies earlier leaves it for its successor. sync.py explains the hando
 """
 
 import logging
+import math
 import queue
 import signal
 import threading
@@ -245,11 +246,16 @@ class Tablesync:
 
         def advance(goal: Lsn) -> None:
             nonlocal cleared
+            flush_at = time.monotonic() + 1
             while engine.position < goal:
                 self._turns += 1
                 arrived.clear()
                 if not engine.step(goal):
                     arrived.wait(0.2)
+                    if time.monotonic() > flush_at:
+                        # The goal may lie inside a record, of which an idle source has flushed only the first page.
+                        server.now(self._source())
+                        flush_at = math.inf
                 if engine.has_recovered and not cleared:
                     store.delete_for(writer, name, relids, "error")
                     cleared = True

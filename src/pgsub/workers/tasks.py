@@ -100,7 +100,9 @@ def copy_truncated(context: Context, tablesyncs: TablesyncWorkers) -> bool:
     """Have the tables copied again that a source of version 10 has truncated. Returns whether there were any."""
     if context.source_major > 10:
         return False
-    if not (rels := truncation.truncated(context.source(), context.writer, context.name, context.rels.values())):
+    if not (
+        rels := truncation.truncated(context.source(), context.writer, context.subscription, context.rels.values())
+    ):
         return False
     log.info("%s: to be copied again, since %s", some([rel.label for rel in rels], 3), truncation.REASON)
     merged = {rel.target for rel in _inseparable(context, [rel.relid for rel in rels])}
