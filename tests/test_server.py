@@ -172,12 +172,13 @@ def test_an_old_source_is_upgraded_and_rolled_back(make_lab, major):
     with Sales(lab.source.conninfo) as sales:
         lab.start("--follow-ddl")
         lab.source.sql("TRUNCATE queue; INSERT INTO queue VALUES (10)", "ALTER TABLE log ADD level int DEFAULT 3")
+        lab.source.sql("ALTER TABLE queue RENAME TO jobs; ALTER TABLE jobs ALTER job SET DEFAULT 'none'")
         lab.wait()
         assert lab.api.verify().equal
         lab.cli("cutover", "--yes", "--reverse")
     assert not sales.missing_in(lab.target)
     assert lab.target.digests() == lab.source.digests()
     assert lab.target.value("TABLE latest") == 1
-    lab.target.sql("TRUNCATE log; INSERT INTO queue VALUES (11)")
+    lab.target.sql("TRUNCATE log; INSERT INTO jobs VALUES (11)")
     lab.cli("rollback", "--yes")
     assert lab.target.digests() == lab.source.digests()

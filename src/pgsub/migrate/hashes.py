@@ -28,7 +28,7 @@ _BY_TYPE = {
     }.items()
     for name in names.split()
 }
-_PORTABLE = "('x' || left(encode(sha256(convert_to({}::text, 'UTF8')), 'hex'), 16))::bit(64)::int8"
+_PORTABLE = "('x' || left(encode(sha256(convert_to({}::text, {})), 'hex'), 16))::bit(64)::int8"
 _PROBE = """SELECT hashtextextended('the same on both sides?', 1), hashint4extended(1, 1),
                    hash_array_extended(ARRAY['and this?'::bytea], 1)"""
 
@@ -39,7 +39,9 @@ class Hasher:
         oldest = min(source.major, target.major)
         self._portable = dialect.for_version(_PORTABLE, oldest)
         has_same_hashes = oldest >= 11 and source.rows(_PROBE) == target.rows(_PROBE)
-        self._alike = has_same_hashes and source.server_encoding == target.server_encoding
+        has_same_encoding = source.server_encoding == target.server_encoding
+        self._alike = has_same_hashes and has_same_encoding
+        self._encoding = source.server_encoding if has_same_encoding else "UTF8"  # SQL_ASCII may hold any bytes.
 
     def of(self, columns: Sequence[Twins], forms: Forms, side: int, *more: sql.Composable) -> sql.Composable:
         """SQL for the hash of these columns. Printing a row is slow, so columns of common types are hashed directly."""
@@ -57,7 +59,7 @@ class Hasher:
                 rest.append(sql.SQL(both[side]))
         row = sql.SQL("ROW({})").format(commas(rest))
         if not self._alike:
-            return sql.SQL(self._portable).format(row)
+            return sql.SQL(self._portable).format(row, self._encoding)
         if rest or not parts:
             parts.append(sql.SQL(_OF_TEXT).format(value=row, seed=self._seed))
         # Hashed once more, or a sum over rows could miss two of them trading one column's values.

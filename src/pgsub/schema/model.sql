@@ -64,7 +64,8 @@ found (rank, holder, name, "column", value, expression, put, remove, address) AS
         ('partition key', pg_get_partkeydef(t.oid), NULL),
         ('type', nullif(reloftype, 0)::regtype::text,
          alter_all || coalesce(' OF ' || nullif(reloftype, 0)::regtype, ' NOT OF')),
-        ('access method', amname::text, alter_it || ' SET ACCESS METHOD ' || coalesce(quote_ident(amname), 'DEFAULT')),
+        ('access method', coalesce(amname::text, CASE relkind WHEN 'r' THEN 'heap' END),  -- which is all that 10 and 11 have
+         alter_it || ' SET ACCESS METHOD ' || coalesce(quote_ident(amname), CASE relkind WHEN 'r' THEN 'heap' END, 'DEFAULT')),
         ('foreign server', concat(srvname, ftoptions), NULL),
         ('forced row security', relforcerowsecurity::text,
          alter_it || CASE WHEN relforcerowsecurity THEN '' ELSE ' NO' END || ' FORCE ROW LEVEL SECURITY')
