@@ -171,6 +171,7 @@ def test_an_old_source_is_upgraded_and_rolled_back(make_lab, major):
     )
     with Sales(lab.source.conninfo) as sales:
         lab.start("--follow-ddl")
+        assert "in the schema public" in lab.log
         lab.source.sql("TRUNCATE queue; INSERT INTO queue VALUES (10)", "ALTER TABLE log ADD level int DEFAULT 3")
         lab.source.sql("ALTER TABLE queue RENAME TO jobs; ALTER TABLE jobs ALTER job SET DEFAULT 'none'")
         lab.wait()
