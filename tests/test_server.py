@@ -51,7 +51,8 @@ def test_a_server_moves_with_its_roles_and_with_what_has_changed_meanwhile(make_
     lab.source.sql('REVOKE CONNECT ON DATABASE "Crm EU" FROM PUBLIC; ALTER DATABASE "Crm EU" SET work_mem = 777')
     crm.sql(SALE + "ALTER TABLE sale OWNER TO app")
     scope, port = [ALL, "--exclude-database", "scr*"], free_port()
-    said = lab.cli("check", *scope, "--sql").stdout
+    said = lab.cli("check", *scope).stdout
+    assert said.count("may create in the schema public") == 1
     lab.run(*scope, "--metrics", f"127.0.0.1:{port}", "--target", crm.on(target).conninfo)  # which it still lacks
     with Sales(crm.conninfo) as sales:
         lab.cli("wait", ALL, "--timeout", "90")
@@ -171,7 +172,7 @@ def test_an_old_source_is_upgraded_and_rolled_back(make_lab, major):
     )
     with Sales(lab.source.conninfo) as sales:
         lab.start("--follow-ddl")
-        assert "in the schema public" in lab.log
+        assert "may create in the schema public" in lab.log
         lab.source.sql("TRUNCATE queue; INSERT INTO queue VALUES (10)", "ALTER TABLE log ADD level int DEFAULT 3")
         lab.source.sql("ALTER TABLE queue RENAME TO jobs; ALTER TABLE jobs ALTER job SET DEFAULT 'none'")
         lab.wait()

@@ -19,6 +19,11 @@ def test_the_demo_ends_equal():
     assert ("saw no error" in done.stdout) == bool(find_pgbouncer())
 
 
+def test_help_cuts_no_commands_summary(lab):
+    lab.env["COLUMNS"] = "80"
+    assert "..." not in lab.cli("--help").stdout.partition("Commands:")[2]
+
+
 def test_version_names_the_row_loop(lab):
     assert "row loop: compiled" in lab.cli("--version").stdout
     lab.env["PGSUB_PURE_PYTHON"] = "1"

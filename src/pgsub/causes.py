@@ -38,8 +38,11 @@ def grouped(items: Iterable[T], message: Callable[[T], str]) -> list[list[T]]:
     groups: dict[tuple[str, ...], list[T]] = {}
     for item in items:
         groups.setdefault(cause(message(item)), []).append(item)
-    parts = ([group] if len(group) > _SHOWN_APART else [[item] for item in group] for group in groups.values())
-    return [group for each in parts for group in each]
+    shown = []
+    for group in groups.values():
+        is_one = len(group) > _SHOWN_APART or len(set(map(message, group))) == 1  # as in each of several databases
+        shown += [group] if is_one else [[item] for item in group]
+    return shown
 
 
 def others(messages: list[str]) -> str:

@@ -294,6 +294,11 @@ def drop(
         )
 
 
+# Click would cut a long first sentence short in the list of commands. One that it is given, it wraps.
+for _registered in app.registered_commands:
+    _registered.short_help = str(_registered.callback.__doc__).split(". ")[0].split(".\n")[0].rstrip(".") + "."
+
+
 def execute() -> int:
     """Run the command in `sys.argv`. Returns the exit code."""
     try:

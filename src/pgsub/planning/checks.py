@@ -105,7 +105,6 @@ def on_creation(
     endpoints: Endpoints, source: Session, target: Session, subscription: Subscription
 ) -> Iterator[Finding]:
     yield from for_a_new_slot(endpoints, source, subscription)
-    yield from _public_schema(source, target)
     is_way_back = subscriptions.awaits_second_attempt(source, subscription.name, server.identity(target))
     if is_way_back and not subscription.reverses:
         message = "the move between these databases has been rolled back, so its reverse subscription has ended"
@@ -117,16 +116,6 @@ def on_creation(
     yield from settings.money_findings(target)
     if not subscription.definition.no_copy_data:
         yield from _not_streamed(source)
-
-
-def _public_schema(source: Session, target: Session) -> Iterator[Finding]:
-    """Privileges that a server has given by default are not carried, and 15 has changed this default."""
-    query = "SELECT has_schema_privilege('public', oid, 'CREATE') FROM pg_namespace WHERE nspname = 'public'"
-    if source.major < 15 <= target.major and source.value(query) and not target.value(query):
-        yield warning(
-            "every role can create objects in the schema public on the source, which since 15 is no longer the default",
-            "Give that to the roles that need it on the target, such as the one that runs your migrations.",
-        )
 
 
 def for_a_new_slot(endpoints: Endpoints, source: Session, subscription: Subscription) -> Iterator[Finding]:

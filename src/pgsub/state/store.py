@@ -98,7 +98,8 @@ class Subscription:
         if self.reverses and words.split()[0] not in ("drop", "rollback", "status", "verify"):
             # Those four commands find the reverse subscription by themselves. The others need the sides swapped.
             words += " --source NEW_DATABASE --target OLD_DATABASE"
-        if self.definition.all_databases and words.split()[0] in ("run", "wait", "cutover", "rollback"):
+        is_for_all = words.startswith(("run", "wait", "status", "cutover", "rollback", "drop --lift-fence"))
+        if self.definition.all_databases and is_for_all:
             words += " --all-databases"
         return f"pgsub {words}" + ("" if self.name == "default" else f" --name {self.name}")
 

@@ -82,7 +82,7 @@ def _survey(
         raise Usage(f"the source has no table {'.'.join(unknown)} to map")
     for unknown_schema in definition.mapping.schemas.keys() - {schema for schema, _ in known}:
         raise Usage(f"the source has no schema with tables {unknown_schema} to map")
-    if not tables:
+    if not tables and not definition.all_databases:
         planned.findings.append(checks.no_tables())
     return subscription, planned
 
