@@ -72,7 +72,8 @@ class Pipeline:
     def attempt(self, statements: Sequence[Statement], meanwhile: Callable[[], None] = lambda: None) -> Outcome:
         """Run statements until one fails. A lost connection raises. `meanwhile` is called while the server works."""
         if len(self._prepared) > _MOST_PREPARED:
-            self.defer("DEALLOCATE ALL")
+            for name in self._prepared.values():  # The connection has other prepared statements too.
+                self.defer(f"DEALLOCATE {name.decode()}")
             self._prepared.clear()
         if not statements and not self._deferred:
             return Outcome([], None)

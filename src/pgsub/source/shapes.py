@@ -6,7 +6,9 @@ A `name` is bare, and a `label` is quoted for SQL.
 import json
 from importlib.resources import files
 from typing import Literal, NotRequired, TypedDict
+from weakref import WeakSet
 
+from pgsub import dialect
 from pgsub.db import Session
 from pgsub.source.catalog import USER_SCHEMA
 
@@ -91,6 +93,17 @@ def query(oids: str, every: str, leaves: str) -> str:
 
 _ALL = query("'{}'::oid[]", "true", "ALL")
 _SOME = query("$1::oid[]", "false", "ALL")
+_PREPARE_ONE = f"PREPARE pgsub_shape (oid) AS {query('ARRAY[$1]', 'false', 'ALL')}"
+_have_prepared: WeakSet[Session] = WeakSet()
+
+
+def read_shape(session: Session, oid: int) -> Shape | None:
+    """Planning the query takes far longer than running it for one object, so a connection keeps its plan."""
+    if session not in _have_prepared:
+        session.run(dialect.for_version(_PREPARE_ONE, session.major))
+        _have_prepared.add(session)
+    shapes = map(json.loads, session.column(f"EXECUTE pgsub_shape ({oid:d})"))
+    return next((shape for shape in shapes if shape["oid"] == oid), None)
 
 
 def read_shapes(session: Session, oids: list[int] | None = None) -> dict[int, Shape]:

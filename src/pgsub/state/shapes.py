@@ -14,11 +14,11 @@ def read(target: Session, name: str) -> dict[int, Shape]:
 
 
 def store(target: Session, name: str, shapes: Iterable[Shape]) -> None:
-    texts = {shape["oid"]: json.dumps(shape) for shape in shapes}
+    by_oid = {shape["oid"]: shape for shape in shapes}
     target.run(
-        """INSERT INTO pgsub.shape SELECT $1, * FROM unnest($2::oid[], $3::json[])
+        """INSERT INTO pgsub.shape SELECT $1, * FROM ROWS FROM (unnest($2::oid[]), json_array_elements($3::json))
            ON CONFLICT (subscription, oid) DO UPDATE SET shape = excluded.shape""",
-        *(name, list(texts), list(texts.values())),
+        *(name, list(by_oid), json.dumps(list(by_oid.values()))),
     )
 
 

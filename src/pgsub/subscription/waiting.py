@@ -47,7 +47,7 @@ def catch_up(endpoints: Endpoints, *, compare: bool = False) -> None:
 
 def drain(source: Session, target: Session, name: str, between: Callable[[], None]) -> None:
     """Wait on the given connections, since a fenced source may have none to spare. `between` raises to give up."""
-    waiter = _Waiter(name, compare=False)
+    waiter = _Waiter(name, compare=False, retries=False)
     while waiter.obstacle(source, target):
         between()
         time.sleep(_DRAIN_POLL_SECONDS)
@@ -84,12 +84,16 @@ def _wait(endpoints: Endpoints, timeout: float | None, waiter: "_Waiter", since:
 
 
 class _Waiter:
-    def __init__(self, name: str, *, compare: bool, insists: bool = False, absence: float = math.inf) -> None:
+    def __init__(
+        self, name: str, *, compare: bool, insists: bool = False, absence: float = math.inf, retries: bool = True
+    ) -> None:
         """With `compare`, look for drift too. With `insists`, fail on differences that --follow-ddl has left.
 
-        `absence` is the number of seconds for which there may be no runner.
+        `absence` is the number of seconds for which there may be no runner. `retries` has the runner try again whatever
+        has failed, which a drain spares its pause.
         """
         self._insists = insists
+        self._retries = retries
         self.reason = "connecting"  # why the last look was not enough
         self._outdated: followed.Outcome | None = None
         self._asked_at = -math.inf
@@ -117,7 +121,7 @@ class _Waiter:
             self.goal = server.now(source)
             self._since = target.value("SELECT clock_timestamp()")
             self._last_request = max((request.number for request in requests.pending(target, self._name)), default=0)
-            requests.notify(target, self._name, retry=True)
+            requests.notify(target, self._name, retry=self._retries)
             self._id = subscription.id
         if reason := self._behind(source, target, subscription):
             requests.notify(target, self._name)

@@ -16,7 +16,7 @@ from pgsub.schema.ordered import dependents, edits
 from pgsub.schema.ordered.dependents import Node
 from pgsub.schema.ordered.edits import Edit, NoEdit, Way
 from pgsub.schema.toc import hashed
-from pgsub.source.shapes import Shape, read_shapes
+from pgsub.source.shapes import Shape, read_shape, read_shapes
 from pgsub.state import objects
 from pgsub.state.objects import Record
 from pgsub.target import owners, settings
@@ -70,7 +70,7 @@ class Editor:
 
     def there(self, shape: Shape) -> Shape | None:
         """The shape of the target's object that has this shape's name, if it is of the same kind."""
-        found = read_shapes(self.target, [oid]).get(oid) if (oid := self.oid(shape)) else None
+        found = read_shape(self.target, oid) if (oid := self.oid(shape)) else None
         return found if found and found["what"] == shape["what"] else None
 
     def all_there(self, tables: Sequence[Shape]) -> dict[int, Shape]:
