@@ -172,7 +172,7 @@ class Batcher:
         if self.expects:
             self._start = _BatchStart(self._block, self._at, route.position, dict(self.segments.relations), [])
             self._bytes_since_start = 0
-        route.limit = limit
+        route.limit = self.stream.limit = limit
         if alone:
             route.room = 1
         else:

@@ -91,13 +91,13 @@ class Plan:
         for verb, rows in (("SELECT", net.fleeting), ("DELETE", net.deleted)):
             if rows:
                 query = binding.cached((verb,), partial(_by_key, binding, verb))
-                self.removals.add_slices(binding, query, binding.key, _in_key_order(rows), finds=verb == "DELETE")
+                self.removals.add_slices(binding, query, binding.key, rows, finds=verb == "DELETE")
         if moving:
             one_by_one = Changes(moving, {int.from_bytes(moving[0][1:5]): binding}, Policy())
             self.changes.steps += ((step.statement, 1) for step in one_by_one.steps())
             self.changes.runs.append((binding, moving))
         self._update(binding, net)
-        self._insert(binding, list(net.inserted.values()))
+        self._insert(binding, net.inserted)
         return True
 
     def _update(self, binding: Binding, net: Net) -> None:
@@ -219,30 +219,26 @@ def _planned_with(statement: Statement, count: int, setting: str, during: str, a
     return [(first, None), (statement._replace(prepare=False, changes=0), count), (last, None)]
 
 
-def _dense_span(binding: Binding, rows: dict[bytes, bytes]) -> list[bytes]:
+def _dense_span(binding: Binding, rows: list[bytes]) -> list[bytes]:
     """The lowest and highest key, if they are integers with so few gaps that scanning between them beats probing."""
     has_integer_key = binding.binary and [each.column.base_oid for each in binding.key] in _INTEGER_KEYS
     if has_integer_key and len(rows) >= _DENSE_ROWS:
-        ends = [min(rows)[4:], max(rows)[4:]]
+        keys = (last_row(message, binding.width)[binding.key[0].place] for message in (rows[0], rows[-1]))
+        ends = [key for key in keys if isinstance(key, bytes)]
         low, high = (int.from_bytes(end, signed=True) for end in ends)
         if 0 < high - low < _DENSE_GAP * len(rows):  # The difference is negative if the keys' signs differ.
             return ends
     return []
 
 
-def _in_key_order(rows: dict[bytes, bytes]) -> list[bytes]:
-    """Sort the rows by key, so that consecutive probes of the index hit the same pages."""
-    return [rows[key] for key in sorted(rows)]
-
-
 def _by_columns_sent(binding: Binding, net: Net) -> Iterator[tuple[list[Field], list[bytes]]]:
     """Group the updates by the columns that they carry. The source leaves out TOAST values that have not changed."""
     groups = defaultdict(list)
     if net.toasted:
-        for message in _in_key_order(net.updated):
+        for message in net.updated:
             groups[tuple(value is UNCHANGED for value in last_row(message, binding.width))].append(message)
     elif net.updated:
-        groups[(False,) * binding.width] = _in_key_order(net.updated)
+        groups[(False,) * binding.width] = net.updated
     for unchanged, messages in groups.items():
         yield [each for each in binding.written if not unchanged[each.place]], messages
 

@@ -4,7 +4,7 @@
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
-from libc.stdlib cimport free, realloc
+from libc.stdlib cimport free, qsort, realloc
 from libc.string cimport memcmp, memcpy
 
 import ctypes
@@ -273,49 +273,124 @@ cdef class Rows:
                     return kind
         raise damaged()
 
-    cdef bytes key(self, Bytes* values, Buffer out):
+    cdef int add_key(self, Bytes* values, Buffer out) except -1:
+        """Returns whether the key is whole."""
         cdef int n
         cdef Bytes p
-        out.size = 0
         for n in range(self.count):
             p = values[self.columns[n]]
             if p[0] in b"nu":
-                return None
+                return False
             out.add(p + 1, 4 + <Py_ssize_t>read32(p + 1))
-        return out.take()
+        return True
+
+    cdef bytes key(self, Bytes* values, Buffer out):
+        out.size = 0
+        return out.take() if self.add_key(values, out) else None
+
+    cdef bint keeps_key(self) noexcept:
+        cdef int n
+        if self.has_both:
+            for n in range(self.count):
+                if not is_same(self.old[self.columns[n]], self.last[self.columns[n]]):
+                    return False
+        return True
+
+
+cdef struct Keyed:  # One change, for sorting by key.
+    uint64_t head  # The first bytes in which any keys differ. They decide most comparisons.
+    Bytes key
+    uint32_t length, index
+    unsigned char kind, toasted
+
+
+cdef inline int compare_keys(const Keyed* a, const Keyed* b) noexcept nogil:
+    if a.head != b.head:
+        return -1 if a.head < b.head else 1
+    # Each value follows its length, so no key begins with another.
+    return memcmp(a.key, b.key, min(a.length, b.length))
+
+
+cdef int compare_changes(const void* a, const void* b) noexcept nogil:
+    return compare_keys(<Keyed*>a, <Keyed*>b) or (-1 if (<Keyed*>a).index < (<Keyed*>b).index else 1)
+
+
+cdef void sort_by_key(Keyed* changes, Py_ssize_t count, Bytes keys) noexcept nogil:
+    """`keys` has the changes' keys, one after another."""
+    cdef Py_ssize_t n, at, shared = changes[0].length
+    cdef Bytes key = keys
+    cdef bint is_sorted = True
+    for n in range(count):
+        changes[n].key = key
+        at = 0
+        while at < shared and key[at] == keys[at]:
+            at += 1
+        shared = at
+        key += changes[n].length
+    for n in range(count):
+        changes[n].head = 0
+        for at in range(shared, shared + 8):
+            changes[n].head = changes[n].head << 8 | (changes[n].key[at] if at < changes[n].length else 0)
+        is_sorted = is_sorted and (n == 0 or compare_keys(&changes[n - 1], &changes[n]) <= 0)
+    if not is_sorted:
+        qsort(changes, count, sizeof(Keyed), compare_changes)
 
 
 def fold(list messages not None, int width, key):
-    cdef dict deleted = {}, updated = {}, inserted = {}, fleeting = {}, pending
+    """Sorts the changes, where the Python one has dictionaries. That needs no object for each key."""
     cdef Rows reader = Rows(width, key)
-    cdef Buffer scratch = Buffer()
-    cdef bint toasted = False
-    cdef bytes message, found
-    cdef int kind
-    for message in messages:
-        kind = reader.read(message)
-        found = reader.key(reader.last, scratch)
-        if found is None or (reader.has_both and reader.key(reader.old, scratch) != found):
-            return None
-        if kind == b"I":
-            if found in inserted or found in updated:
+    cdef Buffer keys = Buffer(), sorting = Buffer()
+    cdef Py_ssize_t n, before, inserted_at = 0, count = len(messages)
+    cdef list deleted = [], updated = [], fleeting = [], inserted = [None] * count
+    cdef bint toasted = False, foldable = True
+    cdef bytes message, delete = None, update = None, insert = None, fled = None
+    keys.reserve(1)
+    sorting.reserve(count * sizeof(Keyed))
+    cdef Keyed* changes = <Keyed*>sorting.data
+    for n in range(count):
+        changes[n].kind = reader.read(messages[n])
+        before = keys.size
+        foldable = foldable and reader.add_key(reader.last, keys) and reader.keeps_key()
+        changes[n].length, changes[n].index, changes[n].toasted = keys.size - before, n, reader.toasted
+    if not foldable:
+        return None
+    if count:
+        with nogil:
+            sort_by_key(changes, count, keys.data)
+    for n in range(count):
+        message = messages[changes[n].index]
+        if changes[n].kind == b"I":
+            if insert is not None or update is not None:
                 return None
-            inserted[found] = message
-        elif (deleted or fleeting) and found not in inserted and (found in deleted or found in fleeting):
+            insert, inserted_at = message, changes[n].index
+        elif insert is None and (delete is not None or fled is not None):
             return None
-        elif kind == b"U":
-            pending = inserted if inserted and found in inserted else updated
-            if reader.toasted:
+        elif changes[n].kind == b"U":
+            if changes[n].toasted:
                 toasted = True
-                if found in pending:
-                    message = rows.overlay(pending[found], message, width)
-            pending[found] = message
-        elif inserted.pop(found, None) is None:
-            updated.pop(found, None)
-            deleted[found] = message
-        elif found not in deleted:
-            fleeting[found] = message
-    return rows.Net(deleted, updated, inserted, fleeting, toasted)
+                if insert is not None or update is not None:
+                    message = rows.overlay(insert or update, message, width)
+            if insert is not None:
+                insert = message
+            else:
+                update = message
+        elif insert is None:
+            update, delete = None, message
+        else:
+            insert = None
+            if delete is None:
+                fled = message
+        if n + 1 == count or compare_keys(&changes[n], &changes[n + 1]):  # This was the key's last change.
+            if delete is not None:
+                deleted.append(delete)
+            if update is not None:
+                updated.append(update)
+            if fled is not None:
+                fleeting.append(fled)
+            if insert is not None:
+                inserted[inserted_at] = insert
+            delete = update = insert = fled = None
+    return rows.Net(deleted, updated, [message for message in inserted if message is not None], fleeting, toasted)
 
 
 def around_moves(list messages not None, int width, key):

@@ -143,12 +143,15 @@ def census(messages: list[bytes]) -> tuple[int, int, int]:
 
 
 class Net(NamedTuple):
-    """The net effect of a table's changes: by key, a message whose last row has the values."""
+    """The net effect of a table's changes: for each key, a message whose last row has the values.
 
-    deleted: dict[bytes, bytes]
-    updated: dict[bytes, bytes]
-    inserted: dict[bytes, bytes]
-    fleeting: dict[bytes, bytes]  # These were inserted and deleted again, so the target must not have them.
+    Inserts keep their order. The others are sorted by key, so that consecutive probes of an index hit the same pages.
+    """
+
+    deleted: list[bytes]
+    updated: list[bytes]
+    inserted: list[bytes]
+    fleeting: list[bytes]  # These were inserted and deleted again, so the target must not have them.
     toasted: bool  # Some update has left a TOAST value out.
 
 
@@ -159,8 +162,8 @@ def fold(messages: list[bytes], width: int, key: Sequence[int]) -> Net | None:
     inserted: dict[bytes, bytes] = {}
     fleeting: dict[bytes, bytes] = {}
     toasted = False
-    for message in messages:
-        change = decode_change(message, width)
+    changes = [decode_change(message, width) for message in messages]
+    for message, change in zip(messages, changes, strict=True):
         keys = {_key(row, key) for row in (change.old, change.new) if row is not None}
         if (found := keys.pop()) is None or keys:
             return None
@@ -181,7 +184,11 @@ def fold(messages: list[bytes], width: int, key: Sequence[int]) -> Net | None:
             deleted[found] = message
         elif found not in deleted:
             fleeting[found] = message
-    return Net(deleted, updated, inserted, fleeting, toasted)
+    return Net(_by_key(deleted), _by_key(updated), list(inserted.values()), _by_key(fleeting), toasted)
+
+
+def _by_key(messages: dict[bytes, bytes]) -> list[bytes]:
+    return [messages[key] for key in sorted(messages)]
 
 
 def around_moves(messages: list[bytes], width: int, key: Sequence[int]) -> tuple[list[bytes], list[bytes]]:

@@ -145,7 +145,8 @@ class Backlog:
                 # Advance the real slot, so that the source may remove that WAL.
                 confirmed = self.confirmed
                 session.run(advance, self._slot, confirmed)
-            spool, messages = self._spooled(session, Lsn(min(goal, at + size)))
+            # A short rest is not worth decoding the WAL before it once more.
+            spool, messages = self._spooled(session, goal if goal - at < 1.5 * size else Lsn(at + size))
             restart, at = self._copy_positions(session)
             worth_continuing = spool.size < messages * _LARGE_MESSAGE
             self._slices.put((spool, at))

@@ -20,7 +20,7 @@ from psycopg.errors import Diagnostic
 from pgsub.db import Session
 from pgsub.errors import Error, Refused, Transient, explain
 from pgsub.protocol import loop
-from pgsub.protocol.lsn import NOWHERE, Lsn
+from pgsub.protocol.lsn import FOREVER, NOWHERE, Lsn
 from pgsub.protocol.pgoutput import Keepalive
 from pgsub.protocol.walsender import status_update
 from pgsub.source import backlog, publication, slots
@@ -73,6 +73,7 @@ class Stream:
         self._confirmed = self._received = NOWHERE
         self._feedback_due = 0.0
         self._backlog: Backlog | None = None  # This is set until the walsender takes over.
+        self.limit = FOREVER  # For now, the writer takes no commit from this position on.
 
     def start(
         self,
@@ -183,6 +184,11 @@ class Stream:
                 self._sequencer.digest(block)
                 if self._closing:
                     break
+        # The walsender first decodes the backlog again. Where it has nothing to add, that would only slow the writer.
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._closing or not self._pieces or backlog.position < self.limit, SILENCE_SECONDS / 4
+            )
         with backlog.connect() as source:
             slots.release(source, self._slot)
             self._start_replication(source, backlog.position)

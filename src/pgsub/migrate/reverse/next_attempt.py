@@ -129,15 +129,20 @@ def discard(endpoints: Endpoints) -> None:
 
 def activate_all(databases: Sequence[Endpoints]) -> None:
     """For a rollback that was killed while it tidied up. While any database is not done, it still needs them all."""
-    if all(map(_is_rolled_back, databases)):
-        for endpoints in databases:
-            activate(endpoints)
+    unfinished = []
+    for endpoints in databases:
+        with endpoints.target("cutover") as new:
+            waiting = store.find(new, _provisional(endpoints.name))
+            current = store.find(new, endpoints.name)
+        if waiting and not _is_rolled_back(endpoints):
+            return
+        if waiting or (current and current.passes_fence_of):
+            unfinished.append(endpoints)
+    for endpoints in unfinished:
+        activate(endpoints)
 
 
 def _is_rolled_back(endpoints: Endpoints) -> bool:
-    with endpoints.target("cutover") as new:
-        if not store.find(new, _provisional(endpoints.name)):
-            return True
     with endpoints.source("cutover") as old:
         reverse = store.find(old, endpoints.name)
         return bool(reverse and reverse.cutover is Phase.DONE)
