@@ -1,5 +1,6 @@
 """The decoder, and the compiled row loop against the Python one."""
 
+import random
 import struct
 
 import pytest
@@ -107,6 +108,25 @@ def test_compiled_equals_python_on_rows(messages, columns):
         ("arrays", (WIDTH, columns, [25] * len(columns))),
     ):
         assert outcome(getattr(compiled, name), messages, *args) == outcome(getattr(rows, name), messages, *args)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_compiled_fold_sorts_as_python_does(seed):
+    """Long runs over keys that differ early, late, in length, or only in their second column."""
+    dice = random.Random(seed)
+    stems = [b"", dice.randbytes(3), dice.randbytes(20), dice.randbytes(20)][seed % 4 :]
+    keys = [[dice.choice(stems) + dice.randbytes(dice.randint(1, 2)) for _ in range(2)] for _ in range(300)]
+    present = {}
+    messages = []
+    for number in range(1500):
+        key = dice.choice(keys)[0], dice.choice(keys[:2])[1]
+        kind = dice.choice("UUD") if present.setdefault(key, dice.random() < 0.5) else "I"
+        present[key] = kind != "D"
+        row = pg.encode_insert(1, [*key, b"%d" % number])
+        messages.append(kind.encode() + row[1:5] + (b"K" if kind == "D" else b"N") + row[6:])
+    net = compiled.fold(messages, 3, [0, 1])
+    assert net.updated
+    assert net == rows.fold(messages, 3, [0, 1])
 
 
 @settings(max_examples=600)

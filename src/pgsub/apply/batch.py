@@ -293,7 +293,7 @@ class Batcher:
     def _flush(self) -> None:
         """Write the changes that have been collected as one segment, and start the next."""
         route = self._route
-        segment = Segment(route.log, {relid: rows[:] for relid, (_, rows) in route.owned.items() if rows})
+        segment = Segment(route.log, {relid: rows for relid, (_, rows) in route.owned.items() if rows})
         begin_message = next((message for message in reversed(route.log) if message[0] == Kind.BEGIN), None)
         if begin_message:
             self.last_begin = as_begin(begin_message)
@@ -306,7 +306,7 @@ class Batcher:
         route.log = [begin_message] if begin_message and route.final_lsn else []
         self._segment_bytes = 0
         for relid in segment.tables:
-            route.owned[relid][1].clear()
+            route.owned[relid] = (route.owned[relid][0], [])
         if self.descriptions_relid not in segment.tables:
             self._write(segment)
         elif self._before_commit:
@@ -356,8 +356,8 @@ class Batcher:
 
     def _write(self, segment: Segment) -> None:
         self._check_columns(segment)
-        for relid, rows in segment.tables.items():
-            counts = zip(OPERATIONS, loop.census(rows), strict=False)
+        for relid, census in segment.census.items():
+            counts = zip(OPERATIONS, census, strict=False)
             self.tally.update({(self.segments.rels[relid].label, operation): n for operation, n in counts if n})
         if segment.tables and self.last_begin and self._open():
             try:

@@ -33,7 +33,8 @@ from pgsub.writing.writer import BINARY_HEADER, BINARY_TRAILER, Writer, copy_fro
 _INT4_ARRAY = builtin["int4"].array_oid
 _INTEGER_KEYS = [[builtin[name].oid] for name in ("int2", "int4", "int8")]
 _DENSE_ROWS = 1000
-_DENSE_GAP = 4
+_DENSE_GAP = 2
+_DENSE_SLICE_ROWS = 2000  # The hash table for so many fits in the cache of the target's processor.
 _PIECE_BYTES = 256 << 10
 _SLICE_ROWS = 1000  # A statement writes at most this many rows, so that its end tells the readers how far it has come.
 _SLICE_SECONDS = 0.1
@@ -101,18 +102,21 @@ class Plan:
         return True
 
     def _update(self, binding: Binding, net: Net) -> None:
-        span = _dense_span(binding, net.updated)
         key = set(binding.key)
         for sent, messages in _by_columns_sent(binding, net):
             fields = [*binding.key, *(each for each in sent if each not in key)]
-            dense = bool(span) and len(messages) == len(net.updated)
-            query = binding.cached(("UPDATE", dense, *places(fields)), partial(_update, binding, fields, dense))
-            if dense:
-                update = with_arrays(binding, query, fields, messages)
-                update = _extended(update, span, binding.key[0].column.base_oid, binary=True)
-                self.changes.steps += _planned_with(update, len(messages), "enable_nestloop", "off", "on")
-            else:
-                self.changes.add_slices(binding, query, fields, messages)
+            size = len(messages) if binding.context.owner else _DENSE_SLICE_ROWS
+            for part in (messages[at : at + size] for at in range(0, len(messages), size)):
+                span = _dense_span(binding, part)
+                dense = bool(span)
+                query = binding.cached(("UPDATE", dense, *places(fields)), partial(_update, binding, fields, dense))
+                if dense:
+                    update = with_arrays(binding, query, fields, part)
+                    update = _extended(update, span, binding.key[0].column.base_oid, binary=True)
+                    self.changes.steps += _planned_with(update, len(part), "enable_nestloop", "off", "on")
+                    self.changes.runs.append((binding, part))
+                else:
+                    self.changes.add_slices(binding, query, fields, part)
 
     def _add_keyless(self, binding: Binding, messages: list[bytes]) -> bool:
         """Without a key a table is a bag of rows, and an update takes one out and puts one in."""
@@ -136,7 +140,7 @@ class Plan:
             sets = with_arrays(binding, _delete_keyless(binding, probes), binding.key, rows)
             delete = _extended(
                 sets, [b"{%s}" % b",".join(b"%d" % n for n in removed.values())], _INT4_ARRAY, binary=False
-            )
+            )._replace(changes=0)
             # Whether one scan of the table or an index is best depends on the number of rows.
             self.removals.steps += _planned_with(delete, removed.total(), "enable_seqscan", "on", "off")
         self._insert(binding, [encode_insert(0, row) for row in added.elements()])
@@ -161,23 +165,23 @@ class Plan:
     def _copy_in_slices(self, pipeline: Pipeline, binding: Binding, messages: list[bytes]) -> bool:
         """Only the end of a COPY tells how far the target has come. So each is sized to take a moment, by the last."""
         size = smallest = max(_SLICE_ROWS, self.copy_from_rows)
-        while messages:
-            part = messages[:size]
-            messages = messages[size:]
+        rest = range(len(messages))
+        while part := rest[:size]:
+            rest = rest[size:]
             began = time.monotonic()
-            if _copy(pipeline.writer, binding, part) != len(part):
+            if _copy(pipeline.writer, binding, _copy_data(binding, messages, part)) != len(part):
                 return False
             pipeline.changes_done += len(part)
             size = max(smallest, int(len(part) * _SLICE_SECONDS / (time.monotonic() - began)))
         return True
 
 
-def _copy(writer: Writer, binding: Binding, messages: list[bytes]) -> int:
+def _copy(writer: Writer, binding: Binding, pieces: Iterator[bytes]) -> int:
     with writer.within(binding.context):
         columns = [each.column.name for each in binding.written]
         writer.start_copy(copy_from(binding.table.identifier, columns, binding.binary))
         try:
-            for piece in _copy_data(binding, messages):
+            for piece in pieces:
                 writer.put_copy(piece)
         except ProtocolError:  # A row lacks a value. The ordered writer will report which.
             with suppress(Error):
@@ -186,14 +190,15 @@ def _copy(writer: Writer, binding: Binding, messages: list[bytes]) -> int:
         return writer.end_copy()
 
 
-def _copy_data(binding: Binding, messages: list[bytes]) -> Iterator[bytes]:
+def _copy_data(binding: Binding, messages: list[bytes], part: range) -> Iterator[bytes]:
     """Yield the COPY data in pieces. The target writes one while the next is being made."""
-    count = 1 + len(messages) * _PIECE_BYTES // sum(map(len, messages))
+    sample = messages[part.start : part.stop : 64]
+    count = 1 + len(sample) * _PIECE_BYTES // sum(map(len, sample))
     columns = places(binding.written)
     if binding.binary:
         yield BINARY_HEADER
-    for part in (messages[at : at + count] for at in range(0, len(messages), count)):
-        yield loop.copy_data(part, binding.width, columns, binding.binary)
+    for at in part[::count]:
+        yield loop.copy_data(messages[at : min(at + count, part.stop)], binding.width, columns, binding.binary)
     if binding.binary:
         yield BINARY_TRAILER
 
@@ -216,7 +221,7 @@ def _planned_with(statement: Statement, count: int, setting: str, during: str, a
     first, last = (
         Statement(f"SET LOCAL {setting} = {value}".encode(), context=statement.context) for value in (during, after)
     )
-    return [(first, None), (statement._replace(prepare=False, changes=0), count), (last, None)]
+    return [(first, None), (statement._replace(prepare=False), count), (last, None)]
 
 
 def _dense_span(binding: Binding, rows: list[bytes]) -> list[bytes]:

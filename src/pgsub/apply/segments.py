@@ -8,6 +8,7 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import dropwhile
 
 from psycopg.postgres import types as builtin
@@ -43,6 +44,11 @@ class Segment:
 
     log: list[bytes]  # Begin and row messages, in order, starting with a Begin
     tables: dict[int, list[bytes]]  # the same row messages, by relid
+
+    @cached_property
+    def census(self) -> dict[int, tuple[int, int, int]]:
+        """Each table's numbers of inserts, updates and deletes."""
+        return {relid: loop.census(rows) for relid, rows in self.tables.items()}
 
     def first_begin(self, relid: int) -> Begin:
         before = self.log[: self.log.index(self.tables[relid][0])]
@@ -169,7 +175,7 @@ class SegmentWriter:
             left = {
                 relid: binding
                 for relid, binding in bindings.items()
-                if not plan.add(binding, rows := segment.tables[relid], loop.census(rows)[0] == len(rows))
+                if not plan.add(binding, segment.tables[relid], inserts_only=not any(segment.census[relid][1:]))
             }
         except Blocked:
             return bindings

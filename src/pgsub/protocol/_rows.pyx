@@ -5,7 +5,7 @@ cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport free, qsort, realloc
-from libc.string cimport memcmp, memcpy
+from libc.string cimport memcmp, memcpy, memset
 
 import ctypes
 import struct
@@ -315,10 +315,26 @@ cdef int compare_changes(const void* a, const void* b) noexcept nogil:
     return compare_keys(<Keyed*>a, <Keyed*>b) or (-1 if (<Keyed*>a).index < (<Keyed*>b).index else 1)
 
 
-cdef void sort_by_key(Keyed* changes, Py_ssize_t count, Bytes keys) noexcept nogil:
-    """`keys` has the changes' keys, one after another."""
+cdef void distribute(const Keyed* changes, Keyed* to, Py_ssize_t count, int shift) noexcept nogil:
+    """One pass of a radix sort, by a byte of `head`."""
+    cdef Py_ssize_t[257] starts
+    cdef Py_ssize_t n
+    memset(starts, 0, sizeof(starts))
+    for n in range(count):
+        starts[1 + (changes[n].head >> shift & 255)] += 1
+    for n in range(256):
+        starts[n + 1] += starts[n]
+    for n in range(count):
+        to[starts[changes[n].head >> shift & 255]] = changes[n]
+        starts[changes[n].head >> shift & 255] += 1
+
+
+cdef Keyed* sort_by_key(Keyed* changes, Py_ssize_t count, Bytes keys) noexcept nogil:
+    """`keys` has the changes' keys, one after another. `changes` has room for twice their number."""
     cdef Py_ssize_t n, at, shared = changes[0].length
+    cdef Keyed* spare = changes + count
     cdef Bytes key = keys
+    cdef uint64_t differing = 0
     cdef bint is_sorted = True
     for n in range(count):
         changes[n].key = key
@@ -331,9 +347,21 @@ cdef void sort_by_key(Keyed* changes, Py_ssize_t count, Bytes keys) noexcept nog
         changes[n].head = 0
         for at in range(shared, shared + 8):
             changes[n].head = changes[n].head << 8 | (changes[n].key[at] if at < changes[n].length else 0)
+        differing |= changes[n].head ^ changes[0].head
         is_sorted = is_sorted and (n == 0 or compare_keys(&changes[n - 1], &changes[n]) <= 0)
-    if not is_sorted:
-        qsort(changes, count, sizeof(Keyed), compare_changes)
+    if is_sorted:
+        return changes
+    for at in range(0, 64, 8):
+        if differing >> at & 255:
+            distribute(changes, spare, count, at)
+            changes, spare = spare, changes
+    at = 0
+    for n in range(1, count + 1):
+        if n == count or changes[n].head != changes[at].head:
+            if n - at > 1:
+                qsort(changes + at, n - at, sizeof(Keyed), compare_changes)
+            at = n
+    return changes
 
 
 def fold(list messages not None, int width, key):
@@ -345,7 +373,7 @@ def fold(list messages not None, int width, key):
     cdef bint toasted = False, foldable = True
     cdef bytes message, delete = None, update = None, insert = None, fled = None
     keys.reserve(1)
-    sorting.reserve(count * sizeof(Keyed))
+    sorting.reserve(2 * count * sizeof(Keyed))
     cdef Keyed* changes = <Keyed*>sorting.data
     for n in range(count):
         changes[n].kind = reader.read(messages[n])
@@ -355,8 +383,7 @@ def fold(list messages not None, int width, key):
     if not foldable:
         return None
     if count:
-        with nogil:
-            sort_by_key(changes, count, keys.data)
+        changes = sort_by_key(changes, count, keys.data)
     for n in range(count):
         message = messages[changes[n].index]
         if changes[n].kind == b"I":

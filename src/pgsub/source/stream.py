@@ -39,6 +39,9 @@ _SLEEP_PER_MESSAGE = 20e-6
 _FLOOD = 50
 _BURST_SECONDS = 0.005
 _LONGEST_SLEEP = 0.025
+# The source sends nothing of a large transaction before it has decoded this much of it. A configured value is kept.
+_STREAM_SOONER = """SELECT set_config(name, '16MB', false) FROM pg_settings
+                    WHERE name = 'logical_decoding_work_mem' AND source = 'default'"""
 
 
 class Piece(NamedTuple):
@@ -111,6 +114,8 @@ class Stream:
         session.conn.add_notice_handler(self._notice)
         # A full queue may keep the reader from reading for any time, so only its feedback tells that it lives.
         session.set(lock_timeout="0")
+        if "streaming" in self._options:
+            session.run(_STREAM_SOONER)
         if session.major >= 12:
             session.set(tcp_user_timeout="0", wal_sender_timeout=f"{SILENCE_SECONDS:.0f}s")
         # The grammar of replication commands has no E'' strings.
