@@ -6,6 +6,7 @@ the queue. But the server signals each session that falls half a queue behind, a
 """
 
 import time
+from collections.abc import Sequence
 
 from pgsub.db import Session
 from pgsub.source import event_triggers
@@ -16,11 +17,11 @@ _COLUMNS = ", ".join(f"c{number} int" for number in range(50))
 _STEPS = 14
 
 
-def refresh(source: Session) -> None:
-    """Fill the queue, if any other session has a transaction open. This takes a superuser."""
-    others = """SELECT true FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()
+def refresh(source: Session, databases: Sequence[str]) -> None:
+    """Fill the server's queue, if another session of these databases is in a transaction. This takes a superuser."""
+    others = """SELECT true FROM pg_stat_activity WHERE datname = ANY ($1) AND pid <> pg_backend_pid()
                 AND backend_type = 'client backend' AND xact_start IS NOT NULL LIMIT 1"""
-    if not source.value(others):
+    if not source.value(others, list(databases)):
         return
     filling = f"""SET LOCAL session_replication_role = replica;  -- which hides this from a user's event triggers
                   CREATE TEMPORARY TABLE pgsub_filler ({_COLUMNS}) ON COMMIT DROP"""

@@ -225,6 +225,11 @@ def _set_deadline(source: Session, name: str, value: str, condition: str) -> int
     return deadline
 
 
+def warm_up(source: Session, name: str) -> None:
+    """Have a new connection load what a lease and a decision need, which takes longer than those do themselves."""
+    source.run(f"DO 'BEGIN PERFORM {_CLOCK} FROM {_sequence(name)}; END'")
+
+
 def lease(source: Session, name: str, seconds: float) -> int | None:
     """Refuse writes for so long. Returns the deadline, by which the lease is known, or None if the fence is decided."""
     return _set_deadline(source, name, f"{_CLOCK} + {int(seconds * 1e6)}", f"last_value <> {_FOREVER}")

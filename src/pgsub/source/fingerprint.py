@@ -4,10 +4,14 @@ It covers the catalogs of one database that pg_dump reads, less temporary object
 and triggers. Any role can read it. VACUUM, ANALYZE, TRUNCATE and REFRESH do not move it.
 """
 
+import itertools
+
+from pgsub import dialect
 from pgsub.db import Session
 from pgsub.source.catalog import OWN_SCHEMAS
 
 Fingerprint = dict[str, tuple[int, int]]
+_serials = itertools.count()
 
 _OF_RELATION = "IN (SELECT oid FROM relations)"
 _IN_SCHEMA = "IN (TABLE schemas)"
@@ -98,7 +102,10 @@ class Watch:
         young = f"sum(xmin::text::int8) FILTER (WHERE age(xmin) <= (SELECT age('{xid}'::xid)))"
         names = ["pg_class", "pg_event_trigger", *_CATALOGS, *(_CATALOGS_SINCE_15 if session.major >= 15 else ())]
         sums = [f"SELECT '{name}' AS catalog, count(*), {young} FROM {name}" for name in names]
-        self._query = " UNION ALL ".join([*sums, _USER_MAPPINGS])
+        statement = f"pgsub_summary_{next(_serials)}"  # Planning it takes as long as running it.
+        query = dialect.for_version(" UNION ALL ".join([*sums, _USER_MAPPINGS]), session.major)
+        session.run(f"PREPARE {statement} AS {query}")
+        self._query = f"EXECUTE {statement}"
         self._summary = set(session.rows(self._query))
         self._fingerprint = read(session)
 

@@ -61,7 +61,7 @@ class Stream:
     ) -> None:
         """Takes over the connection.
 
-        `arrived` is set whenever there is something to take. The rest is for the Sequencer.
+        `arrived` is set whenever there is something urgent to take. The rest is for the Sequencer.
         """
         self._sequencer = Sequencer(self._put, self._keepalive, early, any_aborted)
         self._session = replication
@@ -77,6 +77,7 @@ class Stream:
         self._feedback_due = 0.0
         self._backlog: Backlog | None = None  # This is set until the walsender takes over.
         self.limit = FOREVER  # For now, the writer takes no commit from this position on.
+        self._woken_for = FOREVER
 
     def start(
         self,
@@ -260,5 +261,16 @@ class Stream:
             if self._session.is_shutting_down():
                 raise Transient("the source is shutting down")
             self._feedback()
-        self._arrived.set()
+        if self._is_worth_waking(block):
+            self._arrived.set()
         self._feedback()
+
+    def _is_worth_waking(self, block: bytes) -> bool:
+        """A commit in any database of the server brings a keepalive. Only the one that reaches the limit is urgent."""
+        if self._backlog or block[4:5] != b"k":
+            return True
+        limit = self.limit
+        if self._received < limit or limit == self._woken_for:
+            return False
+        self._woken_for = limit
+        return True

@@ -4,7 +4,9 @@ Each wait is for those that are open when it begins, so a busy database does not
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 from pgsub.db import Session
 
@@ -12,36 +14,40 @@ _POLL_SECONDS = 0.005
 
 # A statement that has passed its trigger holds this lock, and has no xid until it writes its first row.
 _STATEMENTS = """
-    SELECT DISTINCT virtualtransaction, pid FROM pg_locks
+    SELECT DISTINCT virtualtransaction AS transaction, pid, current_database() AS database FROM pg_locks
     WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database())
       AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock') AND granted
       AND relation IN (SELECT tgrelid FROM pg_trigger WHERE starts_with(tgname, 'pgsub_fence_'))"""
 # An xid stays the same when its transaction is prepared. Autovacuum has no user, and writes nothing that moves.
 _TRANSACTIONS = """
     WITH locks AS MATERIALIZED (
-        SELECT transactionid, pid FROM pg_locks WHERE locktype = 'transactionid' AND mode = 'ExclusiveLock' AND granted)
-    SELECT transactionid::text, pid FROM locks
-    WHERE pid IN (SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND usesysid IS NOT NULL)
-       OR transactionid IN (SELECT transaction FROM pg_prepared_xacts WHERE database = current_database())"""
+        SELECT transactionid, pid FROM pg_locks
+        WHERE locktype = 'transactionid' AND mode = 'ExclusiveLock' AND granted),
+    activity AS MATERIALIZED (SELECT pid, datname FROM pg_stat_activity WHERE usesysid IS NOT NULL)
+    SELECT transactionid::text AS transaction, pid, database FROM locks, LATERAL (
+        SELECT datname FROM activity WHERE activity.pid = locks.pid
+        UNION ALL SELECT database FROM pg_prepared_xacts WHERE transaction = transactionid) owner (database)
+    WHERE database = ANY ($1)"""
+
+# This is called again and again with a database and a description of a transaction in it, and may raise to give up.
+Waiting = Callable[[str, str], None]
 
 
-def await_statements(source: Session, waiting: Callable[[str], None]) -> None:
-    """Wait for the transactions that are writing to fenced tables.
-
-    `waiting` is called again and again with a description of one of them, and may raise to give up.
-    """
-    _wait_until_gone(source, _STATEMENTS, waiting)
+def await_statements(source: Session, waiting: Waiting) -> None:
+    """Wait for the transactions that are writing to this database's fenced tables."""
+    _wait_until_gone(partial(source.rows, _STATEMENTS), waiting)
 
 
-def await_transactions(source: Session, waiting: Callable[[str], None]) -> None:
-    """Wait for every transaction of this database that has written anything: a row, a catalog or a large object."""
-    _wait_until_gone(source, _TRANSACTIONS, waiting)
+def await_transactions(source: Session, databases: Sequence[str], waiting: Waiting) -> None:
+    """Wait for every transaction of these databases that has written anything: a row, a catalog or a large object."""
+    _wait_until_gone(partial(source.rows, _TRANSACTIONS, list(databases)), waiting)
 
 
-def _wait_until_gone(source: Session, query: str, waiting: Callable[[str], None]) -> None:
-    left = dict(source.rows(query))
+def _wait_until_gone(read: Callable[[], list[Any]], waiting: Waiting) -> None:
+    left = read()
     while left:
-        pid = next(iter(left.values()))
-        waiting(f"the transaction of pid {pid}" if pid else "a prepared transaction")
+        _, pid, database = left[0]
+        waiting(database, f"the transaction of pid {pid}" if pid else "a prepared transaction")
         time.sleep(_POLL_SECONDS)
-        left = {transaction: pid for transaction, pid in source.rows(query) if transaction in left}
+        awaited = {each.transaction for each in left}
+        left = [each for each in read() if each.transaction in awaited]

@@ -44,10 +44,12 @@ class ApplyPause:
     def __init__(self, target: Session, name: str) -> None:
         self._target = target
         self._name = name
+        self._began = time.monotonic()
 
     def advance(self, position: Lsn) -> None:
         """Let the apply worker go on to a position, and wait until it stands there."""
         self._target.run(f"UPDATE pgsub.hold SET until = $2 {_MINE}", self._name, position)
+        self._began = time.monotonic()
         while store.applied(self._target, self._name) != position:
             self.pause()
 
@@ -59,7 +61,7 @@ class ApplyPause:
     def pause(self) -> bool:
         """Wait a moment. Returns whether the apply worker has seen the pause."""
         requests.notify(self._target, self._name)
-        time.sleep(0.005)
+        time.sleep(min(0.02, 0.003 + (time.monotonic() - self._began) / 2))
         held = self._target.value(f"SELECT held FROM pgsub.hold {_MINE} AND expires > now()", self._name)
         if held is None:
             raise Transient("the hold on the apply worker has run out")
@@ -69,9 +71,11 @@ class ApplyPause:
 @contextmanager
 def pausing(target: Session, name: str, seconds: float) -> Iterator[ApplyPause]:
     """The apply worker stands at a commit boundary until this ends, its connection does, or the time is over."""
-    target.run(f"DELETE FROM pgsub.hold {_MINE}", name)
     target.run(
-        "INSERT INTO pgsub.hold VALUES ($1, pg_catalog.pg_backend_pid(), now() + $2 * interval '1 s')", name, seconds
+        """INSERT INTO pgsub.hold VALUES ($1, pg_catalog.pg_backend_pid(), now() + $2 * interval '1 s')
+           ON CONFLICT (subscription, pid) DO UPDATE SET expires = excluded.expires, held = false, until = NULL""",
+        name,
+        seconds,
     )
     try:
         pause = ApplyPause(target, name)

@@ -49,9 +49,9 @@ def version(target: Session) -> int:
 
 
 def _stored_version(target: Session) -> int:
-    if not target.value("SELECT pg_catalog.to_regnamespace('pgsub') IS NOT NULL"):
-        return 0
     if target not in _vetted:
+        if not target.value("SELECT pg_catalog.to_regnamespace('pgsub') IS NOT NULL"):
+            return 0
         _require_own(target)
     if not target.value("SELECT pg_catalog.to_regclass('pgsub.format') IS NOT NULL"):
         return 0

@@ -1,11 +1,13 @@
 """Requests: how a command on any machine reaches the runner. A row is deleted once it has been served."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Any
 
 from pgsub.db import Session
+from pgsub.protocol.lsn import Lsn
 
 RETRY = "retry"
 
@@ -32,7 +34,20 @@ def submit(target: Session, name: str, kind: Kind, **body: object) -> int:
 
 def notify(target: Session, name: str, *, retry: bool = False) -> None:
     """Have the runner look for requests and store its position. With `retry`, it cuts every back-off short too."""
-    target.run("SELECT pg_catalog.pg_notify($1, $2)", channel(name), RETRY if retry else "")
+    _send(target, name, RETRY if retry else "")
+
+
+def announce_goal(target: Session, name: str, goal: Lsn) -> None:
+    """The same, and have it store its position again as soon as that reaches a goal."""
+    _send(target, name, f"{goal:d}")
+
+
+def goal_among(payloads: Iterable[str]) -> Lsn | None:
+    return max((Lsn(int(each)) for each in payloads if each.isdecimal() and len(each) <= 20), default=None)
+
+
+def _send(target: Session, name: str, payload: str) -> None:
+    target.run("SELECT pg_catalog.pg_notify($1, $2)", channel(name), payload)
 
 
 def channel(name: str) -> str:

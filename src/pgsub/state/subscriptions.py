@@ -80,8 +80,12 @@ def swap_target_major(target: Session, name: str) -> int | None:
 
 
 def store_phase(target: Session, name: str, phase: Phase | None) -> None:
-    """Store a cutover's phase, if the stored one may lead to it. The row stays locked until the transaction ends."""
-    query = "UPDATE pgsub.subscription SET cutover = $2 WHERE name = $1 AND coalesce(cutover, '') = ANY ($3)"
+    """Store a cutover's phase, if the stored one may lead to it.
+
+    The row stays locked until the transaction ends, whose commit waits for the disk.
+    """
+    query = """UPDATE pgsub.subscription SET cutover = $2 WHERE name = $1 AND coalesce(cutover, '') = ANY ($3)
+               RETURNING pg_catalog.set_config('synchronous_commit', 'on', true)"""
     predecessors = [str(each or "") for each in ENTERED_FROM[phase]]
     if not target.run(query, name, phase and str(phase), predecessors):
         raise Transient("another command has changed the cutover's phase")

@@ -19,7 +19,8 @@ from pgsub.state import followed, locks, overview, problems, requests, step_queu
 from pgsub.state.store import Subscription
 
 _POLL_SECONDS = 0.02
-_DRAIN_POLL_SECONDS = 0.005
+_DRAIN_POLL_SECONDS = 0.002
+_DRAIN_LOOK_SECONDS = 0.25
 _COMPARE_SECONDS = 0.2
 _FOLLOW_SECONDS = 2.0  # after this long, the runner is asked again to follow a change
 _UNFOLLOWED = "a schema change has not been followed yet"
@@ -45,12 +46,28 @@ def catch_up(endpoints: Endpoints, *, compare: bool = False) -> None:
     _wait(endpoints, None, _Waiter(endpoints.name, compare=compare, absence=_START_SECONDS))
 
 
-def drain(source: Session, target: Session, name: str, between: Callable[[], None]) -> None:
-    """Wait on the given connections, since a fenced source may have none to spare. `between` raises to give up."""
-    waiter = _Waiter(name, compare=False, retries=False)
-    while waiter.obstacle(source, target):
-        between()
-        time.sleep(_DRAIN_POLL_SECONDS)
+def drain(source: Session, target: Session, subscription: Subscription, goal: Lsn, between: Callable[[], None]) -> None:
+    """Wait on the given connections, since a fenced source may have none to spare. `between` raises to give up.
+
+    `source` must be older than a `catch_up`, which has then compared the target with this very server.
+
+    Many databases may drain at once. So all but the position is looked at only now and then, and at the end.
+    """
+    name = subscription.name
+    waiter = _Waiter(name, compare=False)
+    waiter.begin(target, subscription, goal)
+    waiter.knows_history = True
+    began = time.monotonic()
+    while True:
+        requests.announce_goal(target, name, goal)
+        look_at = time.monotonic() + _DRAIN_LOOK_SECONDS
+        while True:
+            between()
+            time.sleep(min(_POLL_SECONDS, _DRAIN_POLL_SECONDS + (time.monotonic() - began) / 4))
+            if time.monotonic() > look_at or (store.applied(target, name) or 0) >= goal:
+                break
+        if not waiter.obstacle(source, target):
+            return
 
 
 def wait(endpoints: Endpoints, timeout: float | None, since: float | None = None) -> Lsn:
@@ -84,16 +101,13 @@ def _wait(endpoints: Endpoints, timeout: float | None, waiter: "_Waiter", since:
 
 
 class _Waiter:
-    def __init__(
-        self, name: str, *, compare: bool, insists: bool = False, absence: float = math.inf, retries: bool = True
-    ) -> None:
+    def __init__(self, name: str, *, compare: bool, insists: bool = False, absence: float = math.inf) -> None:
         """With `compare`, look for drift too. With `insists`, fail on differences that --follow-ddl has left.
 
-        `absence` is the number of seconds for which there may be no runner. `retries` has the runner try again whatever
-        has failed, which a drain spares its pause.
+        `absence` is the number of seconds for which there may be no runner.
         """
         self._insists = insists
-        self._retries = retries
+        self.knows_history = False  # whether the source can have neither restarted nor failed over
         self.reason = "connecting"  # why the last look was not enough
         self._outdated: followed.Outcome | None = None
         self._asked_at = -math.inf
@@ -105,6 +119,12 @@ class _Waiter:
         self._since: datetime | None = None
         self._last_request = 0
         self.runner_seen = time.monotonic()
+
+    def begin(self, target: Session, subscription: Subscription, goal: Lsn) -> None:
+        self.goal = goal
+        self._since = target.value("SELECT clock_timestamp()")
+        self._last_request = max((request.number for request in requests.pending(target, self._name)), default=0)
+        self._id = subscription.id
 
     def obstacle(self, source: Session, target: Session) -> str | None:
         """Return what is still to wait for, or None. Raises Blocked if waiting will not help."""
@@ -118,11 +138,8 @@ class _Waiter:
             raise Refused(f"subscription {self._name} has been cut over, and applies nothing more")
         if not self._id:
             server.require_identity(source, subscription.source)
-            self.goal = server.now(source)
-            self._since = target.value("SELECT clock_timestamp()")
-            self._last_request = max((request.number for request in requests.pending(target, self._name)), default=0)
-            requests.notify(target, self._name, retry=self._retries)
-            self._id = subscription.id
+            self.begin(target, subscription, server.now(source))
+            requests.notify(target, self._name, retry=True)
         if reason := self._behind(source, target, subscription):
             requests.notify(target, self._name)
             return reason
@@ -176,7 +193,7 @@ class _Waiter:
                 raise _no_runner(subscription, "the target is behind")
         if errors:
             return errors[0].message
-        mismatch = timeline.mismatch(source, target, name)
+        mismatch = None if self.knows_history else timeline.mismatch(source, target, name)
         reason = mismatch.message if mismatch else self._unfinished(target)
         return reason if alive or not reason else "no runner is alive"
 

@@ -37,6 +37,8 @@ from pgsub.writing import unlogged
 
 log = logging.getLogger(__name__)
 
+_PAUSE_POLL_SECONDS = 0.25  # a pause whose requester has died ends without a NOTIFY
+
 
 def main(channel: Channel, endpoints: Endpoints, options: Options, token: str, known: Subscription | None) -> None:
     try:
@@ -62,6 +64,8 @@ class ApplyWorker:
         self._stopping = False
         self._notified = True
         self._pause_lsn = FOREVER  # how far a pause, or a cutover, lets the stream go
+        self._pause_read_at = 0.0
+        self._goal = FOREVER  # a command waits for this position to be stored
         self._failures = 0
         self._report_rows_at = 0.0
         self._retry_at = self._attempt_began = time.monotonic()
@@ -86,8 +90,11 @@ class ApplyWorker:
                 self._tablesyncs.cancel_overdue()
                 wake.wait(0.1)
                 continue
-            if self._notified or self._pause_lsn < FOREVER:
+            may_have_ended = self._pause_lsn < FOREVER and time.monotonic() - self._pause_read_at > _PAUSE_POLL_SECONDS
+            if self._notified or may_have_ended:
+                self._pause_read_at = time.monotonic()
                 self._pause_lsn, phase = apply_pauses.pause_lsn(context.writer, context.name, self._engine.position)
+                self._monitors.note_phase(phase)
                 if phase is Phase.DONE:
                     log.info("subscription %s has been cut over", context.name)
                     break
@@ -109,7 +116,7 @@ class ApplyWorker:
                 log.info("reached the end position, at %s", self._engine.position)
                 break
             if not moved:
-                wake.wait(0.1)
+                wake.wait(0.005 if self._goal < self._pause_lsn else 0.1)
         self._engine.store(durable=True)
         self._engine.stop()
         context.writer.close()
@@ -131,7 +138,8 @@ class ApplyWorker:
                     self._following.copy_again(reasons)
                 case Stale():
                     self._truncations.request(retry=True)
-                case Notified(retry):
+                case Notified(retry, goal):
+                    self._goal = goal or self._goal
                     self._notified = True
                     self._requests.request(retry=retry)
                     if retry:
@@ -184,8 +192,9 @@ class ApplyWorker:
                 log.info("the stream goes on, at %s", engine.position)
             self._failures = 0
             context.errors.clear(context.writer, STREAM)
-        if self._notified or self._pause_lsn < FOREVER:
+        if self._notified or self._pause_lsn < FOREVER or engine.position >= self._goal:
             self._notified = False
+            self._goal = FOREVER if engine.position >= self._goal else self._goal
             engine.store()
         return moved
 

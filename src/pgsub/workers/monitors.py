@@ -19,7 +19,9 @@ from pgsub import drift, narration, roles
 from pgsub.db import Endpoints, Reconnecting, Session
 from pgsub.errors import Blocked, Error, Refused, Transient, explain
 from pgsub.findings import summarized
+from pgsub.phases import Phase
 from pgsub.planning import checks
+from pgsub.protocol.lsn import Lsn
 from pgsub.source import server
 from pgsub.state import dumper, locks, requests, runners, step_queue, store, xids
 from pgsub.state.problems import CATALOG, STANDSTILL, VALIDATION
@@ -36,6 +38,7 @@ log = logging.getLogger(__name__)
 
 INSPECT_SECONDS = 3.0
 STALL_SECONDS = 60.0
+_QUIET_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Notified:
     """A command has sent a NOTIFY. With `retry`, whatever is backing off should be tried at once."""
 
     retry: bool
+    goal: Lsn | None  # The command waits for this position to be stored.
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,8 @@ class Monitors:
         self._pace = Pace()
         self._rates: Rates | None = None
         self._logged_at = time.monotonic()
+        self._phase: Phase | None = None
+        self._quiet_until = 0.0
         self._hangs = Hangs(subscription, backend)
         self._target = endpoints.target("monitor")
         self._target.set(synchronous_commit="off")
@@ -98,6 +104,14 @@ class Monitors:
         self._heartbeat()
         for work in (self._listen, self._require_heartbeats, self._keep_inspecting, self._keep_validating):
             threading.Thread(target=self._guarded, args=[work], name=work.__name__, daemon=True).start()
+
+    def note_phase(self, phase: Phase | None) -> None:
+        """When a cutover's pause begins, leave the servers to it for a moment."""
+        if phase is Phase.FENCED and self._phase is not phase:
+            self._quiet_until = time.monotonic() + _QUIET_SECONDS
+        elif phase is None:
+            self._quiet_until = 0.0
+        self._phase = phase
 
     def _guarded(self, work: Callable[[], None]) -> None:
         try:
@@ -119,6 +133,8 @@ class Monitors:
             published[status.RATES] = asdict(self._rates)
         runners.store_heartbeat(self._target, self._name, socket.gethostname(), os.getppid(), published)
         self._last_heartbeat = time.monotonic()
+        if self._last_heartbeat < self._quiet_until:
+            return
         if hang := self._hangs.find(self._target, self.turned_at, activity):
             self._errors.record(self._target, [STANDSTILL], hang, self._last_heartbeat)
         else:
@@ -132,7 +148,7 @@ class Monitors:
                 seconds = max(0.001, self._last_heartbeat + interval - time.monotonic())
                 payloads = [notice.payload for notice in self._target.conn.notifies(timeout=seconds, stop_after=1)]
             if payloads:
-                self._channel.post(Notified(requests.RETRY in payloads))
+                self._channel.post(Notified(requests.RETRY in payloads, requests.goal_among(payloads)))
             if requests.RETRY in payloads:
                 self._inspect.set()
                 self.validate.set()
@@ -157,7 +173,8 @@ class Monitors:
         while True:
             self._inspect.wait(pause)
             self._inspect.clear()
-            began = time.monotonic()
+            if (began := time.monotonic()) < self._quiet_until:
+                continue
             try:
                 if blockers := list(checks.synchronous_standby(self._endpoints, source())):
                     self._die(Refused(blockers[0].message, hint=blockers[0].fix))
@@ -191,7 +208,7 @@ class Monitors:
         review_state(target(), self._name)
         server.require_identity(source(), subscription.source)
         if subscription.definition.brings_roles:
-            for finding in roles.bring(source(), [target()], self._name):
+            for finding in roles.bring(roles.read(source()), [target()], self._name):
                 log.debug("%s", finding)  # verify and cutover report what stays different
         found = drift.compare(source(), target(), subscription)
         for finding in summarized([each for each in found.drift if each.message not in known and not found.stale]):

@@ -23,6 +23,7 @@ from pgsub.migrate.cutover.switch import Switch
 from pgsub.migrate.side_by_side import side_by_side
 from pgsub.phases import Phase, Standing
 from pgsub.schema import converge
+from pgsub.source import caches, server, writers
 from pgsub.source import databases as source_databases
 from pgsub.state import store, subscriptions
 from pgsub.subscription import waiting
@@ -52,6 +53,7 @@ class Coordinator:
         self._result = Cutover("rehearsed" if options.rehearse else "done")
         self._step_under_way = "starting the cutover"
         self._reported = False
+        self._brought_roles: dict[int, str] | None = None  # their digests
 
     @property
     def doing(self) -> str:
@@ -219,9 +221,14 @@ class Coordinator:
         """The fence does not keep roles from changing, so this runs again in the pause."""
         if not self._subscription.definition.brings_roles:
             return []
+        wanted = roles.read(self._all[0].source)
+        digests = {role.oid: role.digest for role in wanted.values()}
+        if digests == self._brought_roles and not everything:
+            return []
+        self._brought_roles = digests
         targets = [each.target for each in self._all]
         everything &= not self._subscription.reverses
-        return roles.bring(self._all[0].source, targets, self._subscription.name, everything=everything)
+        return roles.bring(wanted, targets, self._subscription.name, everything=everything)
 
     def _rehearse(self) -> None:
         """Time the steps of the pause. Nothing is fenced, and the target's last transaction never commits."""
@@ -272,11 +279,25 @@ class Coordinator:
         with self._step("fence", f"fencing {self._leaving}"):
             self._each(DatabaseCutover.raise_fence)
             Failpoint.CUTOVER_FENCED.reach()
-            self._each(DatabaseCutover.await_source_writers)
+            self._each(DatabaseCutover.await_statements)
+            self._await_transactions()
+
+    def _await_transactions(self) -> None:
+        """One look at the server serves all its databases."""
+        databases = {each.name_on_source: each for each in self._unfinished}
+
+        def waiting_for(name: str, whom: str) -> None:
+            for database in databases.values():
+                database.waiting_for = whom if database is databases[name] else ""
+            self._pause.check()
+
+        writers.await_transactions(self._unfinished[0].source, list(databases), waiting_for)
+        for database in databases.values():
+            database.waiting_for = ""
 
     def _drain(self) -> None:
         with self._step("drain", "draining the stream"):
-            self._each(DatabaseCutover.drain)
+            self._each(partial(DatabaseCutover.drain, goal=server.now(self._unfinished[0].source)))
         Failpoint.CUTOVER_DRAINED.reach()
 
     def _close(self) -> None:
@@ -294,7 +315,7 @@ class Coordinator:
         converge.require_accepted(self._bring_roles(everything=False), self._options.accept_differences)
         self._each(DatabaseCutover.finish)
         Failpoint.CUTOVER_FINISHING.reach()
-        self._each(DatabaseCutover.look_again)
+        self._look_again()
         self._require_every_database()
         if self._switch.has_pooler:  # as late as can be, so that few failures need it to be switched back
             with self._step("switch", "switching the pools"):
@@ -302,12 +323,15 @@ class Coordinator:
                 self._tell_watchdog()
                 self._switch.forward(self._pause.check)
             Failpoint.CUTOVER_SWITCHED.reach()
-            self._each(DatabaseCutover.look_again)
+            self._look_again()
         self._pause.check()
         self._pause.deciding = True
         self._each(DatabaseCutover.decide)
         Failpoint.CUTOVER_DECIDED.reach()
-        self._each(DatabaseCutover.look_after_decision)
+        if revoked := [each.name_on_source for each in self._unfinished if each.revokes]:
+            caches.refresh(self._unfinished[0].source, revoked)
+            self._await_transactions()
+            self._each(DatabaseCutover.look_after_decision)
         self._pause.disarm()
         first, *rest = self._unfinished
         with first.endpoints.naming_errors():
@@ -316,6 +340,10 @@ class Coordinator:
             self._unfinished = rest
             Failpoint.CUTOVER_FIRST_DONE.reach()
             self._each(DatabaseCutover.commit)
+
+    def _look_again(self) -> None:
+        self._await_transactions()
+        self._each(DatabaseCutover.look_again)
 
     # When it fails
 

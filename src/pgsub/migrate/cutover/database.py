@@ -19,6 +19,7 @@ from pgsub.migrate.cutover.finisher import Finisher
 from pgsub.migrate.cutover.options import Options
 from pgsub.migrate.cutover.pause import Lease, Pause, hang_up
 from pgsub.phases import Phase, Standing
+from pgsub.protocol.lsn import Lsn
 from pgsub.schema import converge
 from pgsub.source import caches, fence, fingerprint, revoked, server, slots, writers
 from pgsub.source.catalog import SourceTable
@@ -61,12 +62,16 @@ class DatabaseCutover:
         # The statements of steps 7 and 8, which are composed before them.
         self._decision: sql.Composable = sql.SQL("")
         self._commit = "COMMIT"
-        self._revokes = False
+        self.revokes = False  # whether the decision takes away the right to write large objects
 
     @property
     def leaving(self) -> str:
         """A rollback is the cutover of the reverse subscription, whose source the user knows as the target."""
         return "the new database" if self.subscription.reverses else "the source"
+
+    @property
+    def name_on_source(self) -> str:
+        return self.subscription.source.database
 
     @property
     def writer(self) -> Writer:
@@ -210,7 +215,7 @@ class DatabaseCutover:
         fence.install(source, name, self.subscription.id, self._whole)
         fence.let_pass(source, name)
         if revoked.can_revoke(source):
-            caches.refresh(source)
+            caches.refresh(source, [self.name_on_source])
         covered = fence.covered(source, name)
         with self._unless_schema_changed():
             for table in (table for table in tables if table.relid not in covered):
@@ -268,6 +273,11 @@ class DatabaseCutover:
 
     def announce_fence(self) -> None:
         """The phase comes before the lease. A crash between the two leaves a phase with no fence, which is harmless."""
+        # Step 7 is composed now. If the grants or event triggers that it names change, that shows as a schema change.
+        self._decision = fence.decision(self.source, self._name, self._whole)
+        self.revokes = self._whole and revoked.can_revoke(self.source)
+        if self.lease:
+            fence.warm_up(self.lease.source, self._name)
         self._enter(Phase.FENCED)
 
     def raise_fence(self) -> None:
@@ -275,23 +285,19 @@ class DatabaseCutover:
         if self.lease:
             self.lease.begin(self._pause.seconds_left)
 
-    def await_source_writers(self) -> None:
+    def await_statements(self) -> None:
         fencing.require_logins(self.endpoints, self.source)
         writers.await_statements(self.source, self._waiting_for)
-        self._await_transactions()
-        self._finisher.watch_sequences()
-
-    def _await_transactions(self) -> None:
-        writers.await_transactions(self.source, self._waiting_for)
         self.waiting_for = ""
 
-    def _waiting_for(self, whom: str) -> None:
+    def _waiting_for(self, _: str, whom: str) -> None:
         self.waiting_for = whom
         self._pause.check()
 
-    def drain(self) -> None:
+    def drain(self, goal: Lsn) -> None:
         """Step 3."""
-        waiting.drain(self.source, self.target, self._name, self._pause.check)
+        self._finisher.watch_sequences()
+        waiting.drain(self.source, self.target, self.subscription, goal, self._pause.check)
         self._enter(Phase.DRAINED)
 
     def close_stream(self) -> None:
@@ -311,8 +317,6 @@ class DatabaseCutover:
     def finish(self) -> None:
         """Step 6. The transaction stays open."""
         name = self._name
-        self._decision = fence.decision(self.source, name, self._whole)
-        self._revokes = self._whole and revoked.can_revoke(self.source)
         if self.subscription.fence_password and fence.is_permanent(self.target, name):
             # A rollback or a second attempt opens its target in the same transaction that finishes it.
             self._commit = f"{fence.lifting(self.target, name).as_string()}; COMMIT"
@@ -324,7 +328,6 @@ class DatabaseCutover:
 
     def look_again(self) -> None:
         """Look for changes that the fence could not refuse, such as nextval."""
-        self._await_transactions()
         self.warnings += self._finisher.until_still()
         self.require_same_schema()
         self.writer.run("SELECT")  # Only the target can undo a decision, so it must still answer.
@@ -336,9 +339,7 @@ class DatabaseCutover:
 
     def look_after_decision(self) -> None:
         """Large objects could be written until the decision revoked the right to."""
-        if self._revokes:
-            caches.refresh(self.source)
-            self._await_transactions()
+        if self.revokes:
             self.warnings += self._finisher.until_still()
 
     def commit(self) -> None:

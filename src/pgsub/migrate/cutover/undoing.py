@@ -37,9 +37,9 @@ def claim(target: Session, name: str) -> None:
 
 def enter(target: Session, name: str, phase: Phase | None) -> None:
     """Commit a phase durably, and tell the runner."""
-    with target.atomic(durable=True):
-        subscriptions.store_phase(target, name, phase)
-    requests.notify(target, name)
+    subscriptions.store_phase(target, name, phase)
+    if phase not in (Phase.DRAINED, Phase.CLOSED, Phase.REVERSED):  # Of these, it must know only what a pause shows it.
+        requests.notify(target, name)
 
 
 def settle_all(pairs: Sequence[tuple[Session, Session]], name: str) -> list[Standing]:

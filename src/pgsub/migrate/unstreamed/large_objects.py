@@ -61,12 +61,16 @@ class LargeObjects:
     def changes(self, target: Session, states: dict[int, Any]) -> dict[int, Any]:
         """The objects that have changed since they were last written. One that the source has deleted maps to None."""
         present = set(target.column("SELECT oid FROM pg_catalog.pg_largeobject_metadata"))
-        known = present if self._mirror else present.intersection(large_objects.copied(target, self._name))
+        known = (
+            present if self._mirror or not present else present.intersection(large_objects.copied(target, self._name))
+        )
         wanted = dict.fromkeys(known) | states
         return {oid: state for oid, state in wanted.items() if oid not in self._written or self._written[oid] != state}
 
     def write(self, target: Session, changes: dict[int, Any]) -> Iterator[Finding]:
         """Replace or delete these objects on the target, inside the caller's transaction."""
+        if not changes:
+            return
         unlink = "SELECT pg_catalog.lo_unlink(oid) FROM pg_catalog.pg_largeobject_metadata WHERE oid = ANY ($1::oid[])"
         target.run(unlink, list(changes))
         states = {oid: state for oid, state in changes.items() if state}

@@ -55,6 +55,8 @@ class MaterializedViews:
         This runs in the caller's transaction. If that is to be undone, a slow view stays empty. So no view after it is
         kept, since it may read the slow one.
         """
+        if not self.labels:
+            return []
         quick = []
         spent = 0.0
         findings: list[Finding] = []
@@ -85,7 +87,7 @@ class MaterializedViews:
     @contextmanager
     def _as_the_application(self) -> Iterator[None]:
         ours = dict(self._target.rows(_SETTINGS.format("setting")))
-        differing = {name: value for name, value in self._settings.items() if value != ours[name] and self.labels}
+        differing = {name: value for name, value in self._settings.items() if value != ours[name]}
         for name, value in differing.items():
             list(attempt(self._target, set_config({name: value}, local=True), name))  # the target may lack a locale
         yield
