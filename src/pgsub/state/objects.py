@@ -10,7 +10,7 @@ spelling says that the two texts mean the same. schema/spelling.py finds them.
 
 import json
 from collections.abc import Collection, Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 from pgsub.db import Session
 from pgsub.state import layout
@@ -41,7 +41,7 @@ def read(target: Session, name: str) -> dict[str, Record]:
 
 
 def store(target: Session, name: str, records: Iterable[Record]) -> None:
-    by_key = {record.key: asdict(record) for record in records}
+    by_key = {record.key: vars(record) for record in records}
     if by_key:
         target.run(
             f"""INSERT INTO pgsub.object SELECT $1, key, {_FIELDS}

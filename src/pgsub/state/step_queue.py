@@ -10,7 +10,7 @@ CREATE INDEX CONCURRENTLY, which runs outside a transaction. Its step first drop
 import json
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from enum import StrEnum, auto
 
 import psycopg
@@ -62,10 +62,11 @@ def insert(target: Session, name: str, steps: Sequence[QueuedStep]) -> None:
     target.run(
         """INSERT INTO pgsub.todo (subscription, stage, needs, title, identity, statement, validation, owner)
            SELECT $1, stage, needs, title, identity, statement, validation, owner
-           FROM unnest($2::json[]) WITH ORDINALITY each (fields, n), json_populate_record(NULL::pgsub.todo, fields)
+           FROM json_array_elements($2::json) WITH ORDINALITY each (fields, n),
+                json_populate_record(NULL::pgsub.todo, fields)
            ORDER BY n""",
         name,
-        [json.dumps(asdict(queued), ensure_ascii=False) for queued in steps],
+        json.dumps(list(map(vars, steps)), ensure_ascii=False),
     )
 
 

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, Self
 
 from psycopg import sql
@@ -244,9 +245,15 @@ def read_rels(target: Session, name: str, relids: Iterable[int] | None = None) -
         relids is None,
     )
     return {
-        relid: Rel(SourceTable.load(json.loads(text)), TableName(schema, table), scope, made, size, State(state), *rest)
+        relid: Rel(_described(text), TableName(schema, table), scope, made, size, State(state), *rest)
         for relid, text, schema, table, scope, made, size, state, *rest in rows
     }
+
+
+@lru_cache(maxsize=20_000)
+def _described(description: str) -> SourceTable:
+    """A table's row is read at each change of its state, and parsing its description is most of that."""
+    return SourceTable.load(json.loads(description))
 
 
 def insert_rels(target: Session, name: str, rels: Sequence[Rel]) -> None:
