@@ -117,3 +117,34 @@ def test_folded_equals_ordered(lab, definition, full, monkeypatch):
         check()
         assert held.count(True) > 100
         assert moved.count(True) > 10
+
+
+def test_updates_of_dense_and_of_sparse_keys_reach_their_rows(lab, monkeypatch):
+    """Slices of close integer keys are joined with a range of the table, and the others are probed."""
+    monkeypatch.setattr("pgsub.apply.folded._DENSE_ROWS", 3)
+    monkeypatch.setattr("pgsub.apply.folded._DENSE_SLICE_ROWS", 5)
+    lab.target.sql("CREATE TABLE t (k int PRIMARY KEY, n int); INSERT INTO t SELECT generate_series(-20, 40), -1")
+    with Writer(Endpoints(lab.source.conninfo, lab.target.conninfo, "test"), "test", "UTF8") as writer:
+        rel = Rel(*read_tables(writer).values(), TableName("public", "t"), None, False, 0)
+        attributes = tuple(pg.Attribute(name == b"k", name, 23, -1) for name in (b"k", b"n"))
+        relation = pg.Relation(1, b"public", b"t", pg.Identity.DEFAULT, attributes)
+        binding, pipeline = Binding(writer, rel, relation, writer.describe([rel])[rel.target], True), Pipeline(writer)
+        kinds = []
+
+        @settings(max_examples=150)
+        @given(st.lists(st.integers(-20, 41), min_size=15, max_size=60))
+        def check(updated):
+            rows = ([value.to_bytes(4, signed=True) for value in (k, n)] for n, k in enumerate(updated))
+            plan = Plan(100)
+            assert plan.add(binding, [b"U\0\0\0\1N" + pg.encode_row(row) for row in rows], False)
+            writer.run("BEGIN")
+            try:
+                assert plan.write(pipeline, []) == (41 not in updated)  # which the target lacks
+                expected = dict.fromkeys(range(-20, 41), -1) | {k: n for n, k in enumerate(updated) if k != 41}
+                assert dict(writer.rows("TABLE public.t")) == expected
+            finally:
+                pipeline.rollback()
+            kinds.append({b">=" in each.sql for each, count in plan.changes.steps if count})
+
+        check()
+        assert kinds.count({True, False}) > 20

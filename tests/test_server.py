@@ -91,6 +91,23 @@ def test_one_database_that_cannot_drain_leaves_all_on_the_source(two_databases):
         assert db.on(lab.target.server).digests() == db.digests()
 
 
+def test_the_pause_waits_for_the_databases_that_move_and_brings_late_roles(two_databases):
+    lab, (_, other) = two_databases
+    unfenced_write = "SELECT lo_from_bytea(4242, 'late')"
+    with other.holding(unfenced_write) as conn:
+        said = lab.cli("cutover", ALL, "--yes", "--max-pause", "2", code=1).stderr
+        assert f"in database other: waiting for the transaction of pid {conn.info.backend_pid}" in said
+    lab.arm("cutover_prepared", "pause")
+    command = lab.spawn("cutover", ALL, "--yes")
+    lab.hit("cutover_prepared")
+    lab.source.sql("CREATE ROLE latest")
+    with lab.source.server.connect("postgres") as left_out, left_out.transaction():
+        left_out.execute(unfenced_write)
+        lab.release("cutover_prepared")
+        assert command.wait(60) == 0
+    assert other.on(lab.target.server).rows("SELECT lo_get(4242), to_regrole('latest')::text") == [(b"late", "latest")]
+
+
 def test_once_one_database_is_done_the_others_only_go_forward(two_databases):
     lab, databases = two_databases
     with Sales(databases[0].conninfo) as one, Sales(databases[1].conninfo) as other:
