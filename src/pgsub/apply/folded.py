@@ -229,7 +229,7 @@ def _dense_span(binding: Binding, rows: list[bytes]) -> list[bytes]:
     has_integer_key = binding.binary and [each.column.base_oid for each in binding.key] in _INTEGER_KEYS
     if has_integer_key and len(rows) >= _DENSE_ROWS:
         keys = (last_row(message, binding.width)[binding.key[0].place] for message in (rows[0], rows[-1]))
-        ends = [key for key in keys if isinstance(key, bytes)]
+        ends = [key for key in keys if isinstance(key, bytes)]  # Both are, since no folded key is NULL.
         low, high = (int.from_bytes(end, signed=True) for end in ends)
         if 0 < high - low < _DENSE_GAP * len(rows):  # The difference is negative if the keys' signs differ.
             return ends

@@ -331,11 +331,12 @@ cdef void distribute(const Keyed* changes, Keyed* to, Py_ssize_t count, int shif
 
 cdef Keyed* sort_by_key(Keyed* changes, Py_ssize_t count, Bytes keys) noexcept nogil:
     """`keys` has the changes' keys, one after another. `changes` has room for twice their number."""
-    cdef Py_ssize_t n, at, shared = changes[0].length
+    cdef Py_ssize_t n, at, shift, start = 0, shared = changes[0].length
     cdef Keyed* spare = changes + count
     cdef Bytes key = keys
     cdef uint64_t differing = 0
     cdef bint is_sorted = True
+    # Find how many bytes all keys begin with. No key begins with another, so this stays within each.
     for n in range(count):
         changes[n].key = key
         at = 0
@@ -351,16 +352,16 @@ cdef Keyed* sort_by_key(Keyed* changes, Py_ssize_t count, Bytes keys) noexcept n
         is_sorted = is_sorted and (n == 0 or compare_keys(&changes[n - 1], &changes[n]) <= 0)
     if is_sorted:
         return changes
-    for at in range(0, 64, 8):
-        if differing >> at & 255:
-            distribute(changes, spare, count, at)
+    for shift in range(0, 64, 8):
+        if differing >> shift & 255:
+            distribute(changes, spare, count, shift)
             changes, spare = spare, changes
-    at = 0
+    # Changes with the same head may still differ further on.
     for n in range(1, count + 1):
-        if n == count or changes[n].head != changes[at].head:
-            if n - at > 1:
-                qsort(changes + at, n - at, sizeof(Keyed), compare_changes)
-            at = n
+        if n == count or changes[n].head != changes[start].head:
+            if n - start > 1:
+                qsort(changes + start, n - start, sizeof(Keyed), compare_changes)
+            start = n
     return changes
 
 
@@ -371,7 +372,9 @@ def fold(list messages not None, int width, key):
     cdef Py_ssize_t n, before, inserted_at = 0, count = len(messages)
     cdef list deleted = [], updated = [], fleeting = [], inserted = [None] * count
     cdef bint toasted = False, foldable = True
-    cdef bytes message, delete = None, update = None, insert = None, fled = None
+    cdef bytes message
+    # These are the current key's entries in deleted, updated, inserted and fleeting.
+    cdef bytes delete = None, update = None, insert = None, fled = None
     keys.reserve(1)
     sorting.reserve(2 * count * sizeof(Keyed))
     cdef Keyed* changes = <Keyed*>sorting.data

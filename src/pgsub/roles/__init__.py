@@ -7,6 +7,5 @@ A password's hash goes from one catalog into one statement. It is in no stored s
 """
 
 from pgsub.roles.bringing import bring, differences, foresee, seed, seed_clone
-from pgsub.roles.catalog import read
 
-__all__ = ["bring", "differences", "foresee", "read", "seed", "seed_clone"]
+__all__ = ["bring", "differences", "foresee", "seed", "seed_clone"]

@@ -42,13 +42,14 @@ _LOGS_PARAMETERS = """
            AND current_setting('log_parameter_max_length', true) IS DISTINCT FROM '0'"""
 
 
-def bring(wanted: dict[str, Role], targets: Sequence[Session], name: str, *, everything: bool = False) -> list[Finding]:
-    """Follow those of the source's roles that have changed since the last time, or compare `everything`."""
+def bring(source: Session, targets: Sequence[Session], name: str, *, everything: bool = False) -> list[Finding]:
+    """Follow the roles that have changed on the source since the last time, or compare `everything`."""
+    wanted = catalog.read(source)
     findings: list[Finding] = []
     for target in targets:
         stored = records.read(target, name)
-        followed = {record.source_oid: record.digest for record in stored.values()}
-        is_current = followed == {role.oid: role.digest for role in wanted.values()}
+        digests = {record.source_oid: record.digest for record in stored.values()}
+        is_current = digests == {role.oid: role.digest for role in wanted.values()}
         has_own = any(not record.kept for record in stored.values())
         if not is_current or (everything and has_own):
             with target.atomic():

@@ -17,9 +17,9 @@ _COLUMNS = ", ".join(f"c{number} int" for number in range(50))
 _STEPS = 14
 
 
-def refresh(source: Session, databases: Sequence[str]) -> None:
+def refresh(source: Session, databases: Sequence[int]) -> None:
     """Fill the server's queue, if another session of these databases is in a transaction. This takes a superuser."""
-    others = """SELECT true FROM pg_stat_activity WHERE datname = ANY ($1) AND pid <> pg_backend_pid()
+    others = """SELECT true FROM pg_stat_activity WHERE datid = ANY ($1::oid[]) AND pid <> pg_backend_pid()
                 AND backend_type = 'client backend' AND xact_start IS NOT NULL LIMIT 1"""
     if not source.value(others, list(databases)):
         return

@@ -190,7 +190,8 @@ class Stream:
                 self._sequencer.digest(block)
                 if self._closing:
                     break
-        # The walsender first decodes the backlog again. Where it has nothing to add, that would only slow the writer.
+        # The walsender first decodes the backlog again, which slows the writer. If --endpos or a hold lies inside the
+        # backlog, nothing needs it before the queue is empty.
         with self._changed:
             self._changed.wait_for(
                 lambda: self._closing or not self._pieces or backlog.position < self.limit, SILENCE_SECONDS / 4

@@ -14,7 +14,7 @@ _POLL_SECONDS = 0.005
 
 # A statement that has passed its trigger holds this lock, and has no xid until it writes its first row.
 _STATEMENTS = """
-    SELECT DISTINCT virtualtransaction AS transaction, pid, current_database() AS database FROM pg_locks
+    SELECT DISTINCT virtualtransaction AS transaction, pid, database FROM pg_locks
     WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database())
       AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock') AND granted
       AND relation IN (SELECT tgrelid FROM pg_trigger WHERE starts_with(tgname, 'pgsub_fence_'))"""
@@ -23,14 +23,15 @@ _TRANSACTIONS = """
     WITH locks AS MATERIALIZED (
         SELECT transactionid, pid FROM pg_locks
         WHERE locktype = 'transactionid' AND mode = 'ExclusiveLock' AND granted),
-    activity AS MATERIALIZED (SELECT pid, datname FROM pg_stat_activity WHERE usesysid IS NOT NULL)
+    activity AS MATERIALIZED (SELECT pid, datid FROM pg_stat_activity WHERE usesysid IS NOT NULL)
     SELECT transactionid::text AS transaction, pid, database FROM locks, LATERAL (
-        SELECT datname FROM activity WHERE activity.pid = locks.pid
-        UNION ALL SELECT database FROM pg_prepared_xacts WHERE transaction = transactionid) owner (database)
-    WHERE database = ANY ($1)"""
+        SELECT datid FROM activity WHERE activity.pid = locks.pid
+        UNION ALL SELECT d.oid FROM pg_prepared_xacts p JOIN pg_database d ON datname = p.database
+        WHERE transaction = transactionid) owner (database)
+    WHERE database = ANY ($1::oid[])"""
 
-# This is called again and again with a database and a description of a transaction in it, and may raise to give up.
-Waiting = Callable[[str, str], None]
+# This is called again and again with a database's OID and a description of a transaction in it. It raises to give up.
+Waiting = Callable[[int, str], None]
 
 
 def await_statements(source: Session, waiting: Waiting) -> None:
@@ -38,8 +39,11 @@ def await_statements(source: Session, waiting: Waiting) -> None:
     _wait_until_gone(partial(source.rows, _STATEMENTS), waiting)
 
 
-def await_transactions(source: Session, databases: Sequence[str], waiting: Waiting) -> None:
-    """Wait for every transaction of these databases that has written anything: a row, a catalog or a large object."""
+def await_transactions(source: Session, databases: Sequence[int], waiting: Waiting) -> None:
+    """Wait for every transaction of these databases that has written anything: a row, a catalog or a large object.
+
+    Databases go by their OIDs, since a name may read otherwise in another database's encoding.
+    """
     _wait_until_gone(partial(source.rows, _TRANSACTIONS, list(databases)), waiting)
 
 

@@ -131,7 +131,7 @@ def create(
     subscription, planned = survey(endpoints, source, target, definition, set_identity)
     if definition.brings_roles:
         raise_blockers([*plan.but_for_roles(planned.findings), *roles.foresee(source, [target], endpoints.name)])
-        for finding in summarized(roles.bring(roles.read(source), [target], endpoints.name)):
+        for finding in summarized(roles.bring(source, [target], endpoints.name)):
             log.warning("%s", finding)
         if plan.but_for_roles(planned.findings) != planned.findings:  # that plan has left their objects out
             subscription, planned = survey(endpoints, source, target, definition, set_identity)

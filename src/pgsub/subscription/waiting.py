@@ -49,7 +49,8 @@ def catch_up(endpoints: Endpoints, *, compare: bool = False) -> None:
 def drain(source: Session, target: Session, subscription: Subscription, goal: Lsn, between: Callable[[], None]) -> None:
     """Wait on the given connections, since a fenced source may have none to spare. `between` raises to give up.
 
-    `source` must be older than a `catch_up`, which has then compared the target with this very server.
+    A `catch_up` must have ended since `source` was opened. That has checked the source's history, and a connection
+    that is still alive proves that no restart or failover has changed it.
 
     Many databases may drain at once. So all but the position is looked at only now and then, and at the end.
     """

@@ -149,7 +149,7 @@ class Server:
                 log.info("created the database %s", name)
             if with_roles and names:  # here, so that the databases' workers do not race for them
                 with self.endpoints.of_database(min(names)).target("setup") as first:
-                    for finding in summarized(roles.bring(roles.read(source), [first], self.endpoints.name)):
+                    for finding in summarized(roles.bring(source, [first], self.endpoints.name)):
                         log.warning("%s", finding)
 
     def scout(self, definition: Definition, known: Collection[str]) -> list[str]:

@@ -116,7 +116,7 @@ class ApplyWorker:
                 log.info("reached the end position, at %s", self._engine.position)
                 break
             if not moved:
-                wake.wait(0.005 if self._goal < self._pause_lsn else 0.1)
+                wake.wait(0.005 if self._goal < self._pause_lsn and not self._failures else 0.1)
         self._engine.store(durable=True)
         self._engine.stop()
         context.writer.close()
@@ -139,7 +139,7 @@ class ApplyWorker:
                 case Stale():
                     self._truncations.request(retry=True)
                 case Notified(retry, goal):
-                    self._goal = goal or self._goal
+                    self._goal = goal or FOREVER
                     self._notified = True
                     self._requests.request(retry=retry)
                     if retry:

@@ -43,6 +43,10 @@ class Errors:
             self._logged[key] = error.message
             problems.record_error(target, self._name, key, error, began)
 
+    @property
+    def any_stored(self) -> bool:
+        return any(list(self._logged.values()))
+
     def clear(self, target: Session, key: int) -> None:
         if self._logged.get(key) != "":
             store.delete_for(target, self._name, [key], "error")

@@ -113,6 +113,11 @@ class Monitors:
             self._quiet_until = 0.0
         self._phase = phase
 
+    @property
+    def _is_quiet(self) -> bool:
+        """An error whose cause is gone must still be cleared, since the cutover waits for that."""
+        return time.monotonic() < self._quiet_until and not self._errors.any_stored
+
     def _guarded(self, work: Callable[[], None]) -> None:
         try:
             work()
@@ -133,7 +138,7 @@ class Monitors:
             published[status.RATES] = asdict(self._rates)
         runners.store_heartbeat(self._target, self._name, socket.gethostname(), os.getppid(), published)
         self._last_heartbeat = time.monotonic()
-        if self._last_heartbeat < self._quiet_until:
+        if self._is_quiet:
             return
         if hang := self._hangs.find(self._target, self.turned_at, activity):
             self._errors.record(self._target, [STANDSTILL], hang, self._last_heartbeat)
@@ -171,10 +176,10 @@ class Monitors:
         pause = INSPECT_SECONDS
         known = set[str]()
         while True:
-            self._inspect.wait(pause)
-            self._inspect.clear()
-            if (began := time.monotonic()) < self._quiet_until:
+            if not self._inspect.wait(pause) and self._is_quiet:
                 continue
+            self._inspect.clear()
+            began = time.monotonic()
             try:
                 if blockers := list(checks.synchronous_standby(self._endpoints, source())):
                     self._die(Refused(blockers[0].message, hint=blockers[0].fix))
@@ -208,7 +213,7 @@ class Monitors:
         review_state(target(), self._name)
         server.require_identity(source(), subscription.source)
         if subscription.definition.brings_roles:
-            for finding in roles.bring(roles.read(source()), [target()], self._name):
+            for finding in roles.bring(source(), [target()], self._name):
                 log.debug("%s", finding)  # verify and cutover report what stays different
         found = drift.compare(source(), target(), subscription)
         for finding in summarized([each for each in found.drift if each.message not in known and not found.stale]):

@@ -53,7 +53,6 @@ class Coordinator:
         self._result = Cutover("rehearsed" if options.rehearse else "done")
         self._step_under_way = "starting the cutover"
         self._reported = False
-        self._brought_roles: dict[int, str] | None = None  # their digests
 
     @property
     def doing(self) -> str:
@@ -221,14 +220,9 @@ class Coordinator:
         """The fence does not keep roles from changing, so this runs again in the pause."""
         if not self._subscription.definition.brings_roles:
             return []
-        wanted = roles.read(self._all[0].source)
-        digests = {role.oid: role.digest for role in wanted.values()}
-        if digests == self._brought_roles and not everything:
-            return []
-        self._brought_roles = digests
         targets = [each.target for each in self._all]
         everything &= not self._subscription.reverses
-        return roles.bring(wanted, targets, self._subscription.name, everything=everything)
+        return roles.bring(self._all[0].source, targets, self._subscription.name, everything=everything)
 
     def _rehearse(self) -> None:
         """Time the steps of the pause. Nothing is fenced, and the target's last transaction never commits."""
@@ -284,11 +278,11 @@ class Coordinator:
 
     def _await_transactions(self) -> None:
         """One look at the server serves all its databases."""
-        databases = {each.name_on_source: each for each in self._unfinished}
+        databases = {each.oid_on_source: each for each in self._unfinished}
 
-        def waiting_for(name: str, whom: str) -> None:
+        def waiting_for(oid: int, whom: str) -> None:
             for database in databases.values():
-                database.waiting_for = whom if database is databases[name] else ""
+                database.waiting_for = whom if database is databases[oid] else ""
             self._pause.check()
 
         writers.await_transactions(self._unfinished[0].source, list(databases), waiting_for)
@@ -328,7 +322,7 @@ class Coordinator:
         self._pause.deciding = True
         self._each(DatabaseCutover.decide)
         Failpoint.CUTOVER_DECIDED.reach()
-        if revoked := [each.name_on_source for each in self._unfinished if each.revokes]:
+        if revoked := [each.oid_on_source for each in self._unfinished if each.revokes]:
             caches.refresh(self._unfinished[0].source, revoked)
             self._await_transactions()
             self._each(DatabaseCutover.look_after_decision)

@@ -47,6 +47,7 @@ class DatabaseCutover:
         self._name = endpoints.name
         undoing.claim(target, self._name)
         self.subscription = store.require(target, self._name)
+        self.oid_on_source: int = source.value("SELECT oid FROM pg_database WHERE datname = current_database()")
         self.reverse = reverse.of(endpoints, self.subscription)
         self.standing = Standing.OPEN
         self.lease: Lease | None = None  # There is none where the fence must stay permanent.
@@ -68,10 +69,6 @@ class DatabaseCutover:
     def leaving(self) -> str:
         """A rollback is the cutover of the reverse subscription, whose source the user knows as the target."""
         return "the new database" if self.subscription.reverses else "the source"
-
-    @property
-    def name_on_source(self) -> str:
-        return self.subscription.source.database
 
     @property
     def writer(self) -> Writer:
@@ -215,7 +212,7 @@ class DatabaseCutover:
         fence.install(source, name, self.subscription.id, self._whole)
         fence.let_pass(source, name)
         if revoked.can_revoke(source):
-            caches.refresh(source, [self.name_on_source])
+            caches.refresh(source, [self.oid_on_source])
         covered = fence.covered(source, name)
         with self._unless_schema_changed():
             for table in (table for table in tables if table.relid not in covered):
@@ -290,7 +287,7 @@ class DatabaseCutover:
         writers.await_statements(self.source, self._waiting_for)
         self.waiting_for = ""
 
-    def _waiting_for(self, _: str, whom: str) -> None:
+    def _waiting_for(self, _: int, whom: str) -> None:
         self.waiting_for = whom
         self._pause.check()
 

@@ -36,9 +36,12 @@ def claim(target: Session, name: str) -> None:
 
 
 def enter(target: Session, name: str, phase: Phase | None) -> None:
-    """Commit a phase durably, and tell the runner."""
+    """Commit a phase durably, and tell the runner of those that begin or end a pause.
+
+    It reads CLOSED when `DatabaseCutover.close_stream` holds it, and the other two change nothing for it.
+    """
     subscriptions.store_phase(target, name, phase)
-    if phase not in (Phase.DRAINED, Phase.CLOSED, Phase.REVERSED):  # Of these, it must know only what a pause shows it.
+    if phase not in (Phase.DRAINED, Phase.CLOSED, Phase.REVERSED):
         requests.notify(target, name)
 
 

@@ -267,7 +267,7 @@ class Reconciler:
         schemas = self._look()
         subscription = store.require(target, self._name)
         if subscription.definition.brings_roles:  # a new object may have a new owner
-            roles.bring(roles.read(source), [target], self._name)
+            roles.bring(source, [target], self._name)
         rels = store.read_rels(target, self._name).values()
         endpoints = self._context.endpoints
         return schemas, scope.compare(
