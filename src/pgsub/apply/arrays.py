@@ -15,9 +15,11 @@ def places(fields: Sequence[Field]) -> list[int]:
 
 
 def with_arrays(binding: Binding, query: bytes, fields: Sequence[Field], messages: list[bytes]) -> Statement:
-    elements = [binding.element_type(each) for each in fields]
-    arrays = loop.arrays(messages, binding.width, places(fields), elements)
-    types = array_types(binding, fields)
+    columns = places(fields)
+    elements, types = binding.cached(
+        ("types", *columns), lambda: (list(map(binding.element_type, fields)), array_types(binding, fields))
+    )
+    arrays = loop.arrays(messages, binding.width, columns, elements)
     return Statement(query, arrays, types, [1] * len(fields), binding.context, changes=len(messages))
 
 

@@ -97,14 +97,13 @@ class Plan:
             one_by_one = Changes(moving, {int.from_bytes(moving[0][1:5]): binding}, Policy())
             self.changes.steps += ((step.statement, 1) for step in one_by_one.steps())
             self.changes.runs.append((binding, moving))
-        self._update(binding, net)
+        if net.updated:
+            self._update(binding, net)
         self._insert(binding, net.inserted)
         return True
 
     def _update(self, binding: Binding, net: Net) -> None:
-        key = set(binding.key)
-        for sent, messages in _by_columns_sent(binding, net):
-            fields = [*binding.key, *(each for each in sent if each not in key)]
+        for fields, messages in _by_columns_sent(binding, net):
             size = len(messages) if binding.context.owner else _DENSE_SLICE_ROWS
             for part in (messages[at : at + size] for at in range(0, len(messages), size)):
                 span = _dense_span(binding, part)
@@ -237,15 +236,19 @@ def _dense_span(binding: Binding, rows: list[bytes]) -> list[bytes]:
 
 
 def _by_columns_sent(binding: Binding, net: Net) -> Iterator[tuple[list[Field], list[bytes]]]:
-    """Group the updates by the columns that they carry. The source leaves out TOAST values that have not changed."""
+    """Group the updates by the columns that they carry, and yield the key's first.
+
+    The source leaves out TOAST values that have not changed.
+    """
+    rest = binding.cached(("beside the key",), lambda: sorted(set(binding.written) - set(binding.key)))
+    if not net.toasted:
+        yield [*binding.key, *rest], net.updated
+        return
     groups = defaultdict(list)
-    if net.toasted:
-        for message in net.updated:
-            groups[tuple(value is UNCHANGED for value in last_row(message, binding.width))].append(message)
-    elif net.updated:
-        groups[(False,) * binding.width] = net.updated
+    for message in net.updated:
+        groups[tuple(value is UNCHANGED for value in last_row(message, binding.width))].append(message)
     for unchanged, messages in groups.items():
-        yield [each for each in binding.written if not unchanged[each.place]], messages
+        yield [*binding.key, *(each for each in rest if not unchanged[each.place])], messages
 
 
 def _joins(binding: Binding, values: dict[Field, sql.Composable]) -> list[sql.Composable]:

@@ -33,6 +33,7 @@ from pgsub.writing.writer import UNALTERED, UNALTERED_WITHOUT_TYPES, lock_tables
 log = logging.getLogger(__name__)
 
 _NEIGHBOURS = 512
+_MOST_GUARDS = 100
 _REQUIRE_UNALTERED = f"SELECT 1 / ({UNALTERED})::int4".encode()  # Dividing by zero aborts the pipeline.
 _REQUIRE_UNALTERED_WITHOUT_TYPES = f"SELECT 1 / ({UNALTERED_WITHOUT_TYPES})::int4".encode()
 _GUARD_TYPES = (builtin["oid"].array_oid, builtin["oid"].array_oid, builtin["numeric"].oid)
@@ -98,6 +99,7 @@ class SegmentWriter:
         self.binary = False
         self._tables: dict[TableName, TargetTable] = self._writer.describe(rels.values())
         self._bindings: dict[int, Binding] = {}
+        self._guards: dict[object, list[Statement]] = {}  # These hold for as long as `_tables` does.
 
     def binary_fits(self) -> bool:
         """Whether the binary format is safe for every table, as far as is known before the stream describes them."""
@@ -112,6 +114,7 @@ class SegmentWriter:
         """Drop the cached descriptions, after the target's tables have been altered."""
         self._tables = {}
         self._bindings = {}
+        self._guards = {}
 
     def relate(self, relation: Relation) -> None:
         self.relations[relation.relid] = relation
@@ -159,6 +162,14 @@ class SegmentWriter:
 
         They come before the writes, in which new code would run with pgsub's rights.
         """
+        key = tuple((table.oid, table.label) for table in tables)
+        if key not in self._guards:
+            if len(self._guards) >= _MOST_GUARDS:
+                self._guards.clear()
+            self._guards[key] = self._composed_guard(tables)
+        return self._guards[key]
+
+    def _composed_guard(self, tables: list[TargetTable]) -> list[Statement]:
         members = b"{%s}" % b",".join(b"%d" % oid for table in tables for oid in table.members)
         types = b"{%s}" % b",".join(b"%d" % oid for table in tables for oid in table.types)
         stamp = b"%d" % sum(table.stamp for table in tables)
@@ -214,6 +225,7 @@ class SegmentWriter:
         rels = [self.rels[relid] for relid in relids]
         stale = {rel.target for rel in rels}
         self._tables = {name: table for name, table in self._tables.items() if name not in stale}
+        self._guards = {}
         self._tables |= self._writer.describe(rels)
         self._bindings = {relid: each for relid, each in self._bindings.items() if each.rel.target not in stale}
 
