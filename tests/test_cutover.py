@@ -1,6 +1,7 @@
 """Cutover, and the reverse subscription."""
 
 import shlex
+import signal
 import subprocess
 import threading
 import time
@@ -213,6 +214,17 @@ def test_a_partial_move_and_its_rollback_spare_what_stays_behind(lab):
     assert not lab.api.check(exclude_tables=["docs"]).ok
     lab.api.drop(lift_fence=True)
     assert not is_fenced(lab.target)
+
+
+def test_the_runner_that_a_cutover_starts_does_not_outlive_it(lab):
+    lab.source.sql(SHOP)
+    lab.start()
+    lab.stop()
+    sessions = "SELECT true FROM pg_stat_activity WHERE datname = current_database() AND application_name ~ '^pgsub'"
+    until(lambda: not lab.target.rows(sessions))
+    lab.arm("cutover_drained", "kill")
+    lab.cli("cutover", "--yes", code=-signal.SIGKILL)  # This returns only once nobody has its output open.
+    until(lambda: not lab.target.rows(sessions))
 
 
 def test_a_lost_way_back_does_not_ask_to_empty_anything(lab):

@@ -25,23 +25,23 @@ log = logging.getLogger(__name__)
 Run = Callable[[threading.Event, Callable[[], None]], None]  # runs the runner, given `stop` and `on_ready`
 
 
-class _StopEvent(threading.Event):
+class ChildStop(threading.Event):
     """An event that also counts as set once the parent process is gone.
 
     A thread could watch for that instead, but the runner forks, and so must have no threads.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, parent: int) -> None:
         super().__init__()
-        self._parent = os.getppid()
+        self._parent = parent
 
     def is_set(self) -> bool:
         return super().is_set() or os.getppid() != self._parent
 
 
-def _serve(run: Run, parent: Connection) -> None:
+def _serve(run: Run, parent: Connection, parent_pid: int) -> None:
     """Sends None once the subscription exists, and then the error that has ended the run, if any has."""
-    stop = _StopEvent()
+    stop = ChildStop(parent_pid)
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent may have a fence to lift first
     try:
@@ -57,7 +57,7 @@ def streaming(run: Run) -> Iterator[None]:
     If another runner is alive, the new one stands by.
     """
     ours, theirs = multiprocessing.Pipe(duplex=False)
-    process = multiprocessing.get_context("fork").Process(target=_serve, args=(run, theirs))
+    process = multiprocessing.get_context("fork").Process(target=_serve, args=(run, theirs, os.getpid()))
     process.start()
     theirs.close()
     try:

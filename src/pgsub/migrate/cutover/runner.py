@@ -26,11 +26,10 @@ def ensured(databases: Sequence[tuple[Endpoints, Session]]) -> Iterator[None]:
         return
     log.info("no runner is alive, so one is started for the time being")
     first = databases[0][0]
-    addresses = {"PGSUB_SOURCE": first.source_conninfo or " ", "PGSUB_TARGET": first.target_conninfo or " "}
-    command = [sys.executable, "-m", "pgsub", "run", "--name", first.name, *["--all-databases"] * bool(first.database)]
-    with subprocess.Popen(
-        command, env=os.environ | addresses, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as runner:
+    addresses = {"PGSUB_SOURCE": first.source_conninfo, "PGSUB_TARGET": first.target_conninfo}
+    command = [sys.executable, "-m", "pgsub.cli.child_runner", str(os.getpid()), first.name, first.database]
+    nowhere = subprocess.DEVNULL
+    with subprocess.Popen(command, env=os.environ | addresses, stdin=nowhere, stdout=nowhere, stderr=nowhere) as runner:
         try:
             while runner.poll() is None and not all_alive():
                 time.sleep(0.02)  # its start may take long on a busy machine
