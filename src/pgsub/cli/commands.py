@@ -34,7 +34,7 @@ from pgsub.cli.options import (
     taking,
 )
 from pgsub.cli.options import subscriber as subscriber_for
-from pgsub.errors import Blocked, Transient, Usage, explain
+from pgsub.errors import Blocked, Transient, Usage, explain, one_line
 from pgsub.findings import some
 from pgsub.protocol import loop
 from pgsub.subscription.resolving import Decision
@@ -307,5 +307,5 @@ def execute() -> int:
         return 1
     except Exception as error:
         if hasattr(error, "format_message"):  # an error of the argument parser
-            error = Usage(error.format_message(), hint="See: pgsub --help")
+            error = Usage(one_line(error.format_message()), hint="See: pgsub --help")
         return output.fail(explain(error))
