@@ -34,6 +34,7 @@ _SMALLEST_BACKLOG = 32 << 20
 _FIRST_SLICE = 12 << 20
 _LARGEST_SLICE = 128 << 20
 _MOST_READ_AGAIN = 512 << 20
+_GROWTH = 1.4  # A slice can be read only when it is whole, so the writer would wait for one that grew faster.
 _LARGE_MESSAGE = 4096  # From this mean size on, spooling the bytes costs more than the system calls that it saves.
 _SLICE_SECONDS = 60.0
 _LIMIT_FILES = "SELECT set_config('temp_file_limit', '1GB', false) WHERE current_setting('temp_file_limit') = '-1'"
@@ -152,7 +153,7 @@ class Backlog:
             self._slices.put((spool, at))
             if not worth_continuing:
                 return
-            size = min(_LARGEST_SLICE, 2 * size)
+            size = min(_LARGEST_SLICE, int(_GROWTH * size))
             now = server.position(session)
             if now - at >= _SMALLEST_BACKLOG:
                 goal = now
