@@ -78,6 +78,30 @@ def test_policies(lab, on_conflict, on_missing, expected):
     assert lab.api.status().healthy
 
 
+@pytest.mark.parametrize("on_conflict", ["stop", "source", "target"])
+def test_duplicates_deep_in_a_long_run_of_ordered_changes(lab, on_conflict):
+    """The server fails while later statements are still being sent. Each row must reach the trigger once, in order."""
+    lab.target.sql(
+        """CREATE TABLE seen (number serial, id int);
+           CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO seen (id) VALUES (NEW.id); RETURN NULL; END';
+           CREATE TRIGGER note AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION note()"""
+    )
+    lab.cli("run", "--endpos", "now")
+    taken = [1500, 1501, 1503, 9000, 20000]
+    lab.target.sql(f"INSERT INTO t SELECT -n, n FROM unnest(ARRAY{taken}) n", "TRUNCATE seen")
+    lab.target.sql("ALTER TABLE t ENABLE REPLICA TRIGGER note")
+    lab.source.sql(
+        """DO $$ BEGIN FOR top IN 10..20000 BY 5 LOOP
+               INSERT INTO t SELECT n, n FROM generate_series(top - 4, top) n; COMMIT; END LOOP; END $$"""
+    )
+    lab.cli("run", "--endpos", "now", "--no-loop", "--on-conflict", on_conflict, code=3 if on_conflict == "stop" else 0)
+    everything = range(6, 20001)
+    expected = {"stop": range(6, 1496), "source": everything, "target": [n for n in everything if n not in taken]}
+    assert lab.target.column("SELECT id FROM seen ORDER BY number") == list(expected[on_conflict])
+    conflicts = taken[:1] if on_conflict == "stop" else taken
+    assert sorted(lab.target.column("SELECT key FROM pgsub.conflict")) == sorted(f"(id)=({n})" for n in conflicts)
+
+
 def test_an_update_that_collides_takes_the_other_row_out(lab):
     lab.start("--on-conflict", "source")
     lab.target.sql("INSERT INTO t VALUES (7, 'x'), (8, 'y')")

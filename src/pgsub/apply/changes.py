@@ -34,16 +34,18 @@ class Changes:
         self._log = log
         self._bindings = bindings
         self._policy = policy
+        self._layouts = {relid: (binding.width, binding.telling_places) for relid, binding in bindings.items()}
 
-    def steps(self) -> Iterator[Step]:
-        layouts = {relid: (binding.width, binding.telling_places) for relid, binding in self._bindings.items()}
+    def steps(self, places: range) -> Iterator[Step]:
+        """The steps for the messages at these places of the log."""
         known: dict[bytes, tuple[Template, Binding]] = {}
-        for start in range(0, len(self._log), _AT_ONCE):
-            for offset, signature, row in loop.changes(self._log[start : start + _AT_ONCE], layouts):
+        for start in places[::_AT_ONCE]:
+            messages = self._log[start : min(start + _AT_ONCE, places.stop)]
+            for offset, signature, row in loop.changes(messages, self._layouts):
                 if signature not in known:
                     known[signature] = self._template(start + offset, signature)
-                (sql, places, types, formats, verdict), binding = known[signature]
-                params = [row[place] for place in places]
+                (sql, wanted, types, formats, verdict), binding = known[signature]
+                params = [row[at] for at in wanted]
                 yield Step(start + offset, Statement(sql, params, types, formats, binding.context, True, 1), verdict)
 
     def _template(self, place: int, signature: bytes) -> tuple[Template, Binding]:

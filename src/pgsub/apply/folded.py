@@ -95,7 +95,7 @@ class Plan:
                 self.removals.add_slices(binding, query, binding.key, rows, finds=verb == "DELETE")
         if moving:
             one_by_one = Changes(moving, {int.from_bytes(moving[0][1:5]): binding}, Policy())
-            self.changes.steps += ((step.statement, 1) for step in one_by_one.steps())
+            self.changes.steps += ((step.statement, 1) for step in one_by_one.steps(range(len(moving))))
             self.changes.runs.append((binding, moving))
         if net.updated:
             self._update(binding, net)

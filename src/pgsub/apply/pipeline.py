@@ -5,7 +5,9 @@ have seen them yet, and whoever uses the connection directly must call `execute`
 """
 
 import select
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from psycopg import pq
@@ -17,6 +19,7 @@ from pgsub.writing.writer import Writer
 
 _MOST_PREPARED = 2000
 _MANY_CHANGES = 100
+_CHANGES_AT_ONCE = 500  # After so many, sending waits until the socket has taken them, and results are collected.
 _FAILED = int(pq.ExecStatus.FATAL_ERROR)
 
 
@@ -33,6 +36,17 @@ class Statement(NamedTuple):
 class Outcome(NamedTuple):
     counts: list[int]  # The row counts of the statements before the first that failed.
     error: Error | None
+
+
+@dataclass
+class _Trip:
+    """One round trip, while it is under way."""
+
+    # One entry for each result that is still to come: the Statement for a PREPARE, `changes` for a statement of the
+    # caller's, and otherwise None. libpq follows each of those with an empty result, and ends with that of the sync.
+    expected: deque[Statement | int | None] = field(default_factory=deque)
+    counts: list[int] = field(default_factory=list)
+    error: Error | None = None
 
 
 class Pipeline:
@@ -69,8 +83,11 @@ class Pipeline:
             raise error
         return counts
 
-    def attempt(self, statements: Sequence[Statement], meanwhile: Callable[[], None] = lambda: None) -> Outcome:
-        """Run statements until one fails. A lost connection raises. `meanwhile` is called while the server works."""
+    def attempt(self, statements: Iterable[Statement]) -> Outcome:
+        """Run statements until one fails. A lost connection raises.
+
+        The server works on the first ones while later ones are still being taken from `statements`.
+        """
         if len(self._prepared) > _MOST_PREPARED:
             for name in self._prepared.values():  # The connection has other prepared statements too.
                 self.defer(f"DEALLOCATE {name.decode()}")
@@ -79,40 +96,32 @@ class Pipeline:
             return Outcome([], None)
         writer = self.writer
         pgconn = writer.pgconn
-        counts: list[int] = []
-        errors: list[Error] = []
+        trip = _Trip()
         try:
             with writer.errors():
                 pgconn.enter_pipeline_mode()
-                receiving = self._receive(self._send(statements), counts, errors)
-                for _ in receiving:
-                    if not pgconn.flush():
-                        break
-                    writer.poll(select.POLLIN | select.POLLOUT)
-                    pgconn.consume_input()
                 try:
-                    meanwhile()
+                    self._send(statements, trip)
                 finally:
-                    for _ in receiving:
-                        writer.poll(select.POLLIN)
-                        pgconn.consume_input()
+                    pgconn.pipeline_sync()
+                    trip.expected.append(None)
+                    self._flush(trip)
+                    while trip.expected:
+                        self._exchange(select.POLLIN, trip)
                     pgconn.exit_pipeline_mode()
         except Error:
             writer.close()
             raise
-        return Outcome(counts, errors[0] if errors else None)
+        return Outcome(trip.counts, trip.error)
 
-    def _send(self, statements: Sequence[Statement]) -> list[Statement | int | None]:
-        """Hand the statements to libpq, and return one entry for each result that will come.
-
-        The entry is the Statement for a PREPARE, `changes` for a statement of the caller's, and otherwise None.
-        """
+    def _send(self, statements: Iterable[Statement], trip: _Trip) -> None:
+        """Hand the statements to libpq. Once one is seen to have failed, the rest are left out."""
         pgconn = self.writer.pgconn
-        sent: list[Statement | int | None] = []
+        expected = trip.expected
 
         def send_command(command: Statement) -> None:
             pgconn.send_query_params(command.sql, None)
-            sent.append(None)
+            expected.extend((None, None))
 
         for command in self._deferred:
             send_command(command)
@@ -126,8 +135,14 @@ class Pipeline:
                 self._trigger_context = to
             return to
 
+        unflushed = 0
         for statement in statements:
             text, params, types, formats, wanted, prepare, changes = statement
+            if unflushed >= _CHANGES_AT_ONCE:
+                unflushed = 0
+                self._flush(trip)
+                if trip.error:
+                    return
             if changes >= _MANY_CHANGES:
                 pgconn.send_flush_request()  # for the results so far, which would otherwise wait in the server
             if wanted is not context:
@@ -139,33 +154,38 @@ class Pipeline:
                     self._serial += 1
                     name = self._prepared[text, types] = b"pgsub_%d" % self._serial
                     pgconn.send_prepare(name, text, types or None)
-                    sent.append(statement)
+                    expected.extend((statement, None))
                 pgconn.send_query_prepared(name, params or None, formats or None)
-            sent.append(changes)
+            expected.extend((changes, None))
+            unflushed += changes
         switch(PLAIN)
-        pgconn.pipeline_sync()
-        return sent
 
-    def _receive(self, sent: list[Statement | int | None], counts: list[int], errors: list[Error]) -> Iterator[None]:
-        """Collect the row counts and the first error. Yields whenever libpq needs more from the server."""
+    def _flush(self, trip: _Trip) -> None:
+        """Wait until the socket has taken all that was sent. The server stops reading if its results are not read."""
         pgconn = self.writer.pgconn
-        for purpose in sent:
-            while pgconn.is_busy():
-                yield
+        while pgconn.flush():
+            self._exchange(select.POLLIN | select.POLLOUT, trip)
+        pgconn.consume_input()
+        self._collect(trip)
+
+    def _exchange(self, events: int, trip: _Trip) -> None:
+        self.writer.poll(events)
+        self.writer.pgconn.consume_input()
+        self._collect(trip)
+
+    def _collect(self, trip: _Trip) -> None:
+        """Take the results that have arrived."""
+        pgconn = self.writer.pgconn
+        while trip.expected and not pgconn.is_busy():
+            purpose = trip.expected.popleft()
             result = pgconn.get_result()
-            if result and result.status == _FAILED and not errors:
-                errors.append(error := self.writer.error_of(result))
+            if result and result.status == _FAILED and not trip.error:
+                trip.error = error = self.writer.error_of(result)
                 if not error.sqlstate or error.sqlstate.startswith(("57P", "08")):
                     raise error
-            if errors:
+            if trip.error:
                 if isinstance(purpose, Statement):
                     del self._prepared[purpose.sql, purpose.types]  # Its PREPARE has failed or was skipped.
             elif result and isinstance(purpose, int):
-                counts.append(result.command_tuples or 0)
+                trip.counts.append(result.command_tuples or 0)
                 self.changes_done += purpose
-            while pgconn.is_busy():
-                yield
-            pgconn.get_result()  # libpq ends each statement's results with a None.
-        while pgconn.is_busy():
-            yield
-        pgconn.get_result()  # This is the result of the pipeline's sync point.
