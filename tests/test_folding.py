@@ -1,5 +1,7 @@
 """Folded equals ordered, on a real target."""
 
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -119,11 +121,12 @@ def test_folded_equals_ordered(lab, definition, full, monkeypatch):
         assert moved.count(True) > 10
 
 
-def test_updates_of_dense_and_of_sparse_keys_reach_their_rows(lab, monkeypatch):
-    """Slices of close integer keys are joined with a range of the table, and the others are probed."""
-    monkeypatch.setattr("pgsub.apply.folded._DENSE_ROWS", 3)
-    monkeypatch.setattr("pgsub.apply.folded._DENSE_SLICE_ROWS", 5)
-    lab.target.sql("CREATE TABLE t (k int PRIMARY KEY, n int); INSERT INTO t SELECT generate_series(-20, 40), -1")
+@pytest.mark.parametrize("key_type", ["int", "public.code"])
+def test_updates_reach_their_rows_by_every_lookup(lab, key_type, monkeypatch):
+    for name, value in {"SCANNED_ROWS": 5, "_RANGE_ROWS": 3, "_LIST_ROWS": 2, "_LIST_GAP": 3}.items():
+        monkeypatch.setattr(f"pgsub.apply.lookups.{name}", value)
+    lab.target.sql(f"CREATE DOMAIN code AS int; CREATE TABLE t (k {key_type} PRIMARY KEY, n int)")
+    lab.target.sql("INSERT INTO t SELECT generate_series(-20, 40), -1")
     with Writer(Endpoints(lab.source.conninfo, lab.target.conninfo, "test"), "test", "UTF8") as writer:
         rel = Rel(*read_tables(writer).values(), TableName("public", "t"), None, False, 0)
         attributes = tuple(pg.Attribute(name == b"k", name, 23, -1) for name in (b"k", b"n"))
@@ -144,7 +147,7 @@ def test_updates_of_dense_and_of_sparse_keys_reach_their_rows(lab, monkeypatch):
                 assert dict(writer.rows("TABLE public.t")) == expected
             finally:
                 pipeline.rollback()
-            kinds.append({b">=" in each.sql for each, count in plan.changes.steps if count})
+            kinds.append({re.search(rb">=|ANY \(+\w+", each.sql)[0] for each, count in plan.changes.steps if count})
 
         check()
-        assert kinds.count({True, False}) > 20
+        assert kinds.count({b">=", b"ANY ((SELECT", b"ANY (ARRAY"}) > 10

@@ -17,9 +17,11 @@ from functools import partial
 from psycopg import sql
 from psycopg.postgres import types as builtin
 
+from pgsub.apply import lookups
 from pgsub.apply.arrays import array_types, places, unnest, with_arrays
-from pgsub.apply.binding import Binding, Field, equals, same_row, stored
+from pgsub.apply.binding import Binding, Field, equals, same_row
 from pgsub.apply.changes import Changes
+from pgsub.apply.lookups import Lookup
 from pgsub.apply.pipeline import Pipeline, Statement
 from pgsub.apply.policy import Policy
 from pgsub.apply.read_ahead import Run
@@ -31,10 +33,6 @@ from pgsub.protocol.rows import Net, last_row, old_and_new
 from pgsub.writing.writer import BINARY_HEADER, BINARY_TRAILER, Writer, copy_from
 
 _INT4_ARRAY = builtin["int4"].array_oid
-_INTEGER_KEYS = [[builtin[name].oid] for name in ("int2", "int4", "int8")]
-_DENSE_ROWS = 1000
-_DENSE_GAP = 2
-_DENSE_SLICE_ROWS = 2000  # The hash table for so many fits in the cache of the target's processor.
 _PIECE_BYTES = 256 << 10
 _SLICE_ROWS = 1000  # A statement writes at most this many rows, so that its end tells the readers how far it has come.
 _SLICE_SECONDS = 0.1
@@ -104,18 +102,18 @@ class Plan:
 
     def _update(self, binding: Binding, net: Net) -> None:
         for fields, messages in _by_columns_sent(binding, net):
-            size = len(messages) if binding.context.owner else _DENSE_SLICE_ROWS
+            size = len(messages) if binding.context.owner else lookups.SCANNED_ROWS
             for part in (messages[at : at + size] for at in range(0, len(messages), size)):
-                span = _dense_span(binding, part)
-                dense = bool(span)
-                query = binding.cached(("UPDATE", dense, *places(fields)), partial(_update, binding, fields, dense))
-                if dense:
-                    update = with_arrays(binding, query, fields, part)
-                    update = _extended(update, span, binding.key[0].column.base_oid, binary=True)
-                    self.changes.steps += _planned_with(update, len(part), "enable_nestloop", "off", "on")
-                    self.changes.runs.append((binding, part))
-                else:
+                lookup, ends = lookups.choose(binding, part)
+                query = binding.cached(("UPDATE", lookup, *places(fields)), partial(_update, binding, fields, lookup))
+                if lookup is Lookup.PROBES:
                     self.changes.add_slices(binding, query, fields, part)
+                    continue
+                update = with_arrays(binding, query, fields, part)
+                if lookup is Lookup.RANGE:
+                    update = _extended(update, ends, binding.key[0].column.base_oid, binary=True)
+                self.changes.steps += _planned_with(update, len(part), "enable_nestloop", "off", "on")
+                self.changes.runs.append((binding, part))
 
     def _add_keyless(self, binding: Binding, messages: list[bytes]) -> bool:
         """Without a key a table is a bag of rows, and an update takes one out and puts one in."""
@@ -208,31 +206,21 @@ def _counts_hold(pipeline: Pipeline, steps: Sequence[Step]) -> bool:
 
 
 def _extended(statement: Statement, params: list[bytes], oid: int, binary: bool) -> Statement:
+    """Add parameters on which the best plan depends. The statement is then planned each time, for its values."""
     return statement._replace(
         params=[*statement.params, *params],
         types=statement.types + (oid,) * len(params),
         formats=[*(statement.formats or ()), *[int(binary)] * len(params)],
+        prepare=False,
     )
 
 
 def _planned_with(statement: Statement, count: int, setting: str, during: str, after: str) -> list[Step]:
-    """Have a statement planned for its actual parameters, with a planner setting changed while it runs."""
+    """Have a planner setting changed while a statement runs."""
     first, last = (
         Statement(f"SET LOCAL {setting} = {value}".encode(), context=statement.context) for value in (during, after)
     )
-    return [(first, None), (statement._replace(prepare=False), count), (last, None)]
-
-
-def _dense_span(binding: Binding, rows: list[bytes]) -> list[bytes]:
-    """The lowest and highest key, if they are integers with so few gaps that scanning between them beats probing."""
-    has_integer_key = binding.binary and [each.column.base_oid for each in binding.key] in _INTEGER_KEYS
-    if has_integer_key and len(rows) >= _DENSE_ROWS:
-        keys = (last_row(message, binding.width)[binding.key[0].place] for message in (rows[0], rows[-1]))
-        ends = [key for key in keys if isinstance(key, bytes)]  # Both are, since no folded key is NULL.
-        low, high = (int.from_bytes(end, signed=True) for end in ends)
-        if 0 < high - low < _DENSE_GAP * len(rows):  # The difference is negative if the keys' signs differ.
-            return ends
-    return []
+    return [(first, None), (statement, count), (last, None)]
 
 
 def _by_columns_sent(binding: Binding, net: Net) -> Iterator[tuple[list[Field], list[bytes]]]:
@@ -251,26 +239,19 @@ def _by_columns_sent(binding: Binding, net: Net) -> Iterator[tuple[list[Field], 
         yield [*binding.key, *(each for each in rest if not unchanged[each.place])], messages
 
 
-def _joins(binding: Binding, values: dict[Field, sql.Composable]) -> list[sql.Composable]:
-    return [binding.matches(each, values[each], probing=True) for each in binding.key]
-
-
 def _by_key(binding: Binding, verb: str) -> bytes:
     rows, values = unnest(binding, binding.key)
     query = "DELETE FROM {} t USING {} WHERE {}" if verb == "DELETE" else "SELECT FROM {} t, {} WHERE {}"
-    condition = binding.within_scope(_joins(binding, values))
+    condition = binding.within_scope(lookups.probes(binding, values))
     return binding.encode(sql.SQL(query).format(binding.table.only, rows, condition), array_types(binding, binding.key))
 
 
-def _update(binding: Binding, fields: list[Field], dense: bool) -> bytes:
-    rows, values = unnest(binding, fields, sized=dense)
-    joins = _joins(binding, values)
+def _update(binding: Binding, fields: list[Field], lookup: Lookup) -> bytes:
+    rows, values = unnest(binding, fields, sized=lookup is Lookup.RANGE)
+    joins = lookups.conditions(binding, lookup, values)
     types = array_types(binding, fields)
-    if dense:
-        key = fields[0]
-        span = f"{{0}} OPERATOR(pg_catalog.>=) ${len(types) + 1} AND {{0}} OPERATOR(pg_catalog.<=) ${len(types) + 2}"
-        joins = [equals(key, values[key]), sql.SQL(span).format(stored(key))]
-        types += (key.column.base_oid,) * 2
+    if lookup is Lookup.RANGE:
+        types += (binding.key[0].column.base_oid,) * 2
     rest = fields[len(binding.key) :]
     # An identity cannot be set, so one that has changed must make the count come out wrong.
     unmoved = [equals(each, values[each]) for each in rest if each.column.always_identity]
