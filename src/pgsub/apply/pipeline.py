@@ -95,20 +95,17 @@ class Pipeline:
         if not statements and not self._deferred:
             return Outcome([], None)
         writer = self.writer
-        pgconn = writer.pgconn
         trip = _Trip()
         try:
             with writer.errors():
-                pgconn.enter_pipeline_mode()
+                writer.pgconn.enter_pipeline_mode()
                 try:
                     self._send(statements, trip)
-                finally:
-                    pgconn.pipeline_sync()
-                    trip.expected.append(None)
-                    self._flush(trip)
-                    while trip.expected:
-                        self._exchange(select.POLLIN, trip)
-                    pgconn.exit_pipeline_mode()
+                except BaseException:
+                    if not writer.lost:  # `statements` has raised, and the caller needs the connection to roll back.
+                        self._finish(trip)
+                    raise
+                self._finish(trip)
         except Error:
             writer.close()
             raise
@@ -159,6 +156,15 @@ class Pipeline:
             expected.extend((changes, None))
             unflushed += changes
         switch(PLAIN)
+
+    def _finish(self, trip: _Trip) -> None:
+        pgconn = self.writer.pgconn
+        pgconn.pipeline_sync()
+        trip.expected.append(None)
+        self._flush(trip)
+        while trip.expected:
+            self._exchange(select.POLLIN, trip)
+        pgconn.exit_pipeline_mode()
 
     def _flush(self, trip: _Trip) -> None:
         """Wait until the socket has taken all that was sent. The server stops reading if its results are not read."""
