@@ -242,7 +242,7 @@ def _by_columns_sent(binding: Binding, net: Net) -> Iterator[tuple[list[Field], 
 def _by_key(binding: Binding, verb: str) -> bytes:
     rows, values = unnest(binding, binding.key)
     query = "DELETE FROM {} t USING {} WHERE {}" if verb == "DELETE" else "SELECT FROM {} t, {} WHERE {}"
-    condition = binding.within_scope(lookups.probes(binding, values))
+    condition = binding.within_scope(lookups.conditions(binding, Lookup.PROBES, values))
     return binding.encode(sql.SQL(query).format(binding.table.only, rows, condition), array_types(binding, binding.key))
 
 

@@ -43,14 +43,10 @@ def choose(binding: Binding, rows: list[bytes]) -> tuple[Lookup, list[bytes]]:
     return Lookup.PROBES, []
 
 
-def probes(binding: Binding, values: dict[Field, sql.Composable]) -> list[sql.Composable]:
-    return [binding.matches(each, values[each], probing=True) for each in binding.key]
-
-
 def conditions(binding: Binding, lookup: Lookup, values: dict[Field, sql.Composable]) -> list[sql.Composable]:
     """`values` come from one array parameter each, the key's first. A range's ends are the two parameters after."""
     if lookup is Lookup.PROBES:
-        return probes(binding, values)
+        return [binding.matches(each, values[each], probing=True) for each in binding.key]
     (key,) = binding.key
     if lookup is Lookup.LIST:
         # The subquery hides the array's length, so that one plan serves for all.
