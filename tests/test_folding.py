@@ -150,4 +150,4 @@ def test_updates_reach_their_rows_by_every_lookup(lab, key_type, monkeypatch):
             kinds.append({re.search(rb">=|ANY \(+\w+", each.sql)[0] for each, count in plan.changes.steps if count})
 
         check()
-        assert kinds.count({b">=", b"ANY ((SELECT", b"ANY (ARRAY"}) > 10
+        assert kinds.count({b">=", b"ANY ((SELECT", b"ANY (ARRAY"}) > 20
