@@ -25,9 +25,8 @@ matrix: install  ## the cases, with every version on each side
 torture: install  ## FAULTS=1000 SEED=1
 	$(BIN)/python tests/torture.py --faults $(or $(FAULTS),1000) --seed $(or $(SEED),1)
 
-torture-cutover: install  ## ROUNDS=200 SERVER_ROUNDS=60 SEED=1
-	$(BIN)/python tests/torture_cutover.py --rounds $(or $(ROUNDS),200) --seed $(or $(SEED),1)
-	$(BIN)/python tests/torture_server.py --rounds $(or $(SERVER_ROUNDS),60) --seed $(or $(SEED),1)
+torture-cutover: install  ## ROUNDS=300 SEED=1
+	$(BIN)/python tests/torture_cutover.py --rounds $(or $(ROUNDS),300) --seed $(or $(SEED),1)
 
 clones: install  ## CLONES=50, each from a random moment under load
 	CLONES=$(or $(CLONES),50) $(PYTEST) tests/test_starts.py -k random_moment

@@ -44,6 +44,15 @@ def until(condition, what="the condition", seconds=90):
     return found
 
 
+def kill_with_watchdog(process):
+    """Kills a cutover, and the children that would otherwise end its pause."""
+    process.send_signal(signal.SIGSTOP)
+    for pid in processes.workers(process.pid):
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    process.kill()
+
+
 class Db:
     def __init__(self, server, name, options=""):
         self.server, self.name, self.user = server, name, "postgres"
@@ -288,6 +297,7 @@ class Lab:
         self.stop(signal.SIGKILL)
         for db in (self.source, self.target):
             with suppress(psycopg.OperationalError), db.server.connect() as conn:
+                conn.execute("SET default_transaction_read_only = off")  # a whole server's cutover has set it
                 mine = "FROM pg_replication_slots WHERE database = %s"
                 while conn.execute(f"SELECT pg_terminate_backend(active_pid) {mine} AND active", [db.name]).fetchall():
                     time.sleep(0.01)

@@ -10,6 +10,7 @@ from contextlib import suppress
 import psycopg
 import pytest
 from lab import until
+from test_fence import killed_alone
 from test_schema import PAGILA_WRITES, as_plain_role, load_pagila, needs_datasets
 
 import pgsub
@@ -36,7 +37,7 @@ def is_fenced(db):
     return False
 
 
-def test_cutover_fences_open_sessions_and_finishes_the_target(lab):
+def test_cutover_ends_open_sessions_and_finishes_the_target(lab):
     lab.source.sql(SHOP, f'ALTER DATABASE {lab.source.name} SET search_path = "$user", public, "A b"')
     runner = lab.start()
     assert lab.json("cutover", "--rehearse")["outcome"] == "rehearsed"
@@ -46,6 +47,10 @@ def test_cutover_fences_open_sessions_and_finishes_the_target(lab):
         session.execute(f"SET synchronous_commit = off; {INSERT}")
         lab.source.sql("SELECT lo_put(4242, 0, 'y')")
         assert "move the application" in lab.cli("cutover", "--yes").stdout
+        with pytest.raises(psycopg.errors.AdminShutdown):
+            session.execute("SELECT nextval('down')")
+    with lab.source.connect() as session:
+        session.execute("SET default_transaction_read_only = off")
         for write in (
             INSERT,
             "INSERT INTO p VALUES (1)",
@@ -56,7 +61,9 @@ def test_cutover_fences_open_sessions_and_finishes_the_target(lab):
                 session.execute(write)
     assert runner.wait(60) == 0
     assert lab.source.digests() == lab.target.digests()
-    for query in ("SELECT nextval('down'), nextval('unused'), nextval('t_id_seq')", "TABLE scratch", "SHOW search_path",
+    assert lab.target.rows("SELECT nextval('down'), nextval('unused'), nextval('t_id_seq')") == [(-5, 7, 4)]
+    assert lab.target.rows("SELECT FROM pg_trigger WHERE NOT tgisinternal UNION ALL SELECT FROM pg_event_trigger") == []
+    for query in ("TABLE scratch", "SHOW search_path",
                   "SELECT md5(lo_get(oid)), lomacl::text FROM pg_largeobject_metadata",
                   "SELECT relname, relispopulated FROM pg_class WHERE relkind = 'm' ORDER BY 1"):  # fmt: skip
         assert lab.target.rows(query) == lab.source.rows(query)
@@ -107,14 +114,14 @@ def test_a_kill_in_any_phase_is_explained_and_then_finished_or_undone(lab, point
     lab.start()
 
     def killed():
-        lab.arm(f"cutover_{point}", "kill")
-        lab.cli("cutover", "--reverse", "--yes", code=-9)
+        killed_alone(lab, point, "--reverse")
 
     killed()
     assert ("the source is fenced" in lab.problems()) == (point not in ("prepared", "done"))
     if point != "done":
         assert lab.api.rollback().outcome == "undone"
         lab.source.sql(INSERT)
+        lab.start()
         lab.assert_equal()
         assert lab.target.value("SELECT count(*) FROM pg_publication") == 0
         killed()
@@ -238,7 +245,7 @@ def test_a_lost_way_back_does_not_ask_to_empty_anything(lab):
 
 
 class Application(threading.Thread):
-    """Writes to one database until told to move. The only error that it may meet is the fence's."""
+    """Writes to one database until told to move. It may meet only the fence's error, and the end of its session."""
 
     def __init__(self, db):
         super().__init__()
@@ -247,10 +254,10 @@ class Application(threading.Thread):
     def run(self):
         while not self.over:
             with (db := self.db).connect(db.user) as conn:
-                while self.db is db and not self.over:
+                while self.db is db and not self.over and not conn.closed:
                     time.sleep(0.005)
                     try:
-                        with suppress(psycopg.errors.ReadOnlySqlTransaction):
+                        with suppress(psycopg.errors.ReadOnlySqlTransaction, psycopg.errors.AdminShutdown):
                             self.acknowledged += conn.execute(PAGILA_WRITES[0] + " RETURNING rental_id").fetchone()
                             conn.execute(PAGILA_WRITES[1])
                     except psycopg.Error as error:
@@ -346,8 +353,7 @@ def test_an_event_trigger_that_logs_ddl_does_not_jam_the_fence(lab, event):
 def test_a_rollback_drops_the_slot_that_a_killed_cutover_has_left(lab):
     lab.source.sql(SHOP)
     lab.start()
-    lab.arm("cutover_done", "kill")
-    lab.cli("cutover", "--yes", "--reverse", code=-9)
+    killed_alone(lab, "done", "--reverse")
     lab.api.rollback()
     assert lab.slots() == []
 

@@ -1,5 +1,6 @@
 """The fence's two promises: an acknowledged write arrives, and a cutover that is not done leaves the source writable."""
 
+import os
 import signal
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
@@ -7,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import psycopg
 import pytest
 import torture_cutover
-from lab import until
+from lab import kill_with_watchdog, until
 from test_schema import as_plain_role
 
 import pgsub
@@ -97,6 +98,13 @@ def held_at(lab, point, *flags, command="cutover"):
             (lab.folder / f"cutover_{point}").unlink(missing_ok=True)
 
 
+def killed_alone(lab, point, *flags, command="cutover"):
+    """Leaves a cutover at a point with no process of pgsub alive."""
+    with held_at(lab, point, *flags, command=command) as (process, _):
+        lab.stop(signal.SIGKILL)
+        kill_with_watchdog(process)
+
+
 def test_the_table_of_phases():
     for reverse in (False, True):
         route = [None, Phase.PREPARED, *phases.pause(reverse), Phase.DONE]
@@ -145,12 +153,12 @@ def test_ddl_and_large_objects_are_fenced_on_either_side_and_opened_again(make_l
         "SELECT nextval('pgsub_fence_default.deadline')",
     ]
     writes = [*ON_MOVED_TABLES, *ON_THE_REST]
-    with lab.source.writing(TEMPORARY):
-        with held_at(lab, "finishing", "--reverse") as (_, go_on):
-            assert accepted(lab.source, ON_MOVED_TABLES + ON_THE_REST[:3], app) == []
-            lab.source.sql(*ON_THE_REST[3:], "SELECT setval('ticket', 7)", user=app)
-            assert go_on()[0] == 0
-        assert accepted(lab.source, [*writes, *ways_round, TEMPORARY], app) == [TEMPORARY]
+    with held_at(lab, "finishing", "--reverse") as (_, go_on):
+        assert accepted(lab.source, [*ON_MOVED_TABLES, *ON_THE_REST[:3], TEMPORARY], app) == [TEMPORARY]
+        lab.source.sql(*ON_THE_REST[3:], "SELECT setval('ticket', 7)", user=app)
+        assert go_on()[0] == 0
+    insisting = [f"SET TRANSACTION READ WRITE; {each}" for each in (*writes, *ways_round, TEMPORARY)]
+    assert accepted(lab.source, insisting, app) == insisting[-1:]
     assert lab.target.rows("SELECT lo_get(4242), nextval('ticket')") == [(b"new", 8)]
     dump = [lab.source.server.bin / "pg_dump", "-N", "pgsub", lab.source.server.conninfo(lab.source.name, app)]
     subprocess.run(dump, check=True, stdout=subprocess.DEVNULL)
@@ -191,7 +199,7 @@ def test_a_transaction_that_has_made_a_table_is_waited_for_and_then_found(lab):
 def test_what_a_plain_role_cannot_fence_is_said_and_is_found_before_the_decision(lab):
     as_plain_role(lab, "unfencing")
     lab.source.sql(SHOP, user="unfencing")
-    assert "cannot fence schema changes and writes to large objects" in lab.cli("check").stdout
+    assert "GRANT pg_signal_backend TO unfencing" in lab.cli("check").stdout
     lab.start()
     with held_at(lab, "finishing") as (_, go_on):
         lab.source.sql(SNEAK, "SELECT lo_put(4242, 0, 'new')", user="unfencing")
@@ -201,7 +209,7 @@ def test_what_a_plain_role_cannot_fence_is_said_and_is_found_before_the_decision
 
 
 def test_an_old_snapshot_plan_and_lock_do_not_pass_a_decided_fence_after_its_deadline(lab):
-    shop(lab)
+    shop(lab, "--exclude-table", "stay", more="CREATE TABLE stay ()")  # so that the session is not ended
     with lab.source.connect() as app, held_at(lab, "finishing", "--max-pause", "6") as (_, go_on):
         deadline = lab.source.value("SELECT to_timestamp(last_value / 1e6) FROM pgsub_fence_default.deadline")
         app.execute(f"PREPARE sale AS {INSERT}")
@@ -225,29 +233,30 @@ def test_a_transaction_that_is_idle_throughout_does_not_pass_on_what_it_has_cach
                 session.execute(statement)
         lab.api.cutover()
         for session, write in writes.items():
-            with pytest.raises(psycopg.Error, match=r"fenced|permission denied"):
+            with pytest.raises(psycopg.errors.AdminShutdown):
                 session.execute(write)
-            session.execute("ROLLBACK")
 
 
 def test_the_fence_ends_by_itself_and_a_suspended_command_then_decides_nothing(lab):
     shop(lab)
     with held_at(lab, "finishing", *PAUSE) as (cutover, go_on):
         cutover.send_signal(signal.SIGSTOP)
+        for pid in processes.workers(cutover.pid):
+            os.kill(pid, signal.SIGKILL)
+        lab.stop(signal.SIGKILL)
         until(lambda: takes_writes(lab.source), seconds=30)
         lab.source.sql(INSERT, ON_THE_REST[0])
         assert "the source takes writes" in lab.problems()
         cutover.send_signal(signal.SIGCONT)
         assert go_on()[0] == 1
+    lab.start()
     lab.assert_equal()
 
 
-@pytest.mark.parametrize("point", ["fenced", "decided"])
-@pytest.mark.long(keep_one_in=2)
-def test_the_cutover_after_a_killed_one_keeps_its_own_pause(lab, point):
+@pytest.mark.long
+def test_the_cutover_after_a_killed_one_keeps_its_own_pause(lab):
     shop(lab)
-    with held_at(lab, point, "--max-pause", "600"):
-        pass
+    killed_alone(lab, "fenced", "--max-pause", "600")
     command = processes.command("cutover", "--yes", *PAUSE)
     with lab.target.holding("TABLE cache"), subprocess.Popen(command, env=lab.environment()) as second:
         assert second.wait(60) == 1 and takes_writes(lab.source)
@@ -257,16 +266,15 @@ def test_the_cutover_after_a_killed_one_keeps_its_own_pause(lab, point):
 def test_rollback_needs_the_target_only_after_the_decision(lab):
     shop(lab)
     blind = pgsub.Subscriber(lab.source.conninfo, lab.target.server.conninfo("absent"))
-    with held_at(lab, "closed"):
-        pass
+    killed_alone(lab, "closed")
     assert blind.rollback().outcome == "undone" and takes_writes(lab.source)
-    with held_at(lab, "decided"):
-        pass
+    killed_alone(lab, "decided")
     with pytest.raises(pgsub.Transient, match="stays fenced"):
         blind.rollback()
     assert not takes_writes(lab.source)
     assert lab.api.rollback().outcome == "undone"
     lab.source.sql(INSERT)
+    lab.start()
     lab.assert_equal()
 
 
@@ -319,5 +327,5 @@ def test_a_slow_view_that_the_source_refreshes_meanwhile_is_refreshed_again(lab)
 
 
 @pytest.mark.long
-def test_a_few_rounds_of_the_torture(own_server, tmp_path):
-    assert "none lost" in torture_cutover.run(own_server(), own_server(), tmp_path, rounds=3, seed=1)
+def test_a_few_rounds_of_the_torture(tmp_path):
+    assert torture_cutover.report(torture_cutover.run([1, 2, 3], 1, tmp_path)).endswith(" 0 failed")

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from lab import Db, until
+from test_fence import killed_alone
 from traffic import SALE, Sales
 
 import pgsub
@@ -66,12 +67,12 @@ def test_a_server_moves_with_its_roles_and_with_what_has_changed_meanwhile(make_
     assert not sales.missing_in(crm.on(target))
     for db in (crm, late):
         assert db.on(target).digests() == db.digests()
-    for facts in (ROLE_FACTS, DATABASE_FACTS):
-        assert lab.target.rows(facts) == lab.source.rows(facts)
     assert lab.target.rows("SELECT FROM pg_database WHERE datname = 'scratch'") == []
     assert "SCRAM-SHA" not in said + lab.log
-    lab.cli("drop", ALL, "--yes")
+    lab.cli("drop", ALL, "--yes", "--lift-fence")
     assert lab.source.rows("TABLE pg_replication_slots") == []
+    for facts in (ROLE_FACTS, DATABASE_FACTS):
+        assert lab.target.rows(facts) == lab.source.rows(facts)
 
 
 @pytest.mark.long
@@ -111,12 +112,12 @@ def test_the_pause_waits_for_the_databases_that_move_and_brings_late_roles(two_d
 def test_once_one_database_is_done_the_others_only_go_forward(two_databases):
     lab, databases = two_databases
     with Sales(databases[0].conninfo) as one, Sales(databases[1].conninfo) as other:
-        lab.arm("cutover_first_done", "kill")
-        lab.cli("cutover", ALL, "--yes", code=-signal.SIGKILL)
+        killed_alone(lab, "first_done", ALL)
         assert "only some databases" in lab.cli("status", ALL, code=3).stdout
-        lab.cli("rollback", ALL, "--yes", code=3)
+        assert lab.json("status", ALL, code=3)["cutover"] == "closed"
         lab.cli("cutover", "--yes", code=3)  # one of them alone
-        lab.cli("cutover", ALL, "--yes")
+        assert lab.run(ALL).wait(60) == 0
+        assert lab.json("status", ALL)["cutover"] == "done"
     for sales, db in zip((one, other), databases, strict=True):
         assert not sales.missing_in(db.on(lab.target.server))
         db.on(lab.target.server).sql("INSERT INTO sale (mark) VALUES (gen_random_uuid())")

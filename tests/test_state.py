@@ -56,7 +56,7 @@ def test_any_command_migrates_the_state_and_closes_it(lab):
     lab.target.sql((files("pgsub.state") / "format_1.sql").read_text(), "INSERT INTO pgsub.format VALUES (1)")
     assert rights(lab.target, "early_reader")
     assert "no subscription" in lab.cli("status", code=3).stderr
-    assert lab.target.value("TABLE pgsub.format") == 2 and rights(lab.target, "early_reader") == []
+    assert lab.target.value("TABLE pgsub.format") == 3 and rights(lab.target, "early_reader") == []
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from pgsub.errors import Blocked, Error, Refused, Transient, Usage
 from pgsub.findings import Finding, raise_blockers, summarized
 from pgsub.migrate import check, leaving, verify, whole_move
 from pgsub.migrate.check import Check
-from pgsub.migrate.cutover import commands
+from pgsub.migrate.cutover import commands, recovery
 from pgsub.migrate.cutover import options as cutover_options
 from pgsub.migrate.cutover.options import Cutover
 from pgsub.migrate.reverse import next_attempt
@@ -35,7 +35,7 @@ from pgsub.subscription.progress import Progress
 from pgsub.subscription.resolving import Decision
 from pgsub.subscription.starts import reservation
 from pgsub.subscription.starts.reservation import Reserved
-from pgsub.subscription.status import Problem, Runner, SlotStatus, Status, TableStatus
+from pgsub.subscription.status import Problem, Runner, SlotStatus, Status, TableStatus, without_target
 from pgsub.subscription.tables import TableChanges
 from pgsub.whole_server import checks as server_checks
 from pgsub.whole_server import reports
@@ -230,8 +230,11 @@ class Subscriber:
             databases, definition = self._provide(self._server, options)
             options = replace(options, definition=definition)
             whole_server = WholeServer(self._endpoints, partial(self._server.scout, definition))
-        launcher = Launcher(databases, options, on_status, on_ready or (lambda: None), whole_server)
+        launcher = Launcher(databases, options, on_status, on_ready or (lambda: None), self._recover, whole_server)
         launcher.run(stop or threading.Event())
+
+    def _recover(self) -> None:
+        recovery.take_over(self._databases())
 
     def _activate_next_attempt(self) -> None:
         next_attempt.activate_all(self._server.of(list(self._server.members())) if self._server else [self._endpoints])
@@ -271,14 +274,23 @@ class Subscriber:
         try:
             self._require_target()
             return reports.status_of_all(self._server) if self._server else reports.status_of(self._endpoints)
-        except Error:
+        except Error as error:
             if not (reserved := self._reserved()):
-                raise
+                raise self._with_pause(error) from None
         found = {}
         for endpoints in reserved:
             with endpoints.source("status") as source:
                 found[endpoints.database] = reservation.status(source, endpoints.name) or Status(endpoints.name)
         return merged(self._endpoints.name, found) if self._server else found[""]
+
+    def _with_pause(self, error: Error) -> Error:
+        if isinstance(error, Transient):
+            with suppress(Error):
+                first = self._server.of(self._server.wanted({})) if self._server else [self._endpoints]
+                for endpoints in first[:1]:
+                    with endpoints.source("status") as source:
+                        return without_target(error, source, endpoints.name)
+        return error
 
     def _reserved(self) -> list[Endpoints]:
         """The databases that have a reservation. With a target, a source that is away is no error here."""

@@ -42,7 +42,8 @@ def without_secrets(text: str, side: str) -> str:
 def with_defaults(text: str, side: str, defaults: dict[str, str]) -> dict[str, Any]:
     """Parse a connection string, and add those defaults that no service file or PG* variable overrides.
 
-    If it names several hosts and no preference, the primary is chosen.
+    If it names several hosts and no preference, the primary is chosen. So it is for `read-write`, which would pass
+    over a database that a cutover has made read-only.
     """
     given = parse(text, side)
     # libpq resolves and checks every option, and then stops at this port, before it has connected anywhere.
@@ -52,4 +53,6 @@ def with_defaults(text: str, side: str, defaults: dict[str, str]) -> dict[str, A
     found = {option.keyword.decode(): option.val.decode(errors="replace") for option in probe.info if option.val}
     if "," in found.get("host", "") + found.get("hostaddr", "") and found.get("target_session_attrs") == "any":
         given.setdefault("target_session_attrs", "primary")
+    if found.get("target_session_attrs") == "read-write":
+        given["target_session_attrs"] = "primary"
     return {name: found.get(name, value) for name, value in defaults.items()} | given

@@ -6,6 +6,8 @@ sent. psycopg's errors are translated here, by `errors.from_database`, which kee
 
 import re
 import select
+import socket
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -104,6 +106,11 @@ class Session:
 
     def close(self) -> None:
         self.conn.close()
+
+    def hang_up(self) -> None:
+        """Fail whatever another thread waits for on this session, even if its server or the network is stalled."""
+        with suppress(OSError, Error), self.errors(), socket.socket(fileno=socket.dup(self.pgconn.socket)) as end:
+            end.shutdown(socket.SHUT_RDWR)
 
     def other_side(self) -> "Session":
         """Open a new connection to the source, from a session on the target."""
@@ -243,7 +250,7 @@ class Session:
     @contextmanager
     def snapshot(self) -> Iterator[str]:
         """A transaction that only reads, and the name under which others can import its snapshot."""
-        self.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        self.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL idle_in_transaction_session_timeout = 0")
         try:
             yield self.value("SELECT pg_catalog.pg_export_snapshot()")
         finally:
@@ -330,9 +337,25 @@ class Reconnecting:
             self._session = self._connect()
         return self._session
 
+    def hang_up(self) -> None:
+        if self._session:
+            self._session.hang_up()
+
     def close(self) -> None:
         if self._session:
             self._session.close()
+
+
+@contextmanager
+def time_limit(seconds: float, hang_up: Callable[[], None]) -> Iterator[None]:
+    """Hang up from another thread if the block takes longer."""
+    timer = threading.Timer(seconds, hang_up)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @dataclass(frozen=True)
@@ -382,9 +405,14 @@ class Endpoints:
         return f"pgsub {self.name} {role}"
 
     def source(self, role: str, **options: str) -> Session:
-        """A connection that gives up rather than queue for a lock, and never waits for a synchronous standby."""
+        """A connection that gives up rather than queue for a lock, and never waits for a synchronous standby.
+
+        The server ends its transaction if this process stands still, so that no lock of pgsub's is held for ever.
+        A replication connection locks no table, and stays idle for as long as others use its snapshot.
+        """
         session = Session(self.source_conninfo, "source", self.application(role), **options)
-        return session.pin(lock_timeout="2s", synchronous_commit="local")
+        idle = "0" if "replication" in options else SILENCE_MS
+        return session.pin(lock_timeout="2s", synchronous_commit="local", idle_in_transaction_session_timeout=idle)
 
     def target(self, role: str, **options: str) -> Session:
         session = Session(self.target_conninfo, "target", self.application(role), **options)

@@ -1,15 +1,15 @@
 """The phases of a cutover, and what a command does about one that it finds unfinished.
 
-A cutover's state has two parts. The target stores the phase, and the source holds the fence.
+A cutover's state has two parts. The target stores the phase, and the source holds the fence that decides.
 
     phase      fence     what has happened
-    prepared   down      every table has the fence's trigger, which lets all writes through
-    fenced     leased    the source refuses writes until a deadline on its own clock
+    prepared   down      every table has a fence's trigger on both sides, which lets all writes through
+    fenced     leased    the source refuses writes until a deadline on its own clock, and the target until `done`
     drained    leased    the target has every commit
     closed     leased    the apply worker applies nothing more
     reversed   leased    the slot of the reverse subscription exists
     (same)     decided   one commit on the source has made the fence permanent
-    done       decided   one commit on the target has finished it
+    done       decided   one commit on the target has finished it, and has lifted the target's fence
 
 A lease runs out by itself, so the fence may be found down in any phase. No target commits `done` before the decision,
 so a lease may be lifted by anyone who reaches the source. After the decision only the target knows whether it is done.
@@ -47,13 +47,13 @@ class Standing(StrEnum):
     FOREIGN = auto()  # the fence is that of an earlier move, and not this cutover's to lift
 
 
-_PAUSED = (Phase.FENCED, Phase.DRAINED, Phase.CLOSED, Phase.REVERSED)
+PAUSED = (Phase.FENCED, Phase.DRAINED, Phase.CLOSED, Phase.REVERSED)
 
 # The phases from which each may be entered. None is no cutover, which undoing one leads back to.
 ENTERED_FROM: dict[Phase | None, tuple[Phase | None, ...]] = {
-    None: (None, Phase.PREPARED, *_PAUSED),
+    None: (None, Phase.PREPARED, *PAUSED),
     Phase.PREPARED: (None, Phase.PREPARED),
-    Phase.FENCED: (Phase.PREPARED, *_PAUSED),  # going forward after a decision repeats the pause
+    Phase.FENCED: (Phase.PREPARED,),
     Phase.DRAINED: (Phase.FENCED,),
     Phase.CLOSED: (Phase.DRAINED,),
     Phase.REVERSED: (Phase.CLOSED,),
@@ -66,7 +66,7 @@ _STANDINGS: dict[tuple[Phase | None, ...], dict[Fence, Standing]] = {
         Fence.LEASED: Standing.ABANDONED,
         Fence.DECIDED: Standing.FOREIGN,
     },
-    _PAUSED: {
+    PAUSED: {
         Fence.DOWN: Standing.ABANDONED,
         Fence.LEASED: Standing.ABANDONED,
         Fence.DECIDED: Standing.DECIDED,
@@ -81,4 +81,4 @@ def standing(phase: Phase | None, fence: Fence) -> Standing:
 
 def pause(reverse: bool) -> list[Phase]:
     """The phases between the raising of the fence and the decision, in order."""
-    return [phase for phase in _PAUSED if reverse or phase is not Phase.REVERSED]
+    return [phase for phase in PAUSED if reverse or phase is not Phase.REVERSED]

@@ -83,6 +83,11 @@ os._exit(0)
 """
 
 
+def python(*arguments: str) -> list[str]:
+    """The command for a child interpreter. Without -P, a script in the working directory could pass for a module."""
+    return [sys.executable, "-P", *arguments]
+
+
 def _fetch(major: int) -> Path:
     package = f"postgresql {major}.*"
     prefix = cache() / str(major)
@@ -91,7 +96,7 @@ def _fetch(major: int) -> Path:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (prefix / _COMPLETE).exists():
             log.info("fetching %s from conda-forge into %s", package, prefix)
-            command = [sys.executable, "-c", _FETCH, package, str(prefix)]
+            command = python("-c", _FETCH, package, str(prefix))
             done = subprocess.run(command, capture_output=True, text=True, check=False, umask=0o022)
             if done.returncode:
                 raise Transient(f"cannot fetch {package} from conda-forge: {one_line(done.stderr)[-300:]}")

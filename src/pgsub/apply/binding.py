@@ -67,6 +67,8 @@ class Binding:
         fields = []
         for place, attribute in enumerate(relation.attributes):
             name = attribute.name.decode(writer.codec, "replace")
+            if name in rel.source.ignored:
+                continue
             if (column := table.columns.get(name)) is None:
                 missing = MissingColumn(f"the target's table has no column {name}")
                 missing.column = name

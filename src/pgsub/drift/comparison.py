@@ -61,7 +61,7 @@ def compare(source: Session, target: Session, subscription: Subscription) -> Com
         result.drift += () if subscription.has_ddl_triggers else _maybe_rewritten(rels, catalog)
     current = selected.published_tables
     if own := subscription.own_publication:  # a table stays subscribed when a rename takes it out of the patterns
-        current = publication.as_own(source, own, (catalog[relid] for relid in rels if relid in catalog))
+        current = subscription.as_own(source, (catalog[relid] for relid in rels if relid in catalog))
         result.drift += _publication_drift(source, own, current.values())
 
     root_ids = [table.ancestors[-1] for table in selected.published_tables.values() if table.ancestors]

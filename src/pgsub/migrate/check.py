@@ -13,12 +13,12 @@ from pgsub.db import Endpoints, Session
 from pgsub.errors import Refused
 from pgsub.findings import Finding, blocker, warning
 from pgsub.migrate.cutover import carried_slots, fencing
-from pgsub.migrate.reverse.checks import foresee
+from pgsub.migrate.reverse.checks import crossing_keys, foresee
 from pgsub.migrate.unstreamed import refreshable
 from pgsub.migrate.unstreamed.sequences import Sequences
 from pgsub.phases import Phase
-from pgsub.planning import checks, plan
-from pgsub.source import ddl_triggers, fence, server
+from pgsub.planning import checks, feeds, plan
+from pgsub.source import ddl_triggers, fence, publication, server
 from pgsub.source.catalog import USER_SCHEMA, read_tables
 from pgsub.source.selection import Definition
 from pgsub.state import store
@@ -51,10 +51,15 @@ def check(
         comparison = drift.compare(source, target, subscription)
         findings = [*checks.on_every_run(endpoints, source, target), *comparison.drift]
         rels = [*comparison.rels.values()]
-        fenced = fencing.tables(source, comparison)
+        is_whole = fencing.is_whole(subscription, comparison)
+        fenced = [each.table for each in fencing.on_source(source, comparison, is_whole)]
         for_cutover += drift.unsubscribed(comparison, subscription)
         moving = {(rel.source.schema, rel.source.name) for rel in rels}
         for_cutover += Sequences(source, target, subscription, moving, comparison.selected.whole).findings
+        findings += feeds.circles(source, target, subscription, rels)
+        selected = comparison.selected
+        tables = list(selected.published_tables.values())
+        findings += publication.failing_writes(source, subscription.definition.publications, tables, selected.catalog)
         findings += _event_triggers(source, endpoints.name, subscription.awaits_triggers or definition.follow_ddl)
         findings += clone.collations(source, target) if subscription.definition.from_clone else ()
     else:
@@ -63,7 +68,12 @@ def check(
             start = clone.survey(endpoints, source, target, definition, set_identity) if definition.from_clone else None
         except Refused as error:
             return result([blocker(f"{error.message}. {error.detail}".rstrip(". "), error.hint)], 0)
-        planned = start.planned if start else creation.survey(endpoints, source, target, definition, set_identity)[1]
+        subscription, planned = (
+            (start.subscription, start.planned)
+            if start
+            else creation.survey(endpoints, source, target, definition, set_identity)
+        )
+        is_whole = not subscription.partial
         findings = list(planned.findings)
         if not server.is_standby(target):
             findings += plan.rehearse(target, planned)
@@ -73,7 +83,7 @@ def check(
         if fence.is_permanent(target, endpoints.name):
             hint = f"Lift it: pgsub drop --lift-fence --name {endpoints.name}"
             findings.append(blocker("the target still has the fence of an earlier move", hint))
-    stored = subscription.definition if subscription else definition
+    stored = found.definition if found else definition
     if stored.brings_roles:
         findings = plan.but_for_roles(findings)
         findings += roles.foresee(source, [target], endpoints.name) if not stored.all_databases else ()
@@ -83,12 +93,14 @@ def check(
     findings += _for_cutover(source)
     findings += fencing.left_open(source)
     findings += refreshable.foresee(source, target)
-    for_cutover += fencing.obstacles(source, fenced)
+    for_cutover += fencing.obstacles(source, subscription, rels, fenced)
+    for_cutover += fencing.open_large_objects(source) if is_whole else ()
     fixes = {finding.sql for finding in findings} - {""}
     findings += [_only_for_cutover(finding) for finding in for_cutover if finding.sql not in fixes]
     findings += _unlogged(source, target, stored)
     findings += readable.findings(source, target, rels)
     findings += foresee(source, target, rels)
+    findings += [replace(each, level="warning") for each in crossing_keys(source, [table.relid for table in fenced])]
     return result(findings, len(rels))
 
 

@@ -195,6 +195,8 @@ class Verifier:
         name = self._name
         if self._subscription.cutover is Phase.DONE:
             raise Refused("rows differ, and after a cutover the source's are no longer the ones to trust")
+        for rel, _ in damaged:
+            rel.require_copyable()
         waiting.require_runner(target, self._subscription, "a repair needs one")
         rels = store.read_rels(target, name).values()
         tables = {rel.target for rel, _ in damaged}

@@ -248,6 +248,7 @@ def source_tables(
             "If the application reads them, first copy them to an ordinary column.",
             source=f"ALTER TABLE {table.label} SET WITHOUT OIDS;",
         )
+    yield from publication.failing_writes(source, subscription.definition.publications, tables, catalog)
     for table in tables:
         if subscription.own_publication:
             yield from publication.check_identity(source, table, set_identity)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Refused
 from pgsub.findings import Finding, blocker, warning
-from pgsub.planning import checks, scope
+from pgsub.planning import checks, feeds, scope
 from pgsub.planning.routing import Router
 from pgsub.planning.scope import Selection
 from pgsub.schema import comparison, running, skipping
@@ -48,7 +48,7 @@ def select(source: Session, subscription: Subscription, strict: bool = False) ->
     taken |= added  # a partition that was added by name stays, even if its root was removed
     taken -= skipped.relids
     streamed = [t for t in catalog.values() if t.relid in taken and t.kind == "r" and not selection.why_not_streamed(t)]
-    published_tables = publication.as_own(source, subscription.own_publication, streamed)
+    published_tables = subscription.as_own(source, streamed)
     patterns = [selection.parse_pattern(each, 1)[0] for each in definition.schemas]
     named = {name: oid for name, oid in schemas.items() if any(pattern.fullmatch(name) for pattern in patterns)}
     anchors = [*(relid for relid in taken if definition.narrowed and catalog[relid].kind == "p"), *named.values()]
@@ -105,6 +105,7 @@ def route(
         plan.rels.append(Rel(table, destination, bounds, router.is_created(table, destination), weight))
     plan.rerouted = router.rerouted()
     plan.findings += checks.source_tables(source, subscription, tables, catalog, set_identity)
+    plan.findings += feeds.circles(source, target, subscription, plan.rels)
     plan.findings += checks.target_tables(source, target, subscription, [(r, found.get(r.target)) for r in plan.rels])
     return plan
 

@@ -14,7 +14,7 @@ from psycopg import sql
 from pgsub.db import Session
 from pgsub.errors import Blocked
 from pgsub.findings import Finding, blocker, some, warning
-from pgsub.roles import catalog, diff
+from pgsub.roles import catalog, diff, others
 from pgsub.roles.catalog import Role
 from pgsub.roles.diff import Change
 from pgsub.source import fence
@@ -23,6 +23,8 @@ from pgsub.state import roles as records
 from pgsub.state.roles import Record
 
 log = logging.getLogger(__name__)
+
+_USED_ELSEWHERE = "since what has not moved may use it there"
 
 # A statement with a password's hash travels as a parameter, and runs from a setting. So neither the logging of DDL nor
 # an error shows it. Where the role may, the logging of parameters is turned off as well.
@@ -72,6 +74,7 @@ class _Pass:
         self._user = target.value("SELECT current_user::text")
         self._findings: list[Finding] = []
         self._failed: set[str] = set()
+        self._others = others.read(target, name)
 
     def run(self) -> list[Finding]:
         """Roles are dropped and renamed first, which frees their names. Memberships need all roles, and come last."""
@@ -86,6 +89,9 @@ class _Pass:
             self._ensure(role)
         own = {record.name for record in self._records.values() if not record.kept}
         changed = [role for role in changed if role.name in self._present]
+        for role in (role for role in changed if role.name in own & self._others.unalterable):
+            self._spare(role)
+        own -= self._others.unalterable
         for role in (role for role in changed if role.name in own):
             self._apply(role.name, diff.of_properties(role, self._present[role.name], self._target.major))
         # A new group may have members that have not changed themselves.
@@ -101,6 +107,14 @@ class _Pass:
             self._records[role.oid] = replace(self._records[role.oid], digest=digest)
         records.store(self._target, self._name, self._records.values())
         return self._findings
+
+    def _spare(self, role: Role) -> None:
+        present = self._present[role.name]
+        major = self._target.major
+        changes = [*diff.of_properties(role, present, major), *diff.of_memberships(role, present, major, None)]
+        if parts := some(list(dict.fromkeys(change.what for change in changes)), 5):
+            self._findings.append(warning(f"the role {role.name} keeps its {parts}, {_USED_ELSEWHERE}"))
+            self._failed.add(role.name)
 
     def _is_member_anyway(self, role: Role, among: set[str] | None) -> bool:
         return (among or set()) <= self._present[role.name].groups.keys()
@@ -128,6 +142,9 @@ class _Pass:
 
     def _rename(self, record: Record, name: str) -> None:
         rename = sql.SQL("ALTER ROLE {} RENAME TO {}").format(sql.Identifier(record.name), sql.Identifier(name))
+        if record.name in self._others.undroppable:  # so the new name becomes a role of its own
+            del self._records[record.source_oid]
+            return
         if not record.kept and record.name in self._present:
             if not self._apply(record.name, [Change("name", rename)]):
                 return
@@ -139,6 +156,10 @@ class _Pass:
         """A role that still owns something on the target cannot go yet, and loses its login meanwhile."""
         if successor := self._wanted.get(record.name):
             self._records[successor.oid] = replace(record, source_oid=successor.oid, digest="")
+        elif not record.kept and record.name in self._others.undroppable:
+            message = f"the role {record.name} has been dropped on the source, and stays on the target"
+            self._findings.append(warning(f"{message}, {_USED_ELSEWHERE}"))
+            return
         elif not record.kept and record.name in self._present:
             role = sql.Identifier(record.name)
             try:

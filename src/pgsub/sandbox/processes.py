@@ -2,12 +2,13 @@
 
 import os
 import subprocess
-import sys
 from pathlib import Path
+
+from pgsub import programs
 
 
 def command(*arguments: str) -> list[str]:
-    return [sys.executable, "-m", "pgsub", *arguments]
+    return programs.python("-m", "pgsub", *arguments)
 
 
 def environment(source: str, target: str) -> dict[str, str]:

@@ -11,7 +11,19 @@ from enum import Enum, auto
 
 from pgsub.db import Endpoints, Session
 from pgsub.findings import Finding, blocker, some, warning
-from pgsub.schema import access, catalog, database, model, privileges, rekeying, roles, selection, skipping, spelling
+from pgsub.schema import (
+    access,
+    catalog,
+    database,
+    model,
+    privileges,
+    rekeying,
+    roles,
+    selection,
+    sharing,
+    skipping,
+    spelling,
+)
 from pgsub.schema.archive import Dumper
 from pgsub.schema.diff import Action, Change, Diff, Knowledge, is_equal
 from pgsub.schema.selection import Scope
@@ -19,7 +31,7 @@ from pgsub.schema.skipping import PG_CLASS
 from pgsub.schema.steps import Builder, Step
 from pgsub.schema.toc import ANNOTATIONS, TABLES, Archive, TocEntry, hashed
 from pgsub.source import fence, revoked
-from pgsub.state import layout, objects
+from pgsub.state import layout, objects, step_queue
 from pgsub.state.objects import Record
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Subscription
@@ -146,7 +158,8 @@ class Comparison:
 
     def _read_acls(self, session: Session) -> list[privileges.Acl]:
         acls = privileges.read(session, with_maintain=min(self._source.major, self._target.major) >= 17)
-        if not any(fence.is_permanent(side, self._subscription.name) for side in (self._source, self._target)):
+        fences = ((self._source, self._subscription.name), (self._target, self._subscription.target_fence))
+        if not any(fence.is_permanent(*each) for each in fences):
             return acls
         fenced = revoked.functions(session)
         return [acl for acl in acls if acl.address not in fenced]
@@ -202,7 +215,17 @@ class Comparison:
             self._purpose.converges and _RECORDS_ARE_COMPLETE not in self._records and self._scope.has_created,
             self._scope.whole,
             self._scope.streamed_by.keys(),
+            self._sharing(),
         )
+
+    def _sharing(self) -> sharing.Sharing:
+        if not (self._subscription.reverses and self._subscription.definition.narrowed and self._purpose.converges):
+            return sharing.Sharing()
+        name = self._subscription.name
+        queued = {step.identity for step in step_queue.read(self._target, name, *Stage)}
+        coming = {entry.key for entry in self.wanted if self._facts.identities.get(entry.address, "") in queued}
+        spellings = objects.spellings(self._target, name) | objects.spellings(self._source, name)
+        return sharing.find(self.archive, self._present, self.wanted, self._records, coming, spellings)
 
     def _without_separate_entries(self, attributes: model.Model, archive: Archive) -> model.Model:
         """Leave out of a model the checks and defaults that have entries of their own in the archive."""
@@ -260,7 +283,8 @@ class Comparison:
             steps = [
                 replace(s, sql=f"{s.sql}\n{more}") if (more := rights.on_creation.get(s.creates)) else s for s in steps
             ]
-            plan.steps = [*rights.revokes, *steps, *self._database_steps(plan), *rights.grants]
+            revokes, grants = (self._sparing_shared(each, builder, plan) for each in (rights.revokes, rights.grants))
+            plan.steps = [*revokes, *steps, *self._database_steps(plan), *grants]
             plan.records += map(Record, rights.defaults)
             plan.findings += rights.findings if converging else ()
             plan.findings += roles.missing(
@@ -273,6 +297,15 @@ class Comparison:
         plan.records += [self._record(c.entry, restored=True) for c in changes if c.action in _RESTORING]
         plan.dropped = [*removed, *self._obsolete_records()]
         return plan
+
+    def _sparing_shared(self, privileges: list[Step], builder: Builder, plan: Plan) -> list[Step]:
+        """Nothing tells on which side a privilege has changed. So those of shared objects are only reported."""
+        if not (shared := self._known.sharing.shared):
+            return privileges
+        own = {entry.key for entry in self.wanted if entry.key not in shared or entry.id in builder.placed}
+        spared = (step for step in privileges if step.key not in own)
+        plan.findings += [warning(f"{step.problem}, which is still in use", target=step.sql) for step in spared]
+        return [step for step in privileges if step.key in own]
 
     def _postponed(self) -> set[str]:
         """The keys of the entries to leave for a later plan, since other workers are busy with their tables.
@@ -371,7 +404,7 @@ class Comparison:
             old = self._present.by_key.get(entry.key)
             if old and entry.has_owner and entry.owner != old.owner and entry.id not in builder.placed:
                 problem = f"{entry.title} belongs to {old.owner} on the target, and to {entry.owner} on the source"
-                if not diff.is_ours(entry) and not self._is_adopted(entry):
+                if entry.key in self._known.sharing.shared or not (diff.is_ours(entry) or self._is_adopted(entry)):
                     plan.findings.append(warning(problem))
                 elif statement := builder.ownership(entry):
                     yield Step(f"the owner of {entry.title}", statement, problem, hashed("owner", entry.key))

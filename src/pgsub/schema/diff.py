@@ -12,6 +12,7 @@ from enum import Enum, auto
 
 from pgsub.schema import selection
 from pgsub.schema.model import Alteration
+from pgsub.schema.sharing import Sharing
 from pgsub.schema.toc import ANNOTATIONS, NO_ADDRESS, ROUTINES, TABLES, VIEWS, Address, Archive, TocEntry, cut
 from pgsub.state.objects import Record
 
@@ -57,6 +58,7 @@ class Knowledge:
     unrecorded: bool = False  # pgsub has created the schema before it kept records
     whole: bool = True
     streamed: Collection[int] = ()  # the source's tables whose rows the stream brings
+    sharing: Sharing = field(default_factory=Sharing)
 
 
 def is_equal(entry: TocEntry, old: TocEntry, known: Knowledge) -> bool:
@@ -145,7 +147,8 @@ class Diff:
 
     def _is_accepted(self, entry: TocEntry) -> bool:
         record = self._known.records.get(entry.key)
-        return bool(record and record.accepted and record.digest == entry.digest)
+        is_accepted = bool(record and record.accepted and record.digest == entry.digest)
+        return is_accepted or entry.key in self._known.sharing.unchanged
 
     def _diff_wanted(self, entry: TocEntry) -> Iterator[Change]:
         old = self._target.by_key.get(entry.key)
@@ -185,6 +188,9 @@ class Diff:
             yield Change(action, entry, old, alteration, "differs on the target, where pgsub has not created it")
         elif alteration and not alteration.impossible:
             yield Change(Action.ALTER, entry, old, alteration)
+        elif entry.key in self._known.sharing.contested:
+            reason = "has changed on the source, and the tables that have stayed on the target rely on their own"
+            yield Change(Action.REFUSE, entry, old, reason=reason)
         elif entry.kind in _SET_AGAIN or entry.kind == "EXTENSION" or (entry.kind in ROUTINES and same_object):
             yield Change(Action.REPLACE, entry, old)
         elif not (obstacle := self._drop(old)):
@@ -212,6 +218,8 @@ class Diff:
         if entry.kind in ANNOTATIONS and any(each.key in self._renamed for each in holders):
             return
         if entry.table and entry.kind not in TABLES and self._stays(entry.table):
+            return
+        if entry.key in self._known.sharing.shared:
             return
         if record and not record.accepted and not self._holds_rows(entry):
             if obstacle := self._drop(entry):

@@ -63,6 +63,7 @@ class SourceTable:
     forces_row_security: bool
     # publication.py fills in the following fields.
     published: list[str] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)  # columns that the stream carries, and that are not written
     row_filter: str | None = None
     memberships: list[int] = field(default_factory=list)  # the catalog rows that publish it
     leaves: dict[str, int] = field(default_factory=dict)  # the label and relid of each table that holds its rows
@@ -122,7 +123,7 @@ def _says_the_same(stored: Any, later: Any) -> bool:
 
 
 # Descriptions that were stored in format 1 lack these fields.
-_NEWER = ("leaf_files", "by_parent", "links", "toast", "horizon", "collate", "expression", "types")
+_NEWER = ("leaf_files", "by_parent", "links", "toast", "horizon", "collate", "expression", "types", "ignored")
 
 _TABLES = f"""{DOMAINS},
     columns AS MATERIALIZED (

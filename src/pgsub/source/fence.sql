@@ -1,6 +1,8 @@
 -- The fence's schema. fence.py explains it. Running this again changes the functions, and keeps the state.
 CREATE SCHEMA IF NOT EXISTS {schema};
 CREATE SEQUENCE IF NOT EXISTS {schema}.deadline MINVALUE 0 START {start};
+CREATE SEQUENCE IF NOT EXISTS {schema}.began MINVALUE 0;  -- when the last pause did, on the same clock
+CREATE SEQUENCE IF NOT EXISTS {schema}.read_only MINVALUE 0;  -- the note of read_only.py
 
 -- The deadline that holds for the caller, or zero if it may write.
 CREATE OR REPLACE FUNCTION {schema}.standing() RETURNS int8 LANGUAGE plpgsql AS $body$
@@ -31,7 +33,7 @@ BEGIN
     END IF;
     RAISE read_only_sql_transaction USING
         MESSAGE = format('cannot write to %I.%I: pgsub has fenced this database', TG_TABLE_SCHEMA, TG_TABLE_NAME),
-        HINT = 'The database is being moved. Connect to the new one.';
+        HINT = {hint};
 END $body$;
 
 -- Only the end of a command tells which objects it is about, so most commands are refused there.
@@ -90,11 +92,11 @@ BEGIN
     IF refused OR EXISTS (SELECT FROM pg_trigger WHERE tgrelid = ANY (tables) AND tgfoid = '{schema}.fence'::regproc) THEN
         RAISE read_only_sql_transaction USING
             MESSAGE = format('cannot run %s: pgsub has fenced this database', TG_TAG),
-            HINT = 'The database is being moved. Connect to the new one.';
+            HINT = {hint};
     END IF;
 END $body$;
 
--- Take back whatever default privileges have granted. Reading the deadline is harmless, and pg_dump needs it.
+-- Take back whatever default privileges have granted. Reading the sequences is harmless, and pg_dump needs it.
 DO $body$
 DECLARE
     object text;
@@ -106,7 +108,7 @@ BEGIN
         SELECT DISTINCT label, CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END
         FROM (SELECT 'SCHEMA {schema}', nspacl, nspowner FROM pg_namespace WHERE nspname = '{schema}'
               UNION ALL SELECT 'SEQUENCE ' || oid::regclass, relacl, relowner
-              FROM pg_class WHERE oid = '{schema}.deadline'::regclass
+              FROM pg_class WHERE relnamespace = '{schema}'::regnamespace
               UNION ALL SELECT 'FUNCTION ' || oid::regprocedure, coalesce(proacl, acldefault('f', proowner)), proowner
               FROM pg_proc WHERE pronamespace = '{schema}'::regnamespace) objects (label, acl, owner), aclexplode(acl) a
         WHERE a.grantee <> owner
@@ -117,4 +119,4 @@ BEGIN
     PERFORM pg_catalog.set_config('search_path', path, true);
 END $body$;
 GRANT USAGE ON SCHEMA {schema} TO PUBLIC;
-GRANT SELECT ON SEQUENCE {schema}.deadline TO PUBLIC;
+GRANT SELECT ON ALL SEQUENCES IN SCHEMA {schema} TO PUBLIC;

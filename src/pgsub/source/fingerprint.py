@@ -107,13 +107,13 @@ class Watch:
         session.run(f"PREPARE {statement} AS {query}")
         self._query = f"EXECUTE {statement}"
         self._summary = set(session.rows(self._query))
-        self._fingerprint = read(session)
+        self.fingerprint = read(session)
 
     def moved(self) -> list[str]:
         """The catalogs that differ from when the watch began."""
         if (summary := set(self._session.rows(self._query))) == self._summary:
             return []
-        if not (catalogs := moved(self._fingerprint, read(self._session))):
+        if not (catalogs := moved(self.fingerprint, read(self._session))):
             self._summary = summary
         return catalogs
 

@@ -13,6 +13,7 @@ from psycopg import sql
 
 from pgsub.db import Session
 from pgsub.source import publication
+from pgsub.source.altering import altering
 from pgsub.source.catalog import SourceTable, read_tables
 from pgsub.source.event_triggers import run_ddl
 
@@ -64,12 +65,12 @@ def statement(table: SourceTable, identity: str) -> str:
 
 def give(source: Session, name: str, table: SourceTable) -> bool:
     """Set FULL if the table has no identity, and return whether it did. Raises Transient if the table is locked."""
-    with source.atomic():
-        publication.lock_briefly(source, table, "ACCESS EXCLUSIVE")
+    with altering(source, [table]) as alteration:
         now = read_tables(source, [table.relid]).get(table.relid)
         if not now or now.has_identity:
             return False
-        run_ddl(source, statement(now, "FULL"))
+        alteration.lock("ACCESS EXCLUSIVE")
+        alteration.add(statement(now, "FULL"))
         # An identity whose index has been dropped cannot be set again, and a dump gives DEFAULT for it too.
         _note(source, name, now.relid, "NOTHING" if now.identity == "n" else "DEFAULT")
     return True
@@ -87,15 +88,14 @@ def take_back(source: Session, name: str, table: SourceTable) -> str | None:
 
     Returns another publication that needs the identity, if it stays for one. Another of pgsub's inherits the note.
     """
-    with source.atomic():
-        publication.lock_briefly(source, table, "")  # This keeps it from being added to a publication.
+    with altering(source, [table]) as alteration:  # whose lock keeps the table from being added to a publication
         publication.remove(source, name, table.relid)
         relying = next(iter(source.rows(_RELYING, table.relid, _OURS)), None)
         former = altered(source, name).get(table.relid)
         if former and not relying:
-            publication.lock_briefly(source, table, "ACCESS EXCLUSIVE")
             if source.value("SELECT relreplident = 'f' FROM pg_class WHERE oid = $1::oid", table.relid):
-                run_ddl(source, statement(table, former))
+                alteration.lock("ACCESS EXCLUSIVE")
+                alteration.add(statement(table, former))
         elif former and relying and relying.ours:
             _note(source, relying.pubname, table.relid, former)
         _note(source, name, table.relid, None)

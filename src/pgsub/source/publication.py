@@ -5,7 +5,7 @@ the identity under the table's lock, in the transaction that publishes it.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,8 +13,9 @@ from psycopg import sql
 
 from pgsub.db import Session, commas
 from pgsub.errors import Blocked, Error
-from pgsub.findings import Finding, blocker, raise_blockers
+from pgsub.findings import Finding, blocker, raise_blockers, some
 from pgsub.source import server
+from pgsub.source.altering import altering
 from pgsub.source.catalog import SourceColumn, SourceTable, read_tables
 from pgsub.source.event_triggers import run_ddl
 
@@ -24,6 +25,15 @@ _FIT = """
         SELECT FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indimmediate
         AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)) AS identity
     FROM unnest($1::text[], $2::oid[]) given (label, relid) JOIN pg_class c ON c.oid = label::regclass"""
+# The columns that each row filter reads, and those of each column list.
+_RESTRICTIONS = r"""
+    SELECT pubname, prrelid,
+           ARRAY(SELECT attname::text FROM pg_attribute
+                 WHERE attrelid = prrelid AND prqual::text ~ (':varattno ' || attnum || '\M')) AS filtered,
+           ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = prrelid AND attnum = ANY (prattrs)) AS listed,
+           pubviaroot
+    FROM pg_publication p JOIN pg_publication_rel ON prpubid = p.oid
+    WHERE pubname = ANY ($1) AND (pubupdate OR pubdelete) AND (prqual IS NOT NULL OR prattrs IS NOT NULL)"""
 
 
 def absent(source: Session, names: Sequence[str]) -> list[str]:
@@ -68,6 +78,17 @@ def members(source: Session, name: str) -> dict[int, int]:
     return dict(source.rows(query + " WHERE pubname = $1", name))
 
 
+def of_doubtful_identity(source: Session, name: str) -> list[int]:
+    """The publication's tables that have no replica identity, or one that may include a generated column."""
+    query = """SELECT c.oid FROM pg_publication p JOIN pg_publication_rel ON prpubid = p.oid
+               JOIN pg_class c ON c.oid = prrelid LEFT JOIN pg_index ON indrelid = c.oid AND indisvalid AND indimmediate
+                   AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END
+               WHERE pubname = $1 AND (relreplident <> 'f' AND indrelid IS NULL OR EXISTS (
+                   SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> '' AND NOT attisdropped
+                     AND (attnum = ANY (indkey) OR relreplident = 'f' AND attgenerated = 'v')))"""
+    return source.column(query, name)
+
+
 def identity_fix(table: SourceTable) -> str:
     """Suggest FULL and never an index, since the application's writes would fail once it replaced that index."""
     return f"ALTER TABLE {table.label} REPLICA IDENTITY FULL;"
@@ -104,32 +125,45 @@ def check_identity(source: Session, table: SourceTable, set_identity: bool) -> l
     ]
 
 
-def lock_briefly(source: Session, table: SourceTable, mode: str) -> None:
-    """Lock a table against DDL, and then in `mode` unless that is empty.
-
-    The first lock blocks no reader or writer, so it may wait long enough to push autovacuum aside.
-    """
-    lock = sql.SQL("LOCK TABLE ONLY {} IN {} MODE")
-    source.run(lock.format(table.identifier, sql.SQL("SHARE UPDATE EXCLUSIVE")))
-    if mode:
-        source.set_local(lock_timeout="200ms")  # The application queues behind this lock.
-        source.run(lock.format(table.identifier, sql.SQL(mode)))
+def failing_writes(
+    source: Session, names: Sequence[str], tables: Sequence[SourceTable], catalog: dict[int, SourceTable]
+) -> Iterator[Finding]:
+    """Find the row filters and column lists of a user's publications that the replica identity does not allow."""
+    if not names or source.major < 15:
+        return
+    leaves = {relid for table in tables for relid in table.leaves.values()}
+    for name, relid, filtered, listed, via_root in source.rows(_RESTRICTIONS, list(names)):
+        for leaf in (catalog[each] for each in sorted(leaves)):
+            if leaf.relid != relid and not (via_root and relid in leaf.ancestors):
+                continue
+            refusal = f"so the publication {name} makes the application's UPDATE and DELETE on it fail"
+            if leaf.identity != "f" and (outside := [column for column in filtered if column not in leaf.key]):
+                yield blocker(
+                    f"the row filter of {leaf.label} reads {some(outside)}, which is not in its replica identity, "
+                    + refusal,
+                    "Or take the filter out of the publication.",
+                    source=identity_fix(leaf),
+                )
+            if listed and (leaf.identity == "f" or not set(leaf.key) <= set(listed)):
+                yield blocker(
+                    f"the column list of {leaf.label} does not cover its replica identity, {refusal}",
+                    "List the columns of a key, and use that key as the replica identity.",
+                )
 
 
 def add(source: Session, name: str, table: SourceTable, *, streaming: bool) -> None:
     """Publish one table in a transaction of its own. With `streaming`, a slot may be reading the publication."""
-    with source.atomic():
-        # On affected versions, a running stream keeps missing a table that an open transaction wrote to while it was
-        # added. The stronger lock waits for such transactions.
-        affected = source.major <= 13 or server.has_decoding_bugs(source)
-        lock_briefly(source, table, "SHARE ROW EXCLUSIVE" if streaming and affected else "")
+    with altering(source, [table]) as alteration:
         (found,) = source.rows(_FIT, [table.label], [table.relid])
         if not found.same:
             raise Blocked(f"{table.label} has been replaced by another table", hint="Run: pgsub refresh")
         if not found.identity:
             raise_blockers(check_identity(source, read_tables(source, [table.relid])[table.relid], False), Blocked)
-        statement = sql.SQL("ALTER PUBLICATION {} ADD TABLE ONLY {}")
-        run_ddl(source, statement.format(sql.Identifier(name), table.identifier))
+        # On affected versions, a running stream keeps missing a table that an open transaction wrote to while it was
+        # added. The stronger lock waits for such transactions.
+        if streaming and (source.major <= 13 or server.has_decoding_bugs(source)):
+            alteration.lock("SHARE ROW EXCLUSIVE")
+        alteration.add(sql.SQL("ALTER PUBLICATION {} ADD TABLE ONLY {}").format(sql.Identifier(name), table.identifier))
 
 
 def add_together(source: Session, name: str, tables: Sequence[SourceTable]) -> None:
@@ -138,10 +172,9 @@ def add_together(source: Session, name: str, tables: Sequence[SourceTable]) -> N
     It waits for no lock, since it holds the others meanwhile.
     """
     listed = commas(sql.SQL("ONLY {}").format(table.identifier) for table in tables)
-    with suppress(Error), source.atomic():
-        source.run(sql.SQL("LOCK TABLE {} IN SHARE UPDATE EXCLUSIVE MODE NOWAIT").format(listed))
+    with suppress(Error), altering(source, tables, nowait=True) as alteration:
         if all(source.rows(_FIT, [table.label for table in tables], [table.relid for table in tables])[0]):
-            run_ddl(source, sql.SQL("ALTER PUBLICATION {} ADD TABLE {}").format(sql.Identifier(name), listed))
+            alteration.add(sql.SQL("ALTER PUBLICATION {} ADD TABLE {}").format(sql.Identifier(name), listed))
 
 
 def remove(source: Session, name: str, relid: int) -> None:

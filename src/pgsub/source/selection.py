@@ -34,6 +34,8 @@ class Definition:
     from_clone: bool = False
     clone_lsn: str = ""
     adopt: str = ""
+    # A reverse subscription leaves alone the columns that have not moved. Each is a relid, a dot and an attnum.
+    left_columns: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name in (
@@ -45,6 +47,7 @@ class Definition:
             "map_tables",
             "skip_objects",
             "exclude_databases",
+            "left_columns",
         ):
             if isinstance(given := getattr(self, name), str):
                 raise Usage(f"{name} takes a list, not one string")

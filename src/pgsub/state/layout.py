@@ -15,13 +15,13 @@ from pgsub.source import own_schemas
 from pgsub.source.event_triggers import run_ddl
 from pgsub.state import dumper
 
-VERSION = 2  # format_N.sql leads from version N - 1 to N. A released one never changes.
+VERSION = 3  # format_N.sql leads from version N - 1 to N. A released one never changes.
 _LOCK = "SELECT pg_catalog.pg_advisory_xact_lock(482771957090)"  # 'pgsub' in ASCII
 _MIGRATION_SECONDS = 30.0
 _BY_SUBSCRIPTION = (
     *("progress", "rel", "chunk", "todo", "shape", "large_object", "error", "conflict", "skipped", "request", "hold"),
     *("runner", "rel_trace", "unlogged", "canary", "object", "spelling", "comparison", "horizon", "truncation"),
-    *("recopy", "role"),
+    *("recopy", "role", "pause", "sequence"),
 )
 _OTHERS = ("format", "subscription", "left_behind", "dumper")
 _vetted: WeakSet[Session] = WeakSet()  # the sessions that have checked who owns the schema

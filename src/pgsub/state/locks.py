@@ -30,6 +30,11 @@ def runner(target: Session, name: str) -> int | None:
     return pid
 
 
+def any_runner(session: Session) -> bool:
+    """Whether a runner of any subscription writes to this database."""
+    return bool(session.value(f"SELECT true {_HOLDERS} AND l.classid = $1::oid LIMIT 1", _RUNNER))
+
+
 def end_runner(target: Session, name: str, application: str | None = None) -> None:
     """End the backend that holds the apply worker's lock, or only one with this application_name."""
     target.run(

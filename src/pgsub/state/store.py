@@ -11,7 +11,8 @@ from typing import Any, Self
 from psycopg import sql
 
 from pgsub.db import Session, commas
-from pgsub.errors import Refused, Transient
+from pgsub.errors import Blocked, Refused, Transient
+from pgsub.findings import some
 from pgsub.phases import Phase
 from pgsub.protocol.lsn import FOREVER, Lsn
 from pgsub.source import ddl_triggers, publication
@@ -42,9 +43,19 @@ class Subscription:
     passes_fence_of: str | None = None  # after `rollback --reverse`, the id of the one that has fenced its target
 
     @property
-    def fence_password(self) -> str | None:
+    def inherits_fence(self) -> bool:
         """A reverse subscription and a second attempt write to a database that an earlier cutover has fenced."""
-        return self.reverses or self.passes_fence_of
+        return bool(self.reverses or self.passes_fence_of)
+
+    @property
+    def target_fence(self) -> str:
+        """The name of the fence that keeps clients off the target until its cutover is done."""
+        return self.name if self.inherits_fence else f"{self.name}_{self.id}"
+
+    @property
+    def fence_password(self) -> str:
+        """What lets its sessions write through that fence."""
+        return self.reverses or self.passes_fence_of or self.id
 
     @property
     def slot(self) -> str:
@@ -84,9 +95,19 @@ class Subscription:
     def published(self, source: Session, relids: Sequence[int]) -> dict[int, SourceTable]:
         """Describe these tables as the source would send them, leaving out any that it no longer has or publishes."""
         if self.own_publication:
-            return publication.as_own(source, self.own_publication, read_tables(source, list(relids)).values())
+            return self.as_own(source, read_tables(source, list(relids)).values())
         tables = publication.as_defined(source, self.publications, read_tables(source))
         return {relid: tables[relid] for relid in relids if relid in tables}
+
+    def as_own(self, source: Session, tables: Iterable[SourceTable]) -> dict[int, SourceTable]:
+        """Describe tables as this subscription takes them from its own publication."""
+        described = publication.as_own(source, self.slot, tables)
+        left = set(self.definition.left_columns)
+        for relid, table in described.items() if left else ():
+            ignored = [column.name for column in table.columns if f"{relid}.{column.attnum}" in left]
+            published = [name for name in table.published if name not in ignored]
+            described[relid] = replace(table, published=published, ignored=ignored)
+        return described
 
     def target_of(self, table: SourceTable) -> TableName:
         return TableName(*self.definition.mapping.of(table.schema, table.name))
@@ -133,6 +154,13 @@ class Rel:
     def argument(self) -> str:
         """The table's name, quoted for a command line."""
         return shlex.quote(self.label)
+
+    def require_copyable(self) -> None:
+        if self.source.ignored:
+            raise Blocked(
+                f"a new copy of {self.label} would empty the columns that have not moved: {some(self.source.ignored)}",
+                hint="Mend its rows on the old database by hand, or remove the table from the reverse subscription.",
+            )
 
     @classmethod
     def load(cls, fields: dict[str, Any]) -> Self:

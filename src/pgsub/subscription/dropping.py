@@ -9,7 +9,7 @@ from pgsub.copy import chunks
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Blocked, Transient
 from pgsub.schema import spelling
-from pgsub.source import fence, server, slots
+from pgsub.source import fence, fence_triggers, server, slots
 from pgsub.source.selection import Definition
 from pgsub.state import layout, locks, step_queue, store, subscriptions
 from pgsub.state.step_queue import Stage
@@ -62,6 +62,8 @@ def drop(
         if not (subscription.cutover or subscription.dropping) and (away := slots.elsewhere(source, subscription.slot)):
             log.warning("%s", away)
         _clear_source(source, subscription, lift_fence)
+    if not subscription.inherits_fence:
+        remove_fence(target, subscription.target_fence)
     if copying := [rel for rel in rels.values() if rel.state is State.DATASYNC]:
         try:
             with Writer(endpoints, "drop", "UTF8") as writer, writer.atomic():
@@ -84,6 +86,6 @@ def _clear_source(source: Session, subscription: Subscription, lift_fence: bool)
 
 def remove_fence(source: Session, name: str) -> None:
     fence.lift(source, name)
-    for table in fence.tables(source, name):
-        until_lock_is_free(table, partial(fence.uncover, source, name, table))
+    for table in fence_triggers.tables(source, name):
+        until_lock_is_free(table, partial(fence_triggers.uncover, source, name, table))
     fence.forget(source, name)

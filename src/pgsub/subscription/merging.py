@@ -5,10 +5,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TypeVar, get_args
 
+from pgsub.phases import Phase as CutoverPhase
 from pgsub.subscription.progress import Phase, Progress
-from pgsub.subscription.status import Status
+from pgsub.subscription.status import ROLLED_BACK, Status
 
 T = TypeVar("T", int, float)
+_CUTOVER_PHASES = [*CutoverPhase, ROLLED_BACK]
 
 
 def merged(name: str, statuses: Mapping[str, Status]) -> Status:
@@ -17,8 +19,8 @@ def merged(name: str, statuses: Mapping[str, Status]) -> Status:
     behind = max(parts, key=lambda each: each.lag_bytes or 0, default=Status(name))
     whole = replace(behind, name=name, databases=dict(statuses), progress=_progress([each.progress for each in parts]))
     whole.healthy = bool(parts) and all(each.healthy for each in parts)
-    phases = {each.cutover for each in parts}
-    whole.cutover = next(iter(phases), None) if len(phases) < 2 else min(each for each in phases if each)
+    whole.cutover = _cutover({each.cutover for each in parts})
+    whole.paused_seconds = max(_known(each.paused_seconds for each in parts), default=None)
     whole.runner = next((each.runner for each in parts if each.runner), None)
     whole.lag_seconds = max(_known(each.lag_seconds for each in parts), default=None)
     whole.progress.lag_trend = behind.progress.lag_trend
@@ -34,6 +36,12 @@ def merged(name: str, statuses: Mapping[str, Status]) -> Status:
         whole.tables += (replace(each, name=f"{database}.{each.name}") for each in status.tables)
         whole.unsubscribed_tables += (f"{database}.{each}" for each in status.unsubscribed_tables)
     return whole
+
+
+def _cutover(phases: set[str | None]) -> str | None:
+    """The phase of the database that has come least far. The server is done only if every database is."""
+    earliest = min(filter(None, phases), key=_CUTOVER_PHASES.index, default=None)
+    return None if None in phases and earliest in (CutoverPhase.DONE, ROLLED_BACK) else earliest
 
 
 def _known(values: Iterable[T | None]) -> list[T]:

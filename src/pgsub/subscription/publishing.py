@@ -81,7 +81,7 @@ def until_lock_is_free(
                 raise error.within(table.label) from None
         on_blocked()
         if not logged:
-            log.info("%s: waiting for its lock on the source", table.label)
+            log.info("%s: waiting for its lock", table.label)
         logged = True
         time.sleep(1)
 
@@ -102,24 +102,29 @@ def remove_slots_and_publication(source: Session, subscription: Subscription) ->
         publication.drop(source, subscription.own_publication)
 
 
-def _take_identities_back(source: Session, name: str) -> None:
-    """Restore the replica identities that pgsub has set to FULL.
-
-    FULL only costs WAL. So a table that stays locked keeps it, rather than hold up a drop or a cutover.
-    """
+def unless_locked(tables: Sequence[SourceTable], action: Callable[[SourceTable], None]) -> list[SourceTable]:
+    """Run an action on each table, with retries for some seconds. Returns the tables that have stayed locked."""
     deadline = time.monotonic() + _UNDO_SECONDS
     while True:
         locked = []
-        for table in identities.to_take_back(source, name):
+        for table in tables:
             try:
-                take_identity_back(source, name, table)
+                action(table)
             except Error as error:
                 if error.sqlstate != LOCK_NOT_AVAILABLE:
                     raise error.within(table.label) from None
                 locked.append(table)
         if not locked or time.monotonic() > deadline:
-            break
+            return locked
+        tables = locked
         time.sleep(1)  # lets through whatever has queued behind the attempts
-    for table in locked:
+
+
+def _take_identities_back(source: Session, name: str) -> None:
+    """Restore the replica identities that pgsub has set to FULL.
+
+    FULL only costs WAL. So a table that stays locked keeps it, rather than hold up a drop or a cutover.
+    """
+    for table in unless_locked(identities.to_take_back(source, name), partial(take_identity_back, source, name)):
         undo = identities.statement(table, identities.altered(source, name).get(table.relid, "DEFAULT"))
         log.warning("%s stays locked, and keeps REPLICA IDENTITY FULL. To undo that later: %s", table.label, undo)

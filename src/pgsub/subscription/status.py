@@ -12,7 +12,7 @@ from pgsub.errors import LOCK_NOT_AVAILABLE, Error
 from pgsub.phases import Fence, Phase
 from pgsub.protocol.lsn import Lsn
 from pgsub.source import fence, server, slots
-from pgsub.state import followed, locks, overview, problems, runners, shapes, step_queue, store
+from pgsub.state import followed, locks, overview, pauses, problems, runners, shapes, step_queue, store
 from pgsub.state.store import IN_REVERSE, Subscription
 from pgsub.subscription.progress import Progress, Rates, Sample
 from pgsub.sync import State
@@ -72,6 +72,7 @@ class Status:
     healthy: bool = False
     problems: list[Problem] = field(default_factory=list)
     cutover: str | None = None  # its phase, once one has begun, or rolled_back
+    paused_seconds: float | None = None  # for how long an unfinished cutover or rollback has kept writes out
     runner: Runner | None = None
     applied_lsn: str | None = None
     source_lsn: str | None = None
@@ -95,7 +96,9 @@ def read(source: Callable[[], Session], target: Session, subscription: Subscript
     if subscription.cutover is Phase.DONE:
         return _after_cutover(source, target, subscription, status, compare)
     if subscription.cutover and subscription.cutover is not Phase.PREPARED:
-        status.problems.append(_unfinished_cutover(source, subscription))
+        status.problems.append(_unfinished_cutover(source, subscription, status))
+    elif (pause := pauses.read(target, name)) and not pause.ended:
+        status.problems.append(_left_fenced(subscription))
     activity = _read_runner(target, subscription, status)
     rows = overview.tables(target, name)
     rates = activity.pop(RATES, None)
@@ -133,7 +136,7 @@ def _after_cutover(
         status.cutover = ROLLED_BACK
     elif reverse and reverse.cutover:
         hint = f"If it has been interrupted, finish it: {subscription.command('rollback')}"
-        state = _FENCES[fence.read(target, name)].format(side="target")
+        state = _fence(target, name, "target", status)
         status.problems.append(Problem(f"a rollback stands in its phase {reverse.cutover}: {state}", hint=hint))
     elif reverse:
         reverse_side = read(lambda: target, source(), reverse, compare=compare)
@@ -169,9 +172,18 @@ def sample(status: Status, at: float) -> Sample:
     return Sample(at, status.progress.total_bytes * status.progress.copied_share, status.lag_bytes or 0, retained)
 
 
-def _unfinished_cutover(source: Callable[[], Session], subscription: Subscription) -> Problem:
+def _fence(session: Session, name: str, side: str, status: Status) -> str:
+    """Describe the fence of the database that is being left."""
+    state = _FENCES[fence.read(session, name)].format(side=side)
+    if (seconds := fence.seconds_up(session, name)) is None:
+        return state
+    status.paused_seconds = round(seconds, 3)
+    return f"{state}, and writes have been paused for {seconds:.0f} s"
+
+
+def _unfinished_cutover(source: Callable[[], Session], subscription: Subscription, status: Status) -> Problem:
     try:
-        state = _FENCES[fence.read(source(), subscription.name)].format(side="source")
+        state = _fence(source(), subscription.name, "source", status)
     except Error:
         state = "the source may be fenced"
     undo = subscription.command("rollback")
@@ -179,8 +191,28 @@ def _unfinished_cutover(source: Callable[[], Session], subscription: Subscriptio
     return Problem(
         f"a cutover stands in its phase {subscription.cutover}: {state}",
         "The target is not finished, so keep the application on the source.",
-        f"If it has been interrupted, finish it: {again}",
+        f"If it has been interrupted, a runner ends it. Or finish it: {again}",
     )
+
+
+def _left_fenced(subscription: Subscription) -> Problem:
+    return Problem(
+        "a cutover has been undone, and PgBouncer's pools may still be paused or lead to the target",
+        "The source takes writes, and the target stays fenced.",
+        f"With the cutover's --pgbouncer and --switch-command, run: {subscription.command('rollback')}",
+    )
+
+
+def without_target(error: Error, source: Session, name: str) -> Error:
+    """Add to the error that keeps `status` from the target what the source knows of a pause.
+
+    A cutover drops its slot once it is done. Until then, the source cannot tell that from a standstill.
+    """
+    seconds = fence.seconds_up(source, name)
+    if seconds is None or not slots.read(source, f"pgsub_{name}_"):
+        return error
+    detail = f"The source is fenced, and writes have been paused for {seconds:.0f} s, unless the target has taken over."
+    return type(error)(error.message, detail, "A runner or the cutover's watchdog ends that once the target answers.")
 
 
 def _text(lsn: Lsn | None) -> str | None:

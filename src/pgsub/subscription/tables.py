@@ -104,6 +104,8 @@ def remove(source: Session, target: Session, subscription: Subscription, pattern
 def resync(source: Session, target: Session, subscription: Subscription, patterns: Sequence[str]) -> TableChanges:
     rels, _ = subscribed(source, target, subscription, patterns)
     sharing.require_separable(target, subscription.name, rels)
+    for rel in rels:
+        rel.require_copyable()
     requests.submit(target, subscription.name, Kind.RESYNC, relids=[rel.relid for rel in rels])
     return TableChanges(_await_served(target, subscription), resynced=[rel.label for rel in rels])
 

@@ -18,6 +18,7 @@ from pgsub.state.store import Subscription
 APPLY = 0
 METRICS = -1
 SCOUT = -2  # With --all-databases, this process looks for new databases.
+RECOVERY = -3  # This process ends a cutover that has been abandoned.
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,11 @@ class Ended:
     """The apply worker is about to exit. With no error, the run is over."""
 
     error: Error | None
+
+
+@dataclass(frozen=True)
+class Abandoned:
+    """A cutover stands in its pause, and nobody is in charge of it."""
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,9 @@ from pgsub.workers import apply_worker, budget, tablesync
 from pgsub.workers.channel import (
     APPLY,
     METRICS,
+    RECOVERY,
     SCOUT,
+    Abandoned,
     Allowance,
     Channel,
     Connected,
@@ -56,7 +58,8 @@ _LATE_RETRY_SECONDS = 15.0  # A new database that is refused is tried again, and
 _Address = tuple[str, int]  # A worker's database and number.
 _METRICS = ("", METRICS)
 _SCOUT = ("", SCOUT)
-_TITLES = {APPLY: "apply", METRICS: "metrics", SCOUT: "scout"}
+_RECOVERY = ("", RECOVERY)
+_TITLES = {APPLY: "apply", METRICS: "metrics", SCOUT: "scout", RECOVERY: "recovery"}
 
 
 @dataclass
@@ -121,8 +124,11 @@ class Launcher:
         options: Options,
         show: Callable[[Status], None] | None,
         ready: Callable[[], None],
+        recover: Callable[[], None],
         whole_server: WholeServer | None = None,
     ) -> None:
+        """`recover` ends a cutover that has been abandoned. It runs in a worker."""
+        self._recover = recover
         self._ready: Callable[[], None] | None = ready
         self._listener = _listen(options.metrics) if options.metrics else None
         self._endpoints = whole_server.endpoints if whole_server else databases[0]
@@ -144,7 +150,7 @@ class Launcher:
         try:
             if multiprocessing.current_process().daemon:
                 raise Usage("run cannot fork its workers from a daemonic process", hint="Use a thread instead.")
-            while not stop.is_set() and not all(each.is_over for each in self._databases.values()):
+            while not stop.is_set() and not self._is_over:
                 self._start_what_is_due()
                 self._receive(0.1)
         except Error:
@@ -154,6 +160,10 @@ class Launcher:
             self._end_all()
             if self._listener:
                 self._listener.close()
+
+    @property
+    def _is_over(self) -> bool:
+        return all(each.is_over for each in self._databases.values()) and _RECOVERY not in self._children
 
     def _start_what_is_due(self) -> None:
         now = time.monotonic()
@@ -248,6 +258,8 @@ class Launcher:
                     self._ready = None
             case Ended():
                 self._databases[name].ended = message
+            case Abandoned() if _RECOVERY not in self._children and not self._is_ending:
+                self._fork(_RECOVERY, _recover, self._recover)
             case Databases(names):
                 self._add(names)
             case Status() if self._show:
@@ -324,6 +336,13 @@ class Launcher:
             self._receive(0.05)
         for address in list(self._children):
             self._reap(address, kill=True)
+
+
+def _recover(_channel: Channel, _: Endpoints, recover: Callable[[], None]) -> None:
+    try:
+        recover()
+    except Exception as error:
+        log.error("cannot end the cutover's pause yet: %s", explain(error))
 
 
 def _scout(channel: Channel, _: Endpoints, look: Callable[[], list[str]]) -> None:

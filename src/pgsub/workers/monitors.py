@@ -1,7 +1,8 @@
 """The apply worker's threads beside the stream. Each has connections of its own, so none delays a batch.
 
-They keep the heartbeat, listen for commands, compare the catalogs, and run the queued steps that read whole tables.
-They never touch the main thread's `Context`. What it must know is posted to its inbox, and read between batches.
+They keep the heartbeat, listen for commands, compare the catalogs, watch the keys, and run the queued steps that read
+whole tables. They never touch the main thread's `Context`. What it must know is posted to its inbox, and read between
+batches.
 """
 
 import logging
@@ -19,16 +20,16 @@ from pgsub import drift, narration, roles
 from pgsub.db import Endpoints, Reconnecting, Session
 from pgsub.errors import Blocked, Error, Refused, Transient, explain
 from pgsub.findings import summarized
-from pgsub.phases import Phase
-from pgsub.planning import checks
+from pgsub.phases import PAUSED, Phase
+from pgsub.planning import checks, feeds
 from pgsub.protocol.lsn import Lsn
 from pgsub.source import server
-from pgsub.state import dumper, locks, requests, runners, step_queue, store, xids
+from pgsub.state import dumper, locks, pauses, requests, runners, step_queue, store, xids
 from pgsub.state.problems import CATALOG, STANDSTILL, VALIDATION
 from pgsub.state.store import Rel, Subscription
-from pgsub.subscription import extension_data, membership, status, summary
+from pgsub.subscription import extension_data, keyless, membership, status, summary
 from pgsub.subscription.progress import Pace, Rates
-from pgsub.workers.channel import Channel, Ended
+from pgsub.workers.channel import Abandoned, Channel, Ended
 from pgsub.workers.context import Errors
 from pgsub.workers.hangs import Hangs
 from pgsub.workers.options import Options
@@ -39,6 +40,7 @@ log = logging.getLogger(__name__)
 INSPECT_SECONDS = 3.0
 STALL_SECONDS = 60.0
 _QUIET_SECONDS = 5.0
+_KEY_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,8 @@ class Monitors:
         self._target.set(synchronous_commit="off")
         self._target.run(sql.SQL("LISTEN {}").format(sql.Identifier(requests.channel(self._name))))
         self._heartbeat()
-        for work in (self._listen, self._require_heartbeats, self._keep_inspecting, self._keep_validating):
+        works = (self._listen, self._require_heartbeats, self._keep_inspecting, self._watch_keys, self._keep_validating)
+        for work in works:
             threading.Thread(target=self._guarded, args=[work], name=work.__name__, daemon=True).start()
 
     def note_phase(self, phase: Phase | None) -> None:
@@ -138,6 +141,8 @@ class Monitors:
             published[status.RATES] = asdict(self._rates)
         runners.store_heartbeat(self._target, self._name, socket.gethostname(), os.getppid(), published)
         self._last_heartbeat = time.monotonic()
+        if self._phase in PAUSED and pauses.is_abandoned(self._target, self._name):
+            self._channel.send(Abandoned())
         if self._is_quiet:
             return
         if hang := self._hangs.find(self._target, self.turned_at, activity):
@@ -192,6 +197,28 @@ class Monitors:
                 self._record(target, CATALOG, error, began)
             pause = max(INSPECT_SECONDS, 20 * (time.monotonic() - began))  # a twentieth of the time at most
 
+    def _watch_keys(self) -> None:
+        """This has a thread of its own, since the application's writes fail for as long as it takes."""
+        source = Reconnecting(lambda: self._endpoints.source("monitor"))
+        earlier = set[int]()
+        pause = _KEY_SECONDS
+        while self._subscription.own_publication:
+            time.sleep(pause)
+            if self._phase in PAUSED:  # the fence refuses those writes anyway
+                continue
+            try:
+                began = time.monotonic()
+                tables = keyless.find(source(), self._subscription)
+                pause = min(5.0, max(_KEY_SECONDS, 20 * (time.monotonic() - began)))
+                # A migration that replaces a key in two quick steps is not worth a new copy.
+                for table in (table for table in tables if table.relid in earlier):
+                    if keyless.release(source(), self._subscription, table, self._options.set_identity):
+                        with self._endpoints.target("monitor") as target:
+                            keyless.copy_again(target, self._name, table)
+                earlier = {table.relid for table in tables}
+            except Error as error:
+                log.debug("cannot watch the replica identities: %s", error.message)  # the comparison reports those
+
     def _measure(self, source: Reconnecting, target: Session) -> None:
         now = status.read(source, target, self._subscription, compare=False)
         if now.lag_bytes is not None:
@@ -216,6 +243,8 @@ class Monitors:
             for finding in roles.bring(source(), [target()], self._name):
                 log.debug("%s", finding)  # verify and cutover report what stays different
         found = drift.compare(source(), target(), subscription)
+        for circle in feeds.circles(source(), target(), subscription, found.rels.values()):
+            self._die(Refused(circle.message, hint=circle.fix))
         for finding in summarized([each for each in found.drift if each.message not in known and not found.stale]):
             log.warning("%s", finding)
         if found.accepted:

@@ -12,18 +12,18 @@ from dataclasses import replace
 from psycopg import sql
 
 from pgsub.db import Endpoints, Reconnecting, Session, wire_encoding
-from pgsub.errors import Error, Refused
+from pgsub.errors import Error, Refused, Transient
 from pgsub.findings import raise_blockers
 from pgsub.narration import narrating
 from pgsub.phases import Phase
-from pgsub.planning import checks
+from pgsub.planning import checks, feeds
 from pgsub.protocol.lsn import Lsn
 from pgsub.source import ddl_triggers, server
 from pgsub.state import locks, problems, step_queue, store, subscriptions
 from pgsub.state.problems import STREAM
 from pgsub.state.step_queue import QueuedStep, Stage
 from pgsub.state.store import Subscription
-from pgsub.subscription import agreement, creation, first_shapes, publishing
+from pgsub.subscription import agreement, creation, first_shapes, keyless, publishing
 from pgsub.workers.channel import Channel, Connected
 from pgsub.workers.context import Context
 from pgsub.workers.monitors import Monitors, review_state
@@ -44,7 +44,7 @@ def start(
     name = endpoints.name
     source = Reconnecting(lambda: endpoints.source("control"))
     source()
-    with endpoints.target("setup") as target:
+    with _target_or_release_keys(endpoints, source(), known, options) as target:
         found = store.find(target, name) if target.major >= checks.OLDEST_SOURCE else None
         raise_blockers(list(checks.versions(source(), target, is_reverse=bool(found and found.reverses))))
         raise_blockers(list(checks.same_database(source(), target)))
@@ -95,6 +95,9 @@ def start(
         try:
             server.require_identity(source(), subscription.source)
             raise_blockers(list(checks.on_every_run(endpoints, source(), target)))
+            if feeds.any_exist(source(), besides=subscription):
+                rels = store.read_rels(target, name).values()
+                raise_blockers(list(feeds.circles(source(), target, subscription, rels)))
             with narrating(endpoints, "publishing the tables and creating the slot"):
                 position = creation.complete(endpoints, source(), target, subscription, options.set_identity)
             review_state(target, name)
@@ -104,6 +107,19 @@ def start(
                 problems.record_error(target, name, STREAM, error, began)
             raise
     return Context(channel, endpoints, options, subscription, writer.serving(subscription), source, position), monitors
+
+
+def _target_or_release_keys(
+    endpoints: Endpoints, source: Session, known: Subscription | None, options: Options
+) -> Session:
+    """While the target is away no monitor runs, and the source's application must be able to write all the same."""
+    try:
+        return endpoints.target("setup")
+    except Transient:
+        if known:
+            for table in keyless.find(source, known):
+                keyless.release(source, known, table, options.set_identity)
+        raise
 
 
 def _analyze_if_upgraded(target: Session, name: str) -> None:

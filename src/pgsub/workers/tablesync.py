@@ -187,9 +187,10 @@ class Tablesync:
         source = self._source()
         server.require_identity(source, self._subscription.source)
         published = publication.members(source, own)
-        for rel in (rel for rel in rels if rel.relid not in published):
+        for rel in (rel for rel in rels if rel.relid not in published or rel.source.ignored):
             self._doing = "being published"
             try:
+                rel.require_copyable()
                 if table := self._subscription.published(source, [rel.relid]).get(rel.relid):
                     publish = partial(
                         publishing.publish, source, own, table, self._options.set_identity, streaming=True

@@ -90,9 +90,8 @@ class Writer(Session):
         self.endpoints = endpoints
 
     def serving(self, subscription: Subscription) -> Self:
-        """Let the subscription write through the fence that an earlier cutover has put up on this database."""
-        if subscription.fence_password:
-            self.set(**{"pgsub.pass": subscription.fence_password})
+        """Let the subscription write through the fence on its target."""
+        self.set(**{"pgsub.pass": subscription.fence_password})
         return self
 
     def describe(self, rels: Iterable[Rel]) -> dict[TableName, TargetTable]:

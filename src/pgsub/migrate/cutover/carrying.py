@@ -101,6 +101,5 @@ class Carrier:
         """Connect in replica mode, so that no event trigger takes these statements for the application's."""
         target = self._endpoints.target("cutover")
         enter_replica_mode(target)
-        if password := self._subscription.fence_password:
-            target.set(**{"pgsub.pass": password})
+        target.set(**{"pgsub.pass": self._subscription.fence_password})
         return target

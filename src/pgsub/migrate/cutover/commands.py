@@ -1,20 +1,21 @@
 """The commands `cutover` and `rollback`, for one database or for several as one."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 
-from pgsub.db import Endpoints
-from pgsub.errors import Error, Refused, Transient
+from pgsub.db import Endpoints, Reconnecting, Session
+from pgsub.errors import Blocked, Error, Refused, Transient
 from pgsub.findings import Finding, warning
-from pgsub.migrate.cutover import tidying, undoing
+from pgsub.migrate.cutover import recovery, tidying, undoing
 from pgsub.migrate.cutover.coordinator import Connected, Coordinator
 from pgsub.migrate.cutover.options import Cutover, Options
 from pgsub.migrate.cutover.switch import Switch
 from pgsub.migrate.reverse import next_attempt
 from pgsub.narration import narrating
 from pgsub.phases import Phase
-from pgsub.state import store
+from pgsub.state import pauses, store
+from pgsub.state.pauses import SwitchedBy
 from pgsub.state.store import IN_REVERSE
 from pgsub.subscription.connecting import connected
 
@@ -60,7 +61,9 @@ def _has_taken_over(endpoints: Endpoints) -> bool:
 
 def roll_back(databases: Sequence[Endpoints], options: Options, on_result: OnResult) -> Cutover:
     """Undo an interrupted cutover, or cut the reverse subscriptions over."""
-    fences = undoing.end_leases(databases)  # nothing is decided by a lease, so this needs no target
+    with ExitStack() as stack:  # nothing is decided by a lease, so this needs no target
+        sources = [stack.enter_context(closing(Reconnecting(partial(each.source, "command")))) for each in databases]
+        fences = undoing.end_leases(list(zip(databases, sources, strict=True)))
     try:
         result = _undo_or_find_reverse(databases, options)
     except (Transient, Refused) as error:
@@ -76,6 +79,8 @@ def roll_back(databases: Sequence[Endpoints], options: Options, on_result: OnRes
         )
     if isinstance(result, Cutover):
         on_result(result)
+        if result.outcome == "done" and result.warnings:
+            raise Blocked("the rollback is done, and not all clients have been moved", result.warnings[0].message)
         return result
     if result is databases:  # --source and --target name the reverse subscription already
         return cut_over(databases, options, on_result)
@@ -88,11 +93,39 @@ def roll_back(databases: Sequence[Endpoints], options: Options, on_result: OnRes
 def _resume_without_target(databases: Sequence[Endpoints], options: Options) -> list[Finding] | None:
     """No fence is decided, so the clients belong on the source. Returns None if no pool was paused."""
     with ExitStack() as stack:
-        switch = Switch(
-            options, [stack.enter_context(each.source("command")) for each in databases], (), is_rollback=False
-        )
-    switch.survey(strict=False)
-    return switch.back() if switch.has_paused else None
+        sources = [stack.enter_context(each.source("command")) for each in databases]
+        switch = stack.enter_context(Switch.between(options, sources, (), is_rollback=False))
+        switch.survey(strict=False)
+        return switch.back() if switch.state.has_paused else None
+
+
+def _undo(
+    databases: Sequence[Endpoints], targets: Sequence[Session], switch: Switch, max_pause: float
+) -> Cutover | None:
+    """Returns None if a database has taken over, so that the cutover has had to go forward."""
+    name = databases[0].name
+    result = Cutover("undone")
+
+    def go_back() -> bool:
+        # PgBouncer may have been restarted after the switch, so a pool may lead to the target and not be paused.
+        switch.state.has_run |= any(not each.ended and each.switched_by == SwitchedBy.PGBOUNCER for each in records)
+        result.warnings += switch.back()
+        return not switch.state.has_run
+
+    records = [record for target in targets if (record := pauses.read(target, name))]
+    if recovery.settle(databases, max_pause, go_back if switch.means else None, forward=False).is_done:
+        if switch.state.has_paused:
+            switch.finish()
+        return None
+    for target in targets:
+        if (record := pauses.read(target, name)) and not record.ended:
+            message = "PgBouncer's pools may be paused or lead to the target, which stays fenced"
+            result.warnings = result.warnings or [
+                warning(message, "Run rollback with --pgbouncer and --switch-command.")
+            ]
+        else:
+            pauses.forget(target, name)
+    return result
 
 
 def _undo_or_find_reverse(databases: Sequence[Endpoints], options: Options) -> Cutover | Sequence[Endpoints]:
@@ -105,22 +138,17 @@ def _undo_or_find_reverse(databases: Sequence[Endpoints], options: Options) -> C
             next_attempt.activate_all(databases)
             subscriptions = [store.require(target, endpoints.name) for endpoints, _, target in sessions]
         _, sources, targets = zip(*sessions, strict=True)
-        switch = Switch(options, sources, targets, is_rollback=False)
-        switch.survey(strict=False)
-        has_begun = any(each.cutover for each in subscriptions)
-        if is_rolled_back and not has_begun:
-            switch.has_run |= bool(options.switch_command) and not switch.has_pooler  # It may have failed last time.
-            return Cutover("done", reverse_command=subscriptions[0].command("run"), warnings=switch.back())
-        if not (switch.has_paused or has_begun):
-            raise Refused("there has been no cutover to roll back")
-        with undoing.claimed(databases) as claim:
-            if not (done := claim.undo()):
-                return replace(Cutover("undone"), warnings=switch.back())
-        if done < len(databases):
-            raise Refused(
-                f"{done} of {len(databases)} databases have taken over, so this cutover can only go forward",
-                hint=f"Finish it first: {subscriptions[0].command('cutover')}",
-            )
+        with Switch.between(options, sources, targets, is_rollback=False) as switch:
+            switch.survey(strict=False)
+            has_begun = any(each.cutover for each in subscriptions)
+            has_had_pause = any(pauses.read(target, databases[0].name) for target in targets)
+            if is_rolled_back and not (has_begun or has_had_pause):
+                switch.state.has_run |= switch.means is SwitchedBy.COMMAND  # It may have failed last time.
+                return Cutover("done", reverse_command=subscriptions[0].command("run"), warnings=switch.back())
+            if not (switch.state.has_paused or has_begun or has_had_pause):
+                raise Refused("there has been no cutover to roll back")
+            if undone := _undo(databases, targets, switch, options.max_pause):
+                return undone
         for source, subscription in zip(sources, subscriptions, strict=True):
             tidying.release(source, subscription)  # the cutover may have been killed before that
             if not store.find_reverse(source, subscription):

@@ -1,122 +1,170 @@
 """Takes one database or several, and a pooler, through the steps of the package's header.
 
-Each step ends for all databases before the next begins for any. After an error, `_fail_unless_done` decides from the
-targets alone whether to undo.
+Each step ends for all databases before the next begins for any. After an error, the databases alone say whether the
+cutover is finished or undone: see recovery.py.
 """
 
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, closing, contextmanager
+from functools import cache, partial
 
 from pgsub import phases, roles
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Blocked, Error, Refused, Transient, explain
 from pgsub.failpoints import Failpoint
 from pgsub.findings import Finding, some, warning
-from pgsub.migrate.cutover import carried_slots, runner, tidying, undoing, watchdog
+from pgsub.migrate.cutover import carried_slots, recovery, runner, tidying, undoing
 from pgsub.migrate.cutover.database import DatabaseCutover, SchemaChanged
+from pgsub.migrate.cutover.group import Group
 from pgsub.migrate.cutover.options import Cutover, Options
 from pgsub.migrate.cutover.pause import Pause
 from pgsub.migrate.cutover.switch import Switch
-from pgsub.migrate.side_by_side import side_by_side
+from pgsub.migrate.cutover.watchdog import Watchdog
 from pgsub.phases import Phase, Standing
 from pgsub.schema import converge
-from pgsub.source import caches, server, writers
 from pgsub.source import databases as source_databases
-from pgsub.state import store, subscriptions
+from pgsub.source import server
+from pgsub.state import pauses, store, subscriptions
+from pgsub.state.pauses import SwitchedBy
 from pgsub.subscription import waiting
 
 log = logging.getLogger(__name__)
 
 _ATTEMPTS = 4  # how often a cutover starts, if the source's schema keeps changing
 _PREPARED_AT_ONCE = 4  # each takes several connections, and a pg_dump on both sides
+_INSIST_SECONDS = 40.0  # for so long the command waits for a server after the decision. Then its watchdog goes on.
+_RECOVERY_SECONDS = 15.0  # for so long the watchdog leaves a recovery to the command
 
 Connected = tuple[Endpoints, Session, Session]  # with its source and its target
 
 
 class Coordinator:
     def __init__(self, connected: Sequence[Connected], options: Options, on_result: Callable[[Cutover], None]) -> None:
-        """`on_result` is called once, as soon as the targets have committed and before the tidying up."""
+        """`on_result` is called once, as soon as the clients can write again and before the tidying up."""
         self._options = options
         self._on_result = on_result
         self._pause = Pause(options.max_pause, self._interrupt)
         self._all = [DatabaseCutover(*each, options, self._pause) for each in connected]
-        self._unfinished = self._all
+        self._group = Group(self._all, self._pause)
+        self._databases = [each.endpoints for each in self._all]
+        self._pairs = [(each.source, each.target) for each in self._all]
         self._subscription = self._all[0].subscription  # for what they all have in common
+        self._name = self._subscription.name
         self._leaving = self._all[0].leaving
-        sources = [each.source for each in self._all]
-        targets = [each.target for each in self._all]
-        self._switch = Switch(options, sources, targets, is_rollback=bool(self._subscription.reverses))
-        self._tell_watchdog: Callable[[], None] = lambda: None
+        sources, targets = zip(*self._pairs, strict=True)
+        self._switch = Switch.between(options, sources, targets, is_rollback=bool(self._subscription.reverses))
+        self._watchdog: Watchdog
         self._result = Cutover("rehearsed" if options.rehearse else "done")
+        self._limited_by = "--max-pause"
         self._step_under_way = "starting the cutover"
-        self._reported = False
+        self._switch_problems: list[Finding] = []
 
     @property
-    def doing(self) -> str:
+    def _waiting_for(self) -> str:
         waits = (each.endpoints.about(f"waiting for {each.waiting_for}") for each in self._all if each.waiting_for)
         return next(waits, self._step_under_way)
 
     @property
-    def _only_forward(self) -> bool:
-        return len(self._unfinished) < len(self._all)
+    def doing(self) -> str:
+        paused = f", with writes paused for {self._pause.seconds:.0f} s" if self._pause.is_running else ""
+        return self._waiting_for + paused
 
     def run(self) -> Cutover:
-        standings = undoing.settle_all([(each.source, each.target) for each in self._all], self._subscription.name)
-        for database, standing in zip(self._all, standings, strict=True):
-            database.standing = standing
-        self._unfinished = [each for each in self._all if each.standing is not Standing.DONE]
-        self._switch.survey(strict=bool(self._unfinished))
-        if not self._unfinished:
-            self._done_already()
-        else:
-            found = carried_slots.find([each.source for each in self._all], self._options.carry_slots)
-            for database, slots in zip(self._all, found, strict=True):
-                database.slots_to_carry = slots
-            with ExitStack() as stack:
-                for database in self._all:
-                    stack.callback(database.close)
+        with ExitStack() as stack:
+            stack.enter_context(self._switch)
+            for database in self._all:
+                stack.callback(database.close)
+            if self._settle_earlier():
+                self._done_already()
+            else:
+                self._begin()
                 if self._options.rehearse:
                     self._rehearse()
                 else:
                     self._cut_over(stack)
-        self._report()
-        if self._result.outcome == "done":
-            self._tidy_up()
-            if self._switch.has_paused:
-                raise Blocked("the cutover is done, and pools are still paused", hint="Run the same command again.")
+            try:
+                self._report()
+            finally:
+                if self._result.outcome == "done":
+                    self._tidy_up()
+        if self._switch_problems:
+            message = "the cutover is done, and not all clients have been moved"
+            raise Blocked(
+                message, self._switch_problems[0].message, "Run the same command again, or move them yourself."
+            )
         return self._result
 
+    def _settle_earlier(self) -> bool:
+        """Finish or undo what an interrupted command has left. Returns whether the cutover is done."""
+        self._switch.survey(strict=False)
+        found = {each.subscription.cutover for each in self._all}
+        if found == {Phase.DONE} or (found == {None} and not self._switch.state.has_paused):
+            return Phase.DONE in found
+        if not self._options.rehearse:
+            go_back = self._go_back if self._switch.has_pooler else None
+            settled = recovery.settle(self._databases, self._options.max_pause, go_back)
+            self._warn(*settled.warnings)
+            return settled.is_done
+        if not found <= {None, Phase.PREPARED}:
+            raise Refused("an earlier cutover has been interrupted", hint="Finish it, or run pgsub rollback.")
+        return False
+
+    def _begin(self) -> None:
+        for database in self._all:
+            undoing.claim(database.target, self._name)
+        found = set(undoing.standings(self._pairs, self._name))
+        if not found <= {Standing.OPEN, Standing.FOREIGN}:
+            raise Transient("another cutover has come in between", hint="Run the same command again.")
+        if Standing.FOREIGN in found and not self._options.rehearse:
+            raise Refused(
+                "the source still has the fence of an earlier move of this name",
+                hint=f"Lift it, with the --target of that move: {self._subscription.command('drop --lift-fence')}",
+            )
+        self._require_same_switch()
+        self._switch.survey(strict=True)
+        slots = carried_slots.find([each.source for each in self._all], self._options.carry_slots)
+        for database, own in zip(self._all, slots, strict=True):
+            database.slots_to_carry = own
+
+    def _require_same_switch(self) -> None:
+        """A rollback that moves no clients would leave them on the database that it fences."""
+        record = pauses.read(self._all[0].source, self._name) if self._subscription.reverses else None
+        if not record or not record.switched_by or self._switch.means:
+            return
+        if record.switched_by == SwitchedBy.PGBOUNCER:
+            raise Refused(
+                "the cutover has switched PgBouncer, and this rollback would leave its clients on the fenced database",
+                hint="Give it the same --pgbouncer and --switch-command. To move them yourself: --switch-command true",
+            )
+        self._warn(
+            warning("the cutover has run a --switch-command, and this rollback has none", "Move the clients back.")
+        )
+
     def _cut_over(self, stack: ExitStack) -> None:
-        stack.callback(self._pause.stop)
-        self._each(partial(DatabaseCutover.resume, only_forward=self._only_forward), _PREPARED_AT_ONCE)
+        stack.callback(self._pause.stop_timer)
+        self._watchdog = stack.enter_context(closing(Watchdog(self._databases, self._switch, self._pause)))
+        self._switch.on_change = self._watchdog.tell
         try:
-            stack.enter_context(runner.ensured([(each.endpoints, each.target) for each in self._unfinished]))
-            watching = watchdog.watching([each.endpoints for each in self._all], self._switch, self._options.max_pause)
-            self._tell_watchdog = stack.enter_context(watching)
+            stack.enter_context(runner.ensured([(each.endpoints, each.target) for each in self._all]))
             self._move()
         except BaseException as error:
-            self._fail_unless_done(error)
+            self._recover(error)
+        self._watchdog.act_at(time.monotonic() + _RECOVERY_SECONDS)
+        self._let_clients_go()
+        self._result.pause_seconds = round(self._pause.seconds, 3)
+        self._watchdog.act_at(None)
+        stack.callback(self._watchdog.dismiss)  # until then, it would tidy up after a kill
+
+    def _let_clients_go(self) -> None:
+        self._switch_problems = self._switch.finish()
+        self._pause.end()
 
     def _report(self) -> None:
-        """Let the clients move, and tell the user. The pause ends here."""
-        if self._reported:
-            return
-        self._reported = True
         result = self._result
-        is_done = result.outcome == "done"
-        if is_done and self._switch.has_pooler:
-            result.warnings += self._switch.finish()
-        if is_done and self._pause.committing:
-            result.pause_seconds = round(self._pause.seconds, 3)
-        result.warnings += [each.endpoints.placed(finding) for each in self._all for finding in each.warnings]
-        try:
-            self._on_result(result)
-        finally:
-            if is_done and not self._switch.has_pooler:
-                self._warn(*self._switch.finish())
+        result.warnings = list(dict.fromkeys([*result.warnings, *self._switch_problems, *self._group.warnings]))
+        self._on_result(result)
 
     def _done_already(self) -> None:
         reverses = [store.find_reverse(each.source, each.subscription) for each in self._all]
@@ -125,9 +173,14 @@ class Coordinator:
                 "this cutover is being rolled back, or has been",
                 hint=f"Finish that with {reverse.command('rollback')}. To move again, drop it and start anew.",
             )
+        were_waiting = self._switch.state.has_paused
+        self._let_clients_go()
         if self._options.reverse and not all(reverses) and not self._subscription.reverses:
             raise Refused("the cutover is done already, and a reverse subscription cannot be made afterwards")
-        self._result = Cutover("done", reverse_command=self._all[0].reverse.command if all(reverses) else None)
+        self._result.outcome = "done"
+        self._result.reverse_command = self._all[0].reverse.command if all(reverses) else None
+        if (seconds := recovery.pause_seconds(self._databases, ends_now=were_waiting)) is not None:
+            self._result.pause_seconds = round(seconds, 3)
         self._note_carried_slots()
         if late := sorted(set(self._options.carry_slots) - self._result.carried_slots.keys()):
             raise Refused(f"the cutover is done already, and the slot {late[0]} cannot be carried afterwards")
@@ -135,15 +188,6 @@ class Coordinator:
     def _note_carried_slots(self) -> None:
         for database in self._all:
             self._result.carried_slots |= carried_slots.ends(database.target, self._subscription.name)
-
-    def _each(self, step: Callable[[DatabaseCutover], object], at_once: int | None = None) -> None:
-        databases = self._unfinished
-
-        def abandon() -> None:
-            self._pause.abandoned = True
-
-        steps = [(each.endpoints, partial(step, each)) for each in databases]
-        side_by_side(steps, at_once or len(steps), on_error=abandon, on_interrupt=self._hang_up)
 
     @contextmanager
     def _step(self, name: str, doing: str) -> Iterator[None]:
@@ -161,20 +205,20 @@ class Coordinator:
                 self._in_the_pause()
                 return
             except SchemaChanged as change:
-                self._end_pause()
-                if not attempts_left:
+                if not attempts_left or self._pause.is_over:
                     raise
                 log.info("%s, so the cutover starts over", change.message)
-                if not self._only_forward:
-                    self._warn(*self._switch.back())
-                self._each(DatabaseCutover.undo, _PREPARED_AT_ONCE)
+                for database in self._all:
+                    database.close_writer()
+                undoing.undo(self._pairs, self._name, self._go_back)
+                self._pause.stop_timer()
+                self._pause.end()
+                self._watchdog.act_at(None)
 
-    def _end_pause(self) -> None:
-        self._pause.stop()
-        for database in self._unfinished:
-            if database.lease:
-                database.lease.end()
-            database.close_writer()
+    def _go_back(self) -> bool:
+        self._switch_problems = self._switch.back()
+        self._warn(*self._switch_problems)
+        return not self._switch.state.has_run
 
     # Before the fence
 
@@ -182,17 +226,17 @@ class Coordinator:
         with self._step("prepare", "preparing, while the application still writes"):
             self._require_every_database()
             findings = self._bring_roles(everything=True) if not self._options.rehearse else []
-            self._result.warnings = converge.require_accepted(findings, self._options.accept_differences)
-            self._each(DatabaseCutover.prepare, _PREPARED_AT_ONCE)
-            self._each(DatabaseCutover.require_verified, 1)
-            self._each(DatabaseCutover.await_target_writers)
-            self._switch.survey(strict=not self._options.rehearse)  # again, since all this may have taken hours
+            self._result.warnings += converge.require_accepted(findings, self._options.accept_differences)
+            self._group.each(DatabaseCutover.prepare, _PREPARED_AT_ONCE)
+            self._group.each(DatabaseCutover.require_verified, 1)
+            self._group.each(DatabaseCutover.await_target_writers)
+            self._result.warnings += self._switch.survey(strict=True)  # again, since all this may have taken hours
         Failpoint.CUTOVER_PREPARED.reach()
 
     def _require_every_database(self) -> None:
         """No fence keeps a database from being created."""
         definition = self._subscription.definition
-        if not definition.all_databases or self._only_forward:
+        if not definition.all_databases:
             return
         if self._subscription.reverses:
             self._require_none_left_behind()
@@ -226,21 +270,22 @@ class Coordinator:
 
     def _rehearse(self) -> None:
         """Time the steps of the pause. Nothing is fenced, and the target's last transaction never commits."""
-        if any(each.standing not in (Standing.OPEN, Standing.FOREIGN) for each in self._all):
-            raise Refused("an earlier cutover has been interrupted", hint="Finish it, or run pgsub rollback.")
         self._prepare()
         began = time.monotonic()
         with self._step("drain", "timing the drain"):
-            self._each(lambda database: waiting.catch_up(database.endpoints))
+            self._group.each(lambda database: waiting.catch_up(database.endpoints))
         with self._step("finish", "timing the target's last transaction"):
-            self._each(DatabaseCutover.rehearse_finish)
+            self._group.each(DatabaseCutover.rehearse_finish)
         self._result.pause_seconds = round(time.monotonic() - began, 3)
 
     # The pause
 
     def _in_the_pause(self) -> None:
+        self._limit_pause()
+        self._watchdog.arm()
+        self._switch.connect(to_pause=True)
         # The last step checks this too, but by then the application would have been paused for nothing.
-        self._each(DatabaseCutover.require_same_schema)
+        self._group.each(DatabaseCutover.require_same_schema)
         steps: dict[Phase, Callable[[], None]] = {
             Phase.FENCED: self._fence,
             Phase.DRAINED: self._drain,
@@ -252,184 +297,163 @@ class Coordinator:
             self._pause.check()
         if self._options.carry_slots:
             with self._step("slots", "making the carried slots"):
-                self._each(DatabaseCutover.carry_slots)
+                self._group.each(DatabaseCutover.carry_slots)
                 self._note_carried_slots()
         with self._step("finish", f"finishing {'the old database' if self._subscription.reverses else 'the target'}"):
             self._finish()
-        self._report()
-        Failpoint.CUTOVER_DONE.reach()
+
+    def _limit_pause(self) -> None:
+        """Give up in time for the pooler's clients to get no error."""
+        if timeout := self._switch.timeout:
+            seconds, setting = timeout
+            if (limit := seconds - min(seconds / 4, 5)) < self._pause.limit:
+                log.info("PgBouncer's %s is %g s, so the pause may last only %g s", setting, seconds, limit)
+                self._pause.limit = limit
+                self._limited_by = f"PgBouncer's {setting}"
 
     def _fence(self) -> None:
-        self._each(DatabaseCutover.announce_fence)
-        if self._only_forward:  # giving up would let nobody write
-            self._pause.start_clock()
-        else:
-            self._pause.start_timer()
+        self._pause.start_timer()
+        self._watchdog.act_at(self._pause.overdue_at)
+        self._group.each(partial(DatabaseCutover.announce_fence, switched_by=self._switch.means))
+        self._pause.check()
+        self._pause.begin()
         if self._switch.has_pooler:
             with self._step("pools", "pausing the pools, which waits for their open transactions"):
-                self._switch.has_paused = True
-                self._tell_watchdog()
                 self._switch.pause(self._pause.check)
         with self._step("fence", f"fencing {self._leaving}"):
-            self._each(DatabaseCutover.raise_fence)
+            self._group.each(lambda database: database.source_fence.lease())
             Failpoint.CUTOVER_FENCED.reach()
-            self._each(DatabaseCutover.await_statements)
-            self._await_transactions()
-
-    def _await_transactions(self) -> None:
-        """One look at the server serves all its databases."""
-        databases = {each.oid_on_source: each for each in self._unfinished}
-
-        def waiting_for(oid: int, whom: str) -> None:
-            for database in databases.values():
-                database.waiting_for = whom if database is databases[oid] else ""
-            self._pause.check()
-
-        writers.await_transactions(self._unfinished[0].source, list(databases), waiting_for)
-        for database in databases.values():
-            database.waiting_for = ""
+            self._group.each(DatabaseCutover.await_statements)
+            self._group.await_transactions()
 
     def _drain(self) -> None:
         with self._step("drain", "draining the stream"):
-            self._each(partial(DatabaseCutover.drain, goal=server.now(self._unfinished[0].source)))
+            self._group.each(partial(DatabaseCutover.drain, goal=server.now(self._all[0].source)))
         Failpoint.CUTOVER_DRAINED.reach()
 
     def _close(self) -> None:
-        self._each(DatabaseCutover.close_stream)
+        self._group.each(DatabaseCutover.close_stream)
         Failpoint.CUTOVER_CLOSED.reach()
 
     def _open_reverse(self) -> None:
         with self._step("reverse", "making the slot of the reverse subscription"):
-            self._each(DatabaseCutover.open_reverse)
+            self._group.each(DatabaseCutover.open_reverse)
         self._result.reverse_command = self._all[0].reverse.command
         Failpoint.CUTOVER_REVERSED.reach()
 
     def _finish(self) -> None:
         """Steps 6 to 8: finish the targets, make the fences permanent, and commit the targets."""
         converge.require_accepted(self._bring_roles(everything=False), self._options.accept_differences)
-        self._each(DatabaseCutover.finish)
+        self._group.each(DatabaseCutover.finish)
         Failpoint.CUTOVER_FINISHING.reach()
         self._look_again()
         self._require_every_database()
         if self._switch.has_pooler:  # as late as can be, so that few failures need it to be switched back
             with self._step("switch", "switching the pools"):
-                self._switch.has_run = True
-                self._tell_watchdog()
-                self._switch.forward(self._pause.check)
+                self._result.warnings += self._switch.forward(self._pause.check)
             Failpoint.CUTOVER_SWITCHED.reach()
             self._look_again()
         self._pause.check()
         self._pause.deciding = True
-        self._each(DatabaseCutover.decide)
+        self._watchdog.tell()
+        self._group.each(lambda database: database.source_fence.decide())
         Failpoint.CUTOVER_DECIDED.reach()
-        if revoked := [each.oid_on_source for each in self._unfinished if each.revokes]:
-            caches.refresh(self._unfinished[0].source, revoked)
-            self._await_transactions()
-            self._each(DatabaseCutover.look_after_decision)
-        self._pause.disarm()
-        first, *rest = self._unfinished
-        with first.endpoints.naming_errors():
-            first.commit()  # From here on, no database is undone.
-        if rest:
-            self._unfinished = rest
-            Failpoint.CUTOVER_FIRST_DONE.reach()
-            self._each(DatabaseCutover.commit)
+        self._group.hand_over()
+        self._pause.stop_timer()
 
     def _look_again(self) -> None:
-        self._await_transactions()
-        self._each(DatabaseCutover.look_again)
+        self._group.await_transactions()
+        self._group.each(DatabaseCutover.look_again)
 
     # When it fails
 
-    def _hang_up(self) -> None:
-        self._pause.abandoned = True
-        for database in self._all:
-            database.interrupt()
-
     def _interrupt(self) -> None:
         """The timer's thread calls this when --max-pause is over."""
-        self._hang_up()
+        self._group.hang_up()
         for database in self._all:
             database.release_slots()
 
-    def _fail_unless_done(self, cause: BaseException) -> None:
-        """Undo the cutover and raise, unless the targets have committed after all.
-
-        If a COMMIT got no answer, only the target knows what became of it.
-        """
+    def _recover(self, cause: BaseException) -> None:
+        """Finish the cutover if it is decided. Otherwise undo it, and raise."""
         pause = self._pause
-        if self._reported:
-            if isinstance(cause, KeyboardInterrupt):
-                self._warn(*self._switch.finish() if self._switch.has_pooler else ())
-                return
-            raise cause  # the cutover is done, and `on_result` has failed
-        why = self._gave_up().message if pause.given_up else _reason(cause)
-        self._end_pause()
-        may_be_done = pause.committing
-        pause.committing = False  # so that no pause is reported, whose end is not known
-        # The pools come first, since clients are waiting.
-        pool_problems = [] if pause.deciding or self._only_forward else self._switch.back()
-        self._warn(*pool_problems)
-        try:
-            done = self._undo()
-        except Error as error:
-            if pause.deciding or self._only_forward:
-                state = "may be done" if may_be_done else "is not done"
-                message = f"the cutover {state}, and {self._leaving} may still be fenced: {error.message}"
-                raise Transient(message, why, "Run the same command again, once both servers can be reached.") from None
-            raise Transient(
-                f"the cutover is not done: {why}",
-                f"Within --max-pause {self._leaving} takes writes again. The rest could not be undone: {error.message}",
-                f"Run the same command again, or {self._subscription.command('rollback')}.",
-            ) from None
-        if done == len(self._all):
+        failure = self._gave_up() if pause.is_over else cause
+        why = explain(failure).message if isinstance(failure, Exception) else "it was interrupted"
+        pause.stop_timer()
+        self._watchdog.act_at(time.monotonic() + _RECOVERY_SECONDS)
+        backends = [pid for database in self._all for pid in database.backends]
+        self._disconnect()
+        go_back = cache(self._go_back)
+        # The clients come first, since they are waiting, and the target may be what has stalled.
+        lines = [(each.endpoints, each.source_fence.line) for each in self._all]
+        has_pooler = self._switch.has_pooler
+        if pause.is_running and undoing.sources_are_open(
+            lines, pause.ends_at, may_be_decided=pause.deciding, insists=has_pooler
+        ):
+            go_back()
+            pause.end()
+        forward = not isinstance(cause, SchemaChanged)
+        settle = partial(
+            recovery.settle, self._databases, pause.limit, go_back if has_pooler else None, forward=forward
+        )
+        settled = self._insist(partial(settle, ending=backends), why)
+        self._warn(*settled.warnings)
+        if settled.is_done:
             return
-        if done:
-            message = f"{done} of {len(self._all)} databases have taken over, and all of them stay fenced"
-            raise Transient(message, why, "Run the same command again to finish the others.") from None
-        later_problems = self._switch.back()  # This does nothing if the pools were switched back above.
-        self._warn(*later_problems)
-        pool_problems += later_problems
-        failure = self._gave_up() if pause.given_up else cause
-        if pool_problems:
-            raise Refused(f"the cutover is not done: {why}", "\n".join(map(str, pool_problems))) from None
+        self._watchdog.dismiss()
+        if self._switch_problems:
+            raise Refused(f"the cutover is not done: {why}", "\n".join(map(str, self._switch_problems))) from None
         raise failure from None
+
+    def _insist(self, settle: Callable[[], recovery.Settled], why: str) -> recovery.Settled:
+        """Try again while a decision may have left the application without a database."""
+        deadline = time.monotonic() + _INSIST_SECONDS
+        while True:
+            try:
+                return settle()
+            except Error as error:
+                paused = f"writes have been paused for {self._pause.seconds:.0f} s"
+                if not self._pause.deciding:
+                    self._watchdog.dismiss()
+                    raise Transient(
+                        f"the cutover is not done: {why}",
+                        f"Within --max-pause {self._leaving} takes writes again. "
+                        f"The rest could not be undone: {error.message}",
+                        f"Run the same command again, or {self._subscription.command('rollback')}.",
+                    ) from None
+                if time.monotonic() > deadline or not isinstance(error, Transient):
+                    raise type(error)(
+                        f"the cutover may be decided, and {paused}: {error.message}",
+                        "Its watchdog, or a runner, ends the pause once both servers answer.",
+                        "To learn the outcome, run the same command again.",
+                    ) from None
+                log.warning("%s, and the cutover tries again: %s", paused, error.message)
+            self._watchdog.act_at(time.monotonic() + _RECOVERY_SECONDS)
+            time.sleep(1)
 
     def _gave_up(self) -> Transient:
         return Transient(
-            f"gave up after a pause of {self._options.max_pause:g} s, while {self.doing}",
+            f"gave up after a pause of {self._pause.limit:g} s, while {self._waiting_for}",
             "The fence has been lifted, and the stream goes on.",
-            "Try again, or allow more with --max-pause.",
+            f"Try again, or allow more with {self._limited_by}.",
         )
 
-    def _undo(self) -> int:
-        """Undo the cutover, unless any database turns out to be done. Returns how many are.
-
-        This uses new connections, since any of the old ones may be lost, or in the middle of a statement.
-        """
-        backends = [pid for database in self._all for pid in database.backends]
+    def _disconnect(self) -> None:
+        """This also gives up the cutover's locks."""
         for database in self._all:
-            database.close()
+            database.close_writer()
             database.source.close()
             database.target.close()
-        with undoing.claimed([each.endpoints for each in self._all], ending=backends) as claim:
-            return claim.undo()
 
     # Once it is done
 
     def _tidy_up(self) -> None:
-        for step in (tidying.end_stream, tidying.analyze, tidying.validate, tidying.activate_next_attempt):
-            for database in self._all:
-                try:
-                    self._warn(*map(database.endpoints.placed, step(database.endpoints, database.subscription)))
-                except Error as error:
-                    self._warn(database.endpoints.placed(warning(error.message, tidying.AGAIN)))
+        Failpoint.CUTOVER_DONE.reach()
+        self._group.end_stragglers()
+        self._disconnect()
+        for finding in tidying.tidy_up(self._databases):
+            self._warn(finding)
 
     def _warn(self, *findings: Finding) -> None:
         self._result.warnings += findings
         for finding in findings:
             log.warning("%s", finding)
-
-
-def _reason(cause: BaseException) -> str:
-    return explain(cause).message if isinstance(cause, Exception) else "it was interrupted"

@@ -2,35 +2,38 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 
 from psycopg import sql
 
 from pgsub import drift
 from pgsub.db import Endpoints, Session, wire_encoding
-from pgsub.errors import Error, Refused, Transient
+from pgsub.errors import Error, Transient
 from pgsub.findings import Finding, raise_blockers, some
 from pgsub.migrate import reverse, verify, whole_move
-from pgsub.migrate.cutover import carried_slots, fencing, undoing
+from pgsub.migrate.cutover import carried_slots, fencing, switch, undoing
 from pgsub.migrate.cutover.carrying import Carrier
+from pgsub.migrate.cutover.fences import SourceFence, TargetFence
 from pgsub.migrate.cutover.finisher import Finisher
 from pgsub.migrate.cutover.options import Options
-from pgsub.migrate.cutover.pause import Lease, Pause, hang_up
-from pgsub.phases import Phase, Standing
+from pgsub.migrate.cutover.pause import Pause
+from pgsub.migrate.reverse import checks as reverse_checks
+from pgsub.phases import Phase
 from pgsub.protocol.lsn import Lsn
 from pgsub.schema import converge
-from pgsub.source import caches, fence, fingerprint, revoked, server, slots, writers
-from pgsub.source.catalog import SourceTable
-from pgsub.state import apply_pauses, store, subscriptions
-from pgsub.subscription import dropping, publishing, waiting
+from pgsub.source import fingerprint, revoked, server, slots, writers
+from pgsub.source.fence_triggers import Cover
+from pgsub.state import apply_pauses, pauses, store, subscriptions
+from pgsub.state.pauses import SwitchedBy
+from pgsub.subscription import waiting
 from pgsub.workers.options import DEFAULT_JOBS
 from pgsub.writing.writer import Writer
 
 log = logging.getLogger(__name__)
 
 _LEAST_PATIENCE_SECONDS = 5.0
+_OID = "SELECT oid FROM pg_database WHERE datname = current_database()"
 
 
 class SchemaChanged(Transient):
@@ -45,25 +48,20 @@ class DatabaseCutover:
         self._options = options
         self._pause = pause
         self._name = endpoints.name
-        undoing.claim(target, self._name)
         self.subscription = store.require(target, self._name)
-        self.oid_on_source: int = source.value("SELECT oid FROM pg_database WHERE datname = current_database()")
+        self.oid_on_source: int = source.value(_OID)
+        self.oid_on_target: int = target.value(_OID)
         self.reverse = reverse.of(endpoints, self.subscription)
-        self.standing = Standing.OPEN
-        self.lease: Lease | None = None  # There is none where the fence must stay permanent.
+        self.source_fence = SourceFence(endpoints, source, self.subscription)
+        self.target_fence = TargetFence(target, self.subscription)  # until there is a writer
         self.slots_to_carry: Sequence[carried_slots.Slot] = ()
         self.warnings: list[Finding] = []
         self.waiting_for = ""
         self._writer: Writer | None = None
         self._finisher: Finisher
-        # What the source was like when it was compared.
-        self._schema: fingerprint.Watch
-        self._fence_version = ""
+        self._schema: fingerprint.Watch  # what the source was like when it was compared
         self._whole = False  # whether no table stays in use on the source
-        # The statements of steps 7 and 8, which are composed before them.
-        self._decision: sql.Composable = sql.SQL("")
-        self._commit = "COMMIT"
-        self.revokes = False  # whether the decision takes away the right to write large objects
+        self._minds_late_ddl = False  # whether a schema change can get past the decision, and would undo it
 
     @property
     def leaving(self) -> str:
@@ -86,15 +84,13 @@ class DatabaseCutover:
 
     def close(self) -> None:
         self.close_writer()
-        if self.lease:
-            self.lease.source.close()
+        self.source_fence.line.close()
 
-    def interrupt(self) -> None:
-        """From another thread, fail whatever a step waits for."""
-        for session in filter(
-            None, (self.lease.source if self.lease else None, self.source, self.target, self._writer)
-        ):
-            hang_up(session)
+    def hang_up(self) -> None:
+        """From another thread, fail whatever a step waits for. The lease's connection is kept, to end the lease."""
+        for session in filter(None, (self.source, self.target, self._writer)):
+            session.hang_up()
+        self.source_fence.hang_up_if_waiting()
 
     def release_slots(self) -> None:
         """End the creation of the reverse subscription's slot, which has a connection of its own."""
@@ -107,37 +103,46 @@ class DatabaseCutover:
     def _enter(self, phase: Phase) -> None:
         undoing.enter(self.target, self._name, phase)
 
-    def resume(self, *, only_forward: bool) -> None:
-        """Undo what an interrupted command has left, or take over the fence that it has made permanent.
+    def _open_writer(self) -> None:
+        encoding = wire_encoding(self.source.server_encoding, self.target.server_encoding)
+        self._writer = Writer(self.endpoints, "cutover", encoding).serving(self.subscription)
+        self.target_fence = TargetFence(self._writer, self.subscription)
 
-        With `only_forward`, another database is done, so that fence must not even become a lease.
+    def _plan(self, comparison: drift.Comparison) -> None:
+        self._finisher = Finisher(self.endpoints, self.source, self.writer, self.subscription, comparison)
+        self._whole = fencing.is_whole(self.subscription, comparison)
+        self._minds_late_ddl = not revoked.can_revoke(self.source)
+        self.source_fence.look(self._whole)
+
+    def resume(self, *, is_bound: bool) -> None:
+        """Step 6 again, for a decided cutover whose last transaction on the target has been lost.
+
+        It `is_bound` if another database is done, so that nothing may keep this one from being finished.
         """
-        if self.standing is Standing.FOREIGN:
-            raise Refused(
-                "the source still has the fence of an earlier move of this name",
-                hint=f"Lift it, with the --target of that move: {self.subscription.command('drop --lift-fence')}",
-            )
-        is_decided = self.standing is Standing.DECIDED and not fence.is_anothers(self.source, self._name)
-        if not (is_decided and only_forward):
-            self.lease = Lease(self.endpoints)
-        if is_decided:
-            # The earlier command's last transaction on the target is lost, so every step is repeated. The permanent
-            # fence turns into a lease without a gap, so the source takes no write meanwhile.
-            if self.lease:
-                fence.install(self.source, self._name, self.subscription.id, whole=False)
-                self._pause.start_clock()
-                self.lease.take_over(self._pause.seconds_left)
-            undoing.discard_slots(self.endpoints, self.target, self.subscription)
-            self._enter(Phase.FENCED)
-        elif self.subscription.cutover:
-            self.undo()
+        self._open_writer()
+        self.writer.set(lock_timeout="2s")
+        pauses.take_charge(self.target, self._name, self.backends, self._pause.limit)
+        record = pauses.read(self.target, self._name)
+        remainder = record.remainder if record else {}
+        if not record:
+            self._close_unrecorded()
+        self._schema = fingerprint.Watch(self.source)
+        self._plan(drift.compare(self.source, self.target, self.subscription))
+        self._minds_late_ddl &= not is_bound
+        if self._minds_late_ddl:
+            compared = {name: (count, total) for name, (count, total) in remainder["schema"].items()}
+            self._raise_if_moved(fingerprint.moved(compared, self._schema.fingerprint))
+        self._finisher.recall(remainder)
+        self.target_fence.compose_lifting()
+        self.finish()
 
-    def undo(self) -> None:
-        if self.lease:
-            undoing.undo(self.endpoints, self.source, self.target, self.subscription)
-        else:
-            undoing.discard_slots(self.endpoints, self.target, self.subscription)
-            self._enter(Phase.FENCED)
+    def _close_unrecorded(self) -> None:
+        """Format 2 went through the pause again to finish a server, and may have been interrupted in any phase."""
+        order = [Phase.FENCED, Phase.DRAINED, Phase.CLOSED]
+        if (phase := self.subscription.cutover) in order:
+            self.reverse.discard()
+            for later in order[order.index(phase) + 1 :]:
+                self._enter(later)
 
     # Before the fence
 
@@ -145,25 +150,34 @@ class DatabaseCutover:
         """Step 1: do all that can be done while the application writes, and raise if anything blocks the cutover."""
         source = self.source
         options = self._options
-        encoding = wire_encoding(source.server_encoding, self.target.server_encoding)
-        self._writer = Writer(self.endpoints, "cutover", encoding).serving(self.subscription)
+        self._open_writer()
         self._schema = fingerprint.Watch(source)  # first, so that any later change shows
-        self._fence_version = ""
+        self.source_fence.forget_version()
         with self._unless_schema_changed():
             comparison, differences = self._carry_schema()
-        self._finisher = finisher = Finisher(self.endpoints, source, self.writer, self.subscription, comparison)
-        tables = fencing.tables(source, comparison, finisher.extension_tables)
-        findings = [*finisher.findings, *fencing.obstacles(source, tables)]
+        self._plan(comparison)
+        finisher = self._finisher
+        rels = comparison.rels.values()
+        on_source = fencing.on_source(source, comparison, self._whole, finisher.extension_tables)
+        tables = [*self.writer.describe(rels).values(), *finisher.unlogged_on_target]
+        on_target, findings = fencing.on_target(self.target, tables, is_needed=bool(options.pgbouncers))
+        findings += finisher.findings
+        findings += fencing.obstacles(source, self.subscription, rels, [each.table for each in on_source])
         findings += carried_slots.obstacles(self.target, self.slots_to_carry)
+        acceptable = [*finisher.differences, *(fencing.open_large_objects(source) if self._whole else ())]
         if options.reverse:
             findings += self.reverse.survey(comparison, finisher.moving, options.set_replica_identity)
+        if self.subscription.reverses:
+            acceptable += reverse_checks.values_left_out(source, rels)
+        elif options.reverse:
+            acceptable += reverse_checks.crossing_keys(source, [each.table.relid for each in on_source])
         raise_blockers(findings)
         findings += differences
-        findings += converge.require_accepted(finisher.differences, options.accept_differences)
+        findings += converge.require_accepted(acceptable, options.accept_differences)
         findings += filter(None, [slots.elsewhere(source, self.subscription.slot)])
-        self._whole = fencing.is_whole(self.subscription, comparison)
+        findings += switch.renumbered_types(source, self.target) if options.pgbouncers else ()
         if not options.rehearse:
-            self._install_fence(tables)
+            self._install_fences(on_source, on_target)
         self.warnings = findings + finisher.beforehand(options.rehearse)
         waiting.catch_up(self.endpoints)
 
@@ -201,54 +215,33 @@ class DatabaseCutover:
             waiting.catch_up(self.endpoints, compare=self.source.major == 10)  # whose stream hides a TRUNCATE
         return carrier.converge(accept=options.accept_differences, rehearse=options.rehearse)
 
-    def _install_fence(self, tables: list[SourceTable]) -> None:
-        """Install the fence, which lets writes pass so far, and all of the reverse subscription but its slot."""
-        source = self.source
-        name = self._name
-        if not store.require(self.target, name).cutover:
+    def _install_fences(self, on_source: list[Cover], on_target: list[Cover] | None) -> None:
+        """Install the fences, which let writes pass so far, and all of the reverse subscription but its slot."""
+        if not store.require(self.target, self._name).cutover:
             self._enter(Phase.PREPARED)
-        if fence.is_anothers(source, name):
-            dropping.remove_fence(source, name)
-        fence.install(source, name, self.subscription.id, self._whole)
-        fence.let_pass(source, name)
-        if revoked.can_revoke(source):
-            caches.refresh(source, [self.oid_on_source])
-        covered = fence.covered(source, name)
+        if on_target is not None:
+            self.target_fence.install(on_target, self._whole, self._has_waited_too_long)
         with self._unless_schema_changed():
-            for table in (table for table in tables if table.relid not in covered):
-                publishing.until_lock_is_free(table, partial(fence.cover, source, name, table), self._patience(table))
-        self._fence_version = fence.version(source, name)
-        if {table.relid for table in tables} - fence.covered(source, name):
-            raise SchemaChanged("a table's fence has been taken off")
+            if not self.source_fence.install(on_source, self._whole, self.oid_on_source, self._has_waited_too_long):
+                raise SchemaChanged("a table's fence has been taken off")
         if self._options.reverse:
             self.reverse.prepare()
 
-    def _patience(self, table: SourceTable) -> Callable[[], None]:
-        """A transaction that keeps the fence's trigger off a table for so long would outlast the pause as well."""
-        deadline = time.monotonic() + max(self._options.max_pause, _LEAST_PATIENCE_SECONDS)
-
-        def give_up_if_over() -> None:
-            if time.monotonic() > deadline or self._pause.abandoned:
-                holders = (
-                    "SELECT pid FROM pg_locks WHERE relation = $1::oid AND granted AND mode !~ '^(Access|Row)Share'"
-                )
-                pids = some([str(pid or "none (prepared)") for pid in self.source.column(holders, table.relid)], 3)
-                raise Transient(
-                    f"cannot prepare the fence on {table.label}: an open transaction keeps its lock (pid {pids})",
-                    "Nothing has been fenced.",
-                    "Try again once it has ended, or allow more with --max-pause.",
-                )
-
-        return give_up_if_over
+    def _has_waited_too_long(self, seconds: float) -> bool:
+        """A transaction that keeps a fence's trigger off a table for so long would outlast the pause as well."""
+        return seconds > max(self._options.max_pause, _LEAST_PATIENCE_SECONDS) or self._pause.abandoned
 
     def require_same_schema(self) -> None:
-        if catalogs := self._schema.moved():
+        self._raise_if_moved(self._schema.moved())
+        if self.source_fence.has_been_altered:
+            raise SchemaChanged("a table's fence has been taken off during the cutover")
+
+    def _raise_if_moved(self, catalogs: list[str]) -> None:
+        if catalogs:
             raise SchemaChanged(
                 f"{self.leaving}'s schema has changed during the cutover (in {some(catalogs)})",
                 hint="Hold schema changes back, and try again.",
             )
-        if self._fence_version and self._fence_version != fence.version(self.source, self._name):
-            raise SchemaChanged("a table's fence has been taken off during the cutover")
 
     @contextmanager
     def _unless_schema_changed(self) -> Iterator[None]:
@@ -268,19 +261,20 @@ class DatabaseCutover:
 
     # The pause
 
-    def announce_fence(self) -> None:
-        """The phase comes before the lease. A crash between the two leaves a phase with no fence, which is harmless."""
-        # Step 7 is composed now. If the grants or event triggers that it names change, that shows as a schema change.
-        self._decision = fence.decision(self.source, self._name, self._whole)
-        self.revokes = self._whole and revoked.can_revoke(self.source)
-        if self.lease:
-            fence.warm_up(self.lease.source, self._name)
-        self._enter(Phase.FENCED)
-
-    def raise_fence(self) -> None:
-        """Step 2."""
-        if self.lease:
-            self.lease.begin(self._pause.seconds_left)
+    def announce_fence(self, switched_by: SwitchedBy | None) -> None:
+        """Store the phase and the pause's record, and then fence the target. The application is not touched yet."""
+        target = self.target
+        self.target_fence.compose_lifting()
+        remainder = self._finisher.remainder | {
+            "schema": self._schema.fingerprint,
+            "resets_read_only": self.target_fence.lifting.resets_read_only,
+        }
+        with target.atomic():
+            pauses.begin(target, self._name, self._pause.limit, switched_by, remainder)
+            pauses.take_charge(target, self._name, self.backends, self._pause.overdue_at - time.monotonic())
+            self._enter(Phase.FENCED)
+        self.target_fence.raise_(with_large_objects=self._whole and fencing.has_large_objects(self.source))
+        self.source_fence.announce(self._pause.ends_at)
 
     def await_statements(self) -> None:
         fencing.require_logins(self.endpoints, self.source)
@@ -312,13 +306,10 @@ class DatabaseCutover:
         carried_slots.create(self.target, self._name, self.slots_to_carry)
 
     def finish(self) -> None:
-        """Step 6. The transaction stays open."""
+        """Step 6. The transaction stays open. It also lifts the target's fence, which takes effect with its commit."""
         name = self._name
-        if self.subscription.fence_password and fence.is_permanent(self.target, name):
-            # A rollback or a second attempt opens its target in the same transaction that finishes it.
-            self._commit = f"{fence.lifting(self.target, name).as_string()}; COMMIT"
         with self._unless_schema_changed():
-            self.warnings += self._finisher.in_the_pause(rehearsal=False)
+            self.warnings += self._finisher.in_the_pause(rehearsal=False, first=self.target_fence.lifting.statements)
         # This locks the subscription's row before the decision. So another command that finds the fence permanent
         # waits for this transaction's outcome. See `subscriptions.settled_phase`.
         subscriptions.store_phase(self.writer, name, Phase.DONE)
@@ -329,17 +320,13 @@ class DatabaseCutover:
         self.require_same_schema()
         self.writer.run("SELECT")  # Only the target can undo a decision, so it must still answer.
 
-    def decide(self) -> None:
-        """Step 7. A crash from here until the commit leaves the source fenced and the target unfinished."""
-        if self.lease:
-            self.lease.decide(self._decision)
-
     def look_after_decision(self) -> None:
-        """Large objects could be written until the decision revoked the right to."""
-        if self.revokes:
+        """Until their sessions were ended, clients could draw from sequences, and do what else no trigger sees."""
+        if self.source_fence.closes:
             self.warnings += self._finisher.until_still()
+            if self._minds_late_ddl:
+                self.require_same_schema()
 
     def commit(self) -> None:
         """Step 8."""
-        self.writer.run(self._commit)
-        self.standing = Standing.DONE
+        self.writer.run(sql.SQL("{}; COMMIT").format(pauses.ending(self._name)))

@@ -5,15 +5,18 @@ before the pause begins. source/fence.py has the fence itself.
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from pgsub import drift
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Refused, Transient
-from pgsub.findings import Finding, blocker, warning
-from pgsub.source import fence, revoked, server
+from pgsub.findings import Finding, blocker, some, warning
+from pgsub.planning import feeds
+from pgsub.source import fence, fence_triggers, read_only, revoked, server
 from pgsub.source.catalog import USER_SCHEMA, SourceTable
-from pgsub.state.store import Subscription
+from pgsub.source.fence_triggers import Cover
+from pgsub.state.store import Rel, Subscription
+from pgsub.target.catalog import TargetTable
 
 _LOGIN_TRIGGERS = """SELECT quote_ident(evtname) AS name, evtfoid FROM pg_event_trigger
                      WHERE evtevent = 'login' AND evtenabled IN ('O', 'A') ORDER BY 1"""
@@ -27,8 +30,10 @@ def is_whole(subscription: Subscription, comparison: drift.Comparison) -> bool:
     return selected.whole and not leaves_tables and selected.skipped.relids.isdisjoint(selected.catalog)
 
 
-def tables(source: Session, comparison: drift.Comparison, of_extensions: Collection[int] = ()) -> list[SourceTable]:
-    """The tables to fence: leaves, unlogged tables, and every ancestor through which they can be written."""
+def on_source(
+    source: Session, comparison: drift.Comparison, whole: bool, of_extensions: Collection[int] = ()
+) -> list[Cover]:
+    """How the source is fenced: its subscribed tables, and the unlogged ones that move."""
     catalog = comparison.selected.catalog
     leaves: set[int] = set()
     for rel in comparison.rels.values():
@@ -36,33 +41,77 @@ def tables(source: Session, comparison: drift.Comparison, of_extensions: Collect
         leaves.update(table.leaves.values())
     leaves |= {relid for relid in comparison.selected.taken if catalog[relid].unlogged}
     leaves |= {relid for relid in of_extensions if relid in catalog and catalog[relid].owned}
-    query = """WITH RECURSIVE above (oid) AS (
-                   SELECT unnest($1::oid[]) UNION SELECT inhparent FROM pg_inherits JOIN above ON inhrelid = above.oid)
-               SELECT oid FROM above ORDER BY 1"""
-    return [catalog[relid] for relid in source.column(query, list(leaves)) if relid in catalog]
+    has_partitions = any(catalog[relid].ancestors for relid in leaves & catalog.keys())
+    ddl_stays_open = has_partitions and not (whole and read_only.can_set(source)) and not fence.can_refuse_ddl(source)
+    return fence_triggers.covers(source, leaves, with_later_partitions=ddl_stays_open)
 
 
-def obstacles(source: Session, tables: list[SourceTable]) -> Iterator[Finding]:
+def on_target(
+    target: Session, tables: Iterable[TargetTable], *, is_needed: bool
+) -> tuple[list[Cover] | None, list[Finding]]:
+    """How the target is fenced, or None if it cannot be. The role may lack the rights for tables of the user's own.
+
+    That blocks only a cutover for which the fence `is_needed`, since it switches clients before it is done.
+    """
+    covers = fence_triggers.covers(target, {relid for table in tables for relid in table.members})
+    level = blocker if is_needed else warning
+    hint = "" if is_needed else "Until the cutover is done, nothing then refuses a client that writes there."
+    findings = [
+        level(message, hint, target=fix) for message, fix in _lacking_rights(target, [each.table for each in covers])
+    ]
+    return ([each for each in covers if each.table.owned] if _may_create(target) else None), findings
+
+
+def _may_create(session: Session) -> bool:
+    return bool(session.value("SELECT has_database_privilege(current_database(), 'CREATE')"))
+
+
+def _lacking_rights(session: Session, tables: list[SourceTable]) -> Iterator[tuple[str, str]]:
+    """Yields messages, each with its fix."""
+    user, database = session.rows("SELECT quote_ident(user) AS user, quote_ident(current_database()) AS database")[0]
+    for owner in sorted({table.owner for table in tables if not table.owned}):
+        yield f"the role cannot fence the tables of {owner} on the {session.side}", f"GRANT {owner} TO {user};"
+    if not _may_create(session):
+        message = f"the role cannot create the fence's schema on the {session.side}"
+        yield message, f"GRANT CREATE ON DATABASE {database} TO {user};"
+
+
+def obstacles(
+    source: Session, subscription: Subscription, rels: Iterable[Rel], tables: list[SourceTable]
+) -> Iterator[Finding]:
     if server.is_standby(source):
         yield blocker("the source is a standby, which cannot be fenced", "Give --source the primary.")
-    for name in source.column(
-        """SELECT DISTINCT quote_ident(subname) FROM pg_subscription
-           JOIN pg_stat_subscription USING (subname) JOIN pg_subscription_rel ON srsubid = subid
-           JOIN pg_database d ON d.oid = subdbid AND datname = current_database()
-           WHERE subenabled AND srrelid = ANY ($1::oid[])""",
-        [table.relid for table in tables],
-    ):
-        message = f"the source's own subscription {name} would write past the fence"
-        yield blocker(message, source=f"ALTER SUBSCRIPTION {name} DISABLE;")
-    yield from writing_login_triggers(source, tables)
-    user = source.value("SELECT quote_ident(user)")
-    for owner in sorted({table.owner for table in tables if not table.owned}):
-        yield blocker(f"the role cannot fence the tables of {owner}", source=f"GRANT {owner} TO {user};")
-    if database := source.value(
-        "SELECT quote_ident(d) FROM current_database() d WHERE NOT has_database_privilege(d, 'CREATE')"
-    ):
+    if filtered := [rel.label for rel in rels if rel.source.row_filter]:
         yield blocker(
-            "the role cannot create the fence's schema", source=f"GRANT CREATE ON DATABASE {database} TO {user};"
+            f"a row filter leaves rows behind, and the fence would refuse writes to those too: {some(filtered)}",
+            "Stop the writes to the rows that move yourself, run pgsub wait, and then pgsub drop.",
+        )
+    for feed in feeds.into(source, tables, besides=subscription):
+        yield blocker(f"the source's own {feed.title} would write past the fence", feed.hint, source=feed.disabling)
+    for other in fence_triggers.other_fences(source, subscription.name, [table.relid for table in tables]):
+        if fence.is_permanent(source, other):
+            yield blocker(
+                f"the source's tables are fenced by the move named {other}, so another database takes their writes",
+                f"Unless that move has been given up: pgsub drop --lift-fence --name {other}",
+            )
+    yield from writing_login_triggers(source, tables)
+    yield from (blocker(message, source=fix) for message, fix in _lacking_rights(source, tables))
+
+
+def _can_close_large_objects(source: Session) -> bool:
+    return revoked.can_revoke(source) or (source.major >= 16 and read_only.can_set(source))
+
+
+def has_large_objects(source: Session) -> bool:
+    return bool(source.value("SELECT EXISTS (SELECT FROM pg_largeobject_metadata)"))
+
+
+def open_large_objects(source: Session) -> Iterator[Finding]:
+    """For a whole database. This is a difference that the user may accept."""
+    if has_large_objects(source) and not _can_close_large_objects(source):
+        yield blocker(
+            "the role cannot keep the source from acknowledging writes to large objects after the cutover",
+            f"That takes a superuser{', or the owner of the database' * (source.major >= 16)}.",
         )
 
 
@@ -70,11 +119,24 @@ def left_open(source: Session) -> Iterator[Finding]:
     """Warn of the kinds of write that this role cannot fence."""
     if revoked.can_revoke(source) or server.is_standby(source):
         return
-    what = "writes to large objects" if fence.can_refuse_ddl(source) else "schema changes and writes to large objects"
-    yield warning(
-        f"the role is no superuser, so a cutover cannot fence {what} on the source",
-        "It finds those that are made before it is done. Stop later ones yourself, or cut over as a superuser.",
-    )
+    user, owner, may_signal = source.rows(
+        """SELECT quote_ident(user) AS user, datdba::regrole::text AS owner,
+                  pg_has_role('pg_signal_backend', 'USAGE') AS may_signal
+           FROM pg_database WHERE datname = current_database()"""
+    )[0]
+    if not read_only.can_set(source):
+        what = "sequences" if fence.can_refuse_ddl(source) else "schema changes, sequences"
+        yield warning(
+            f"the role is no superuser and does not own the source, so a cutover cannot fence {what} and large objects",
+            "It finds the changes that are made before it is done, and later ones are lost.",
+            source=f"GRANT {owner} TO {user};",
+        )
+    elif not may_signal:
+        yield warning(
+            "the role is no superuser, so a cutover can end only its own roles' sessions on the source",
+            "Others cannot write to its tables, but can draw from its sequences until they disconnect.",
+            source=f"GRANT pg_signal_backend TO {user};",
+        )
 
 
 def writing_login_triggers(source: Session, fenced: list[SourceTable]) -> Iterator[Finding]:

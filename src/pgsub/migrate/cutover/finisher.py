@@ -7,6 +7,8 @@ target. Sequences are the exception, since no rollback undoes setval.
 
 from typing import Any
 
+from psycopg import sql
+
 from pgsub import drift
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Transient
@@ -26,6 +28,7 @@ from pgsub.writing.writer import Writer
 
 _OBJECTS_PER_TRANSACTION = 1000  # each takes a lock, and a server has only some thousand
 _MOST_ROUNDS = 20
+_NOTHING = sql.SQL("")
 # Every REFRESH writes the view's row in pg_class.
 _REFRESHES = "SELECT oid::regclass::text, xmin::text FROM pg_class WHERE relkind = 'm'"
 
@@ -56,6 +59,7 @@ class Finisher:
         self._sequences = Sequences(source, writer, subscription, self.moving, self._whole)
         self._objects = LargeObjects(source, self._name, mirror=bool(subscription.reverses) and self._whole)
         self._unlogged = UnloggedTables(endpoints, source, writer, subscription, unlogged)
+        self.unlogged_on_target = [table for _, table in self._unlogged.pairs]
         self._views = MaterializedViews(source, writer, subscription.definition.mapping, self._whole)
         self.findings = [*self._sequences.findings, *self._unlogged.findings]
         self.differences = [*self._extensions.findings, *self._extensions.rehearse()]  # which a user may accept
@@ -91,12 +95,25 @@ class Finisher:
             self._sequences.write_all()
         return findings
 
+    @property
+    def remainder(self) -> dict[str, Any]:
+        """What `beforehand` has found out, and has not stored with its work."""
+        return {"quick_views": self._views.labels, "refreshes": self._refreshes}
+
+    def recall(self, remainder: dict[str, Any]) -> None:
+        """In place of `beforehand`, for a cutover that another process has prepared."""
+        self._views.labels = remainder.get("quick_views", self._all_views)
+        self._refreshes = remainder.get("refreshes", {})
+        self._objects.recall(self._writer)
+        self._sequences.write_all()
+        self._sequences.watch()
+
     def watch_sequences(self) -> None:
         """Note the sequences' values once the fence stands, to find those that the application still uses."""
         self._sequences.watch()
 
-    def in_the_pause(self, rehearsal: bool) -> list[Finding]:
-        """Begins the target's last transaction, and leaves it open."""
+    def in_the_pause(self, rehearsal: bool, first: sql.Composable = _NOTHING) -> list[Finding]:
+        """Begins the target's last transaction with the statements `first`, and leaves it open."""
         writer = self._writer
         # Sequences are set before the transaction begins, which would otherwise keep a lock on each of them.
         # Its durable commit flushes these writes too.
@@ -104,7 +121,7 @@ class Finisher:
         self._sequences.look_at_target()
         if not rehearsal:
             self._sequences.write()
-        writer.run("BEGIN; SET LOCAL synchronous_commit = on")
+        writer.run(sql.SQL("BEGIN; SET LOCAL synchronous_commit = on; {}").format(first))
         self._extensions.write()
         self._unlogged.write()
         held_back = step_queue.read(writer, self._name, Stage.CUTOVER)

@@ -15,7 +15,7 @@ class Cutover:
     """The result of a cutover or a rollback."""
 
     outcome: str  # done, rehearsed, or undone
-    pause_seconds: float | None = None  # from the fence, or the pooler's pause, until done. None if it was done before.
+    pause_seconds: float | None = None  # for how long the clients could not write, whichever process has ended that
     steps: dict[str, float] = field(default_factory=dict)  # the seconds that each step took
     reverse_command: str | None = None  # The command that streams the reverse subscription. It holds no password.
     warnings: list[Finding] = field(default_factory=list)

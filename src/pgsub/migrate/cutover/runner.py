@@ -3,11 +3,11 @@
 import logging
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from pgsub import programs
 from pgsub.db import Endpoints, Session
 from pgsub.state import locks
 
@@ -27,7 +27,7 @@ def ensured(databases: Sequence[tuple[Endpoints, Session]]) -> Iterator[None]:
     log.info("no runner is alive, so one is started for the time being")
     first = databases[0][0]
     addresses = {"PGSUB_SOURCE": first.source_conninfo, "PGSUB_TARGET": first.target_conninfo}
-    command = [sys.executable, "-m", "pgsub.cli.child_runner", str(os.getpid()), first.name, first.database]
+    command = programs.python("-m", "pgsub.cli.child_runner", str(os.getpid()), first.name, first.database)
     nowhere = subprocess.DEVNULL
     with subprocess.Popen(command, env=os.environ | addresses, stdin=nowhere, stdout=nowhere, stderr=nowhere) as runner:
         try:

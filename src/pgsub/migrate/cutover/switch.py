@@ -1,215 +1,313 @@
 """Moves the clients: pauses a pooler's pools, has the user's command point them elsewhere, and resumes them.
 
-The rule is that a pool is resumed only where it is seen to lead to the database that takes writes. Nothing is stored:
-PgBouncer itself tells a later command which pools are paused, and where they lead.
+The fences keep writes safe whatever happens here, so this only spares the clients their errors. The rule is that a pool
+is resumed only where it is seen to lead to the database that takes writes. PgBouncer itself tells a later command which
+pools are paused, and where they lead.
 """
 
-import os
-import signal
-import subprocess
-import sys
-import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Self
 
 from pgsub.db import Session
-from pgsub.errors import Blocked, Error, Refused
+from pgsub.errors import Blocked, Error, Refused, Transient
 from pgsub.findings import Finding, some, warning
-from pgsub.migrate.cutover import pgbouncer
+from pgsub.migrate.cutover import pgbouncer, switch_command
 from pgsub.migrate.cutover.options import Options
-from pgsub.migrate.cutover.pgbouncer import Console, Place, Pool
+from pgsub.migrate.cutover.pgbouncer import Check, Console, Place, Pool, never
+from pgsub.state.pauses import SwitchedBy
 
-_RESUME_SECONDS = 10.0
-_COMMAND_SECONDS = 60.0  # Outside the pause, the command may take this long.
+# After so many seconds PgBouncer disconnects a client that waits. It checks three times a second.
+_TIMEOUTS = ("query_wait_timeout", "query_timeout")
 
 
 @dataclass(frozen=True)
-class _Side:
+class Side:
     word: str  # source or target, as the user has given them to this command
     variables: dict[str, str]
     places: list[Place]  # one for each database
 
 
-def _side(word: str, sessions: Sequence[Session], places: list[Place], others: list[Place]) -> _Side:
+def _side(word: str, sessions: Sequence[Session], places: list[Place], others: list[Place]) -> Side:
     if not sessions:
-        return _Side(word, {}, places)
+        return Side(word, {}, places)
     info = sessions[0].conn.info
     variables = {"PGSUB_SWITCH_TO": word, "PGSUB_SWITCH_HOST": info.host, "PGSUB_SWITCH_PORT": str(info.port)}
     variables["PGSUB_SWITCH_DATABASE"] = info.dbname if len(sessions) == 1 else ""
-    return _Side(word, variables, [own - other for own, other in zip(places, others, strict=True)])
+    return Side(word, variables, [own - other for own, other in zip(places, others, strict=True)])
+
+
+@dataclass
+class Pools:
+    """Those of one console that are paused for the cutover, each with the number of its database."""
+
+    moving: dict[str, int] = field(default_factory=dict)
+    # These are for a database of the same name at an address that pgsub does not know. The command may switch them too.
+    uncertain: dict[str, int] = field(default_factory=dict)
+    staying: set[str] = field(
+        default_factory=set
+    )  # These lead to the old server's other databases, and are not paused.
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.moving, *self.uncertain]
+
+
+@dataclass
+class State:
+    """All that another process needs to go on with a switch."""
+
+    command: str | None
+    old: Side
+    new: Side
+    consoles: dict[str, Pools] = field(repr=False)  # by their connection strings
+    has_paused: bool = False  # whether any pool may be paused
+    has_run: bool = False  # whether the command may have pointed anything at the new databases
+    has_finished: bool = False  # whether the clients have been sent to the new databases
+    running: int | None = None  # the command's process group
 
 
 class Switch:
-    """It holds no connection, so it can be handed to another process."""
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.on_change: Callable[[], None] = never  # is called before each step that must not be left half done
+        self._consoles = {conninfo: Console(conninfo) for conninfo in state.consoles}
 
-    def __init__(self, options: Options, old: Sequence[Session], new: Sequence[Session], *, is_rollback: bool) -> None:
+    @classmethod
+    def between(cls, options: Options, old: Sequence[Session], new: Sequence[Session], *, is_rollback: bool) -> Self:
         """`old` are the databases that the clients leave. `new` is empty if those cannot be reached."""
-        self._command = options.switch_command
-        self._consoles = [Console(conninfo) for conninfo in dict.fromkeys(options.pgbouncers)]
-        here = [pgbouncer.place_of(each) if self._consoles else Place() for each in old]
-        there = [pgbouncer.place_of(each) if self._consoles else Place() for each in new] or [Place()] * len(old)
-        self._old = _side("target" if is_rollback else "source", old, here, there)
-        self._new = _side("source" if is_rollback else "target", new, there, here)
-        self._pools: dict[tuple[Console, str], int] = {}  # those to move, each with the number of its database
-        # Pools for a database of the same name at an address that pgsub does not know. The command may switch them too.
-        self._namesakes: dict[tuple[Console, str], int] = {}
-        self.has_paused = False  # whether any pool may be paused
-        self.has_run = False  # whether the command may have changed something
-        self._running: int | None = None  # the command's process group
+        here = [pgbouncer.place_of(each) if options.pgbouncers else Place() for each in old]
+        there = [pgbouncer.place_of(each) if options.pgbouncers else Place() for each in new] or [Place()] * len(old)
+        leaving = _side("target" if is_rollback else "source", old, here, there)
+        entering = _side("source" if is_rollback else "target", new, there, here)
+        return cls(State(options.switch_command, leaving, entering, {each: Pools() for each in options.pgbouncers}))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for console in self._consoles.values():
+            console.close()
 
     @property
     def has_pooler(self) -> bool:
         return bool(self._consoles)
 
-    def survey(self, *, strict: bool) -> None:
+    @property
+    def means(self) -> SwitchedBy | None:
+        return SwitchedBy.PGBOUNCER if self.has_pooler else SwitchedBy.COMMAND if self.state.command else None
+
+    @property
+    def timeout(self) -> tuple[float, str] | None:
+        """The shortest time after which PgBouncer gives a waiting client an error, and the name of that setting."""
+        found = ((float(each.settings.get(name, 0)), name) for each in self._consoles.values() for name in _TIMEOUTS)
+        return min((each for each in found if each[0] > 0), default=None)
+
+    def _each(self) -> Iterator[tuple[Console, Pools]]:
+        return ((console, self.state.consoles[conninfo]) for conninfo, console in self._consoles.items())
+
+    def connect(self, *, to_pause: bool) -> None:
+        for console, pools in self._each():
+            console.open(len(pools.names) if to_pause else 0)
+
+    def survey(self, *, strict: bool) -> list[Finding]:
         """Find the pools that lead to the old databases, and those that an interrupted command has left paused."""
-        for console in self._consoles:
-            pools = console.pools()
-            held = console.held_by_sessions()
-            for pool in pools:
-                for number, (old, new) in enumerate(zip(self._old.places, self._new.places, strict=True)):
-                    is_namesake = pool.database in {database for *_, database in old | new}
-                    has_been_switched = pool.place & new if new else (is_namesake or len(self._old.places) == 1)
-                    if pool.place & old or (has_been_switched and pool.paused):
-                        self._pools[console, pool.name] = number
-                        self.has_paused |= pool.paused
-                        self.has_run |= not pool.place & old
-                    elif is_namesake and not (pool.place & new or pool.paused or pool.name in held):
-                        self._namesakes[console, pool.name] = number
-            names = {name for each, name in self._pools if each is console}
-            if strict and not names:
+        self.connect(to_pause=False)
+        findings = list(self._add_shared_ports())
+        for console, pools in self._each():
+            found = self._sort(console, pools)
+            if strict and not pools.moving:
                 raise Refused(
-                    f"no pool of {console.label} leads to the {self._old.word}",
-                    f"It has: {some([f'{pool.name} to {pool.shown}' for pool in pools]) or 'no pool'}.",
-                    f"Give --{self._old.word} the host and port that PgBouncer uses.",
+                    f"no pool of {console.label} leads to the {self.state.old.word}",
+                    f"It has: {some(sorted({f'{pool.name} to {pool.shown}' for pool in found})) or 'no pool'}.",
+                    f"Give --{self.state.old.word} the host and port that PgBouncer uses.",
                 )
-            if strict and names & held:
+            if strict and (held := pools.moving.keys() & console.held_by_sessions()):
                 raise Refused(
-                    f"the pool {min(names & held)} of {console.label} is in session mode, and has clients",
+                    f"the pool {min(held)} of {console.label} is in session mode, and has clients",
                     hint="It pauses only once they have left. Stop them, or leave --pgbouncer out.",
                 )
+        return findings
 
-    def pause(self, check: Callable[[], None]) -> None:
-        self.has_paused = True
-        pgbouncer.pause_all(list(self._pools | self._namesakes), check)
+    def _add_shared_ports(self) -> Iterator[Finding]:
+        """A socket leads to one process, and the user may not have given those of all."""
+        for console in list(self._consoles.values()):
+            if (address := console.shared_port) and address not in self._consoles:
+                try:
+                    (shared := Console(address)).open()
+                except Transient as error:
+                    hint = "With so_reuseport, give --pgbouncer the socket of every process."
+                    yield warning(f"cannot tell whether {console.label} shares its port: {error.message}", hint)
+                else:
+                    self._consoles[address] = shared
+                    self.state.consoles[address] = Pools()
 
-    def forward(self, check: Callable[[], None]) -> None:
+    def _sort(self, console: Console, pools: Pools) -> list[Pool]:
+        state = self.state
+        sides = list(zip(state.old.places, state.new.places, strict=True))
+        found = console.pools({*pools.names, *(database for old, _ in sides for *_, database in old)})
+        held = console.held_by_sessions()
+        for pool in found:
+            for number, (old, new) in enumerate(sides):
+                has_its_name = pool.database in {database for *_, database in old | new}
+                has_been_switched = pool.place & new if new else (has_its_name or len(sides) == 1)
+                if pool.place & old or (has_been_switched and pool.paused):
+                    pools.moving[pool.name] = number
+                    state.has_paused |= pool.paused
+                    state.has_run |= not pool.place & old
+                elif has_its_name and not (pool.place & new or pool.paused or pool.name in held):
+                    pools.uncertain[pool.name] = number
+        pools.uncertain = {name: number for name, number in pools.uncertain.items() if name not in pools.moving}
+        pools.staying = {pool.name for pool in found if _is_on(state.old, pool)} - pools.moving.keys()
+        return found
+
+    def pause(self, check: Check) -> None:
+        """Pause all pools at the same time, and wait until none has an open transaction."""
+        self.state.has_paused = True
+        self.on_change()
+        left = list(self._each())
+        while left:
+            for console, pools in left:
+                console.start_pausing(pools.names, check)
+            left = [(console, pools) for console, pools in left if not console.await_paused(check)]
+
+    def forward(self, check: Check) -> list[Finding]:
         """Point the paused pools at the new databases, or raise."""
-        self.has_run = True
-        self._run(self._new, check)
+        self._keep_paused(check)
+        self._point_at_new(check)
+        self._keep_paused(check)
+        return list(self._taken_along(check))
+
+    def _keep_paused(self, check: Check) -> None:
+        """A restart of PgBouncer, or a command that resumes, has let the clients run into a fence."""
+        for console, pools in self._each():
+            if any(not pool.paused for pool in console.pools(pools.moving, check) if pool.name in pools.moving):
+                self.pause(check)
+
+    def _point_at_new(self, check: Check) -> None:
+        self.state.has_run = True
+        self._run(self.state.new, check)
         self._reload(check)
-        for console, pool in self._elsewhere(self._new, check):
+        for console, pool in self._elsewhere(self.state.new, check):
             raise Blocked(
                 f"after --switch-command, the pool {pool.name} of {console.label} leads to {pool.shown}, "
-                f"and not to the {self._new.word}",
+                f"and not to the {self.state.new.word}",
                 hint="The command must change PgBouncer's configuration file. pgsub reloads that.",
             )
 
+    def _taken_along(self, check: Check) -> Iterator[Finding]:
+        state = self.state
+        for console, pools in (each for each in self._each() if each[1].staying):
+            found = (pool for pool in console.pools(pools.staying, check) if pool.name in pools.staying)
+            if names := sorted(
+                {pool.name for pool in found if _is_on(state.new, pool) and not _is_on(state.old, pool)}
+            ):
+                message = f"--switch-command has also switched pools whose databases have not moved: {some(names)}"
+                yield warning(message, f"Give each an entry of its own in {console.label}, to the {state.old.word}.")
+
     def finish(self) -> list[Finding]:
         """Once the cutover is done: let the clients go to the new databases. Returns what has gone wrong."""
+        state = self.state
+        findings = []
         try:
-            if self._command and (not self._consoles or any(self._elsewhere(self._new))):
-                self.forward(lambda: None)
+            if state.command and (not self.has_pooler or any(self._elsewhere(state.new))):
+                self._point_at_new(never)
         except Error as error:
-            hint = "The cutover is done, so clients that stay behind cannot write. Run the same command again."
-            return [warning(error.message, hint), *self._resume(self._new)]
-        return self._resume(self._new)
+            findings.append(warning(error.message, "The cutover is done, so clients that stay behind cannot write."))
+        findings += self._resume(state.new)
+        state.has_finished = True
+        return findings
 
     def back(self) -> list[Finding]:
-        """Once the old databases take writes again: return the clients to them. Returns what has gone wrong."""
+        """Once the old databases take writes again: return the clients to them. Returns what has gone wrong.
+
+        Afterwards `has_run` tells whether a pool may still lead to the new databases.
+        """
+        state = self.state
         findings = []
-        if self.has_run:
+        if state.has_run:
+            if self._are_all_on(state.old):  # PgBouncer has not read the file, so its clients need not wait for this
+                self._resume(state.old)
             try:
-                self._run(self._old, lambda: None)
+                self._run(state.old, never)
             except Error as error:
-                hint = f"See that PgBouncer's configuration file points at the {self._old.word}."
-                findings.append(warning(f"to switch back, {error.message}", hint))
-            with suppress(Error):  # whatever goes wrong here shows below
-                # After a failed command, its file is read only if the pools are wrong anyway.
-                if not findings or any(self._elsewhere(self._old)):
-                    self._reload(lambda: None)
-        findings += self._resume(self._old) if self.has_paused or self.has_run else ()
-        self.has_run = False
+                hint = f"See that PgBouncer's configuration file points at the {state.old.word}."
+                findings.append(warning(f"to switch back, {error.message}", hint if self.has_pooler else ""))
+            if not self._are_all_on(state.old):
+                with suppress(Error):  # whatever goes wrong here shows below
+                    self._reload(never)
+        findings += self._resume(state.old) if state.has_paused or state.has_run else ()
+        state.has_run = state.has_run and not self._are_all_on(state.old)
+        self.on_change()
         return findings
 
-    def end_command(self) -> None:
-        if self._running:
-            with suppress(ProcessLookupError):
-                os.killpg(self._running, signal.SIGKILL)
+    def _are_all_on(self, side: Side) -> bool:
+        with suppress(Error):
+            return not any(self._elsewhere(side))
+        return False
 
-    def _resume(self, side: _Side) -> list[Finding]:
-        findings = []
-        deadline = time.monotonic() + _RESUME_SECONDS
-        waiting = deque(self._consoles)
-        while waiting:
-            console = waiting.popleft()
+    def _resume(self, side: Side) -> list[Finding]:
+        findings: list[Finding] = []
+        for console, pools in self._each():
             try:
-                findings += self._resume_at(console, side)
+                findings += self._resume_at(console, pools, side)
             except Error as error:
-                if time.monotonic() < deadline:
-                    waiting.append(console)
-                    time.sleep(0.1)
-                else:
-                    findings.append(
-                        warning(f"pools may still be paused: {error.message}", "RESUME them on the console.")
-                    )
-        self.has_paused = bool(findings)
+                findings.append(warning(f"pools may still be paused: {error.message}", "RESUME them on the console."))
+        self.state.has_paused = bool(findings)
         return findings
 
-    def _resume_at(self, console: Console, side: _Side) -> list[Finding]:
-        findings = []
-        other = self._new if side is self._old else self._old
-        for pool in (pool for pool in console.pools() if pool.paused):
-            if (number := self._pools.get((console, pool.name))) is not None:
-                is_safe = bool(pool.place & side.places[number])
-            elif (number := self._namesakes.get((console, pool.name))) is not None:
-                is_safe = not pool.place & other.places[number]
-            else:
-                continue
-            if is_safe:
-                console.resume(pool.name)
-            else:
-                message = f"the pool {pool.name} of {console.label} stays paused, since it leads to {pool.shown}"
-                findings.append(warning(message, f"Point it at the {side.word}, then RELOAD and RESUME it."))
-        return findings
+    def _resume_at(self, console: Console, pools: Pools, side: Side) -> list[Finding]:
+        other = self.state.new if side is self.state.old else self.state.old
 
-    def _reload(self, check: Callable[[], None]) -> None:
-        for console in self._consoles:
+        def is_wrong(pool: Pool) -> bool:
+            if pool.name in pools.moving:
+                return not pool.place & side.places[pools.moving[pool.name]]
+            return pool.name in pools.uncertain and bool(pool.place & other.places[pools.uncertain[pool.name]])
+
+        wrong = {pool.name: pool for pool in console.pools(pools.names) if is_wrong(pool)}
+        console.resume([name for name in pools.names if name not in wrong])
+        return [
+            warning(
+                f"the pool {name} of {console.label} {'stays paused, since it ' * pool.paused}leads to {pool.shown}",
+                f"Point it at the {side.word}, then RELOAD and RESUME it.",
+            )
+            for name, pool in wrong.items()
+        ]
+
+    def _reload(self, check: Check) -> None:
+        for console in self._consoles.values():
             console.ask("RELOAD", check)
 
-    def _elsewhere(self, side: _Side, check: Callable[[], None] = lambda: None) -> Iterator[tuple[Console, Pool]]:
-        for console in self._consoles:
-            for pool in console.pools(check):
-                number = self._pools.get((console, pool.name))
-                if number is not None and not pool.place & side.places[number]:
+    def _elsewhere(self, side: Side, check: Check = never) -> Iterator[tuple[Console, Pool]]:
+        for console, pools in self._each():
+            for pool in console.pools(pools.moving, check):
+                if pool.name in pools.moving and not pool.place & side.places[pools.moving[pool.name]]:
                     yield console, pool
 
-    def _run(self, side: _Side, check: Callable[[], None]) -> None:
-        """The command's output goes to stderr, since stdout may be JSON."""
-        assert self._command
-        process = subprocess.Popen(
-            self._command,
-            shell=True,
-            env=os.environ | side.variables,
-            stdin=subprocess.DEVNULL,
-            stdout=sys.__stderr__,
-            start_new_session=True,
+    def _run(self, side: Side, check: Check) -> None:
+        def note_group(group: int | None) -> None:
+            self.state.running = group
+            self.on_change()
+
+        assert self.state.command
+        self.on_change()
+        switch_command.run(self.state.command, side.variables, check, note_group)
+
+
+def _is_on(side: Side, pool: Pool) -> bool:
+    """Whether a pool leads to any database of a side's server."""
+    servers = {(address, port) for place in side.places for address, port, _ in place}
+    return any((address, port) in servers for address, port, _ in pool.place)
+
+
+def renumbered_types(old: Session, new: Session) -> Iterator[Finding]:
+    """A client of a pooler keeps its connection through the switch, and with it the OIDs that its driver has cached."""
+    query = """SELECT t.oid, t.oid::regtype::text AS label FROM pg_type t LEFT JOIN pg_class c ON c.oid = typrelid
+               WHERE t.oid >= 16384 AND typarray <> 0 AND coalesce(relkind = 'c', true)"""
+    here, there = ({label: oid for oid, label in side.rows(query)} for side in (old, new))
+    if labels := sorted(label for label in here.keys() & there.keys() if here[label] != there[label]):
+        yield warning(
+            f"these types have other OIDs after the switch, and the pooler's clients stay connected: {some(labels)}",
+            "If a driver sends such a type by its OID, have that application connect again.",
         )
-        self._running = process.pid
-        try:
-            for _ in range(int(_COMMAND_SECONDS * 100)):
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(0.01)
-                    break
-                check()
-            else:
-                raise Blocked(f"--switch-command has not ended within {_COMMAND_SECONDS:.0f} s")
-        finally:
-            if process.returncode is None:
-                self.end_command()
-                process.wait()
-            self._running = None
-        if process.returncode:
-            raise Blocked(f"--switch-command has failed, with exit code {process.returncode}")

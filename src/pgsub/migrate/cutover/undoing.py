@@ -1,33 +1,48 @@
-"""Finds out where a cutover stands, changes its phase, and undoes one that is not done.
+"""Takes a cutover's lock, changes its phase, and undoes one that is not done.
 
-The fence is lifted only once it is certain that the target has not committed `done`, and will not. Each step can be
-repeated, and the phase is cleared last, so the next command finishes an undo that was interrupted.
+The source's fence is lifted only once it is certain that the target has not committed `done`, and will not. Each step
+can be repeated, so the next process finishes an undo that was interrupted.
 """
 
+import queue
+import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from pgsub.db import Endpoints, Session
+from pgsub.db import Endpoints, Reconnecting, Session
 from pgsub.errors import Error, Refused
 from pgsub.migrate import reverse
 from pgsub.migrate.cutover import carried_slots
 from pgsub.phases import Phase, Standing, standing
 from pgsub.source import fence, server
-from pgsub.state import locks, requests, store, subscriptions
-from pgsub.state.store import Subscription
+from pgsub.state import locks, pauses, requests, store, subscriptions
 
+RECOVERY = "recovery"  # the role of the connections that end another process's cutover, or tidy up after one
 _LOCK_SECONDS = 2.0  # long enough for the backend of a command that has just died to end
-_UNDO_SECONDS = 90.0  # long enough for an undo, with a switch command
+_RECOVERY_SECONDS = 90.0  # long enough for a recovery, with a switch command
+_LATE_SECONDS = 2.0
+
+Pair = tuple[Session, Session]  # a database's source and target
 
 
-def claim(target: Session, name: str) -> None:
+def end_backends(target: Session, pids: Sequence[int]) -> None:
+    """End backends that have been in charge of this cutover, unless their pids have been given to others since."""
+    query = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+               WHERE pid = ANY ($1::int[]) AND application_name = ANY ($2) AND pid <> pg_backend_pid()"""
+    if pids:
+        target.run(query, list(pids), [target.endpoints.application(role) for role in ("command", "cutover", RECOVERY)])
+
+
+def claim(target: Session, name: str, *, unless_done: bool = False) -> None:
     """Take the cutover's lock. Only its holder changes the phase, or lifts a fence that is permanent."""
     began = time.monotonic()
     while not locks.try_cutover(target, name):
-        is_undoing = locks.cutover_holder(target, name) in (None, target.endpoints.application("undo"))
-        if time.monotonic() - began > (_UNDO_SECONDS if is_undoing else _LOCK_SECONDS):
+        if unless_done and store.require(target, name).cutover is Phase.DONE:
+            return
+        end_backends(target, pauses.overdue_backends(target, name))
+        is_recovering = locks.cutover_holder(target, name) in (None, target.endpoints.application(RECOVERY))
+        if time.monotonic() - began > (_RECOVERY_SECONDS if is_recovering else _LOCK_SECONDS):
             raise Refused(
                 "another cutover or rollback of this subscription is at work",
                 hint="If that command is suspended or cut off, end it, and try again.",
@@ -45,72 +60,45 @@ def enter(target: Session, name: str, phase: Phase | None) -> None:
         requests.notify(target, name)
 
 
-def settle_all(pairs: Sequence[tuple[Session, Session]], name: str) -> list[Standing]:
+def standings(pairs: Sequence[Pair], name: str) -> list[Standing]:
     """End any leases, and return where each source and target stand. The caller holds the cutover's locks."""
     # The leases end first. The command that took them may have lost only its locks, and could otherwise still decide.
-    for source, _ in pairs:
+    for source, target in pairs:
+        server.require_identity(source, store.require(target, name).source)
         fence.end_lease(source, name)
     return [standing(subscriptions.settled_phase(target, name), fence.read(source, name)) for source, target in pairs]
 
 
-def undo(endpoints: Endpoints, source: Session, target: Session, subscription: Subscription) -> None:
-    """Undo one database's cutover. The caller holds the lock, and knows that no database that moves with it is done."""
-    name = subscription.name
-    server.require_identity(source, subscription.source)
-    (found,) = settle_all([(source, target)], name)
-    if found is Standing.DONE:
+def undo(pairs: Sequence[Pair], name: str, go_back: Callable[[], bool]) -> None:
+    """Undo the cutover of all databases that move together. The caller holds their locks.
+
+    `go_back` returns the clients to the sources, and says whether that is certain. If not, the targets stay fenced.
+    """
+    found = standings(pairs, name)
+    if Standing.DONE in found:
         raise Refused("another command has finished the cutover")
-    if found is not Standing.FOREIGN:
-        fence.lift(source, name)
-    if store.require(target, name).cutover:
-        discard_slots(endpoints, target, subscription)
+    for (source, target), each in zip(pairs, found, strict=True):
+        if each is not Standing.FOREIGN:
+            with target.endpoints.naming_errors():
+                fence.lift(source, name)
+    clients_are_back = go_back()
+    for _, target in pairs:
+        with target.endpoints.naming_errors():
+            _reopen(target, name, clients_are_back)
+
+
+def _reopen(target: Session, name: str, clients_are_back: bool) -> None:
+    subscription = store.require(target, name)
+    if clients_are_back:
+        if not subscription.inherits_fence:
+            fence.lift(target, subscription.target_fence)
+        if (record := pauses.read(target, name)) and not record.ended:
+            target.run(pauses.ending(name))
+    if subscription.cutover:
+        # The slots on the target must be gone before the apply worker goes on, or they would send its rows.
+        reverse.of(target.endpoints, subscription).discard()
+        carried_slots.discard(target, name)
         enter(target, name, None)
-
-
-def discard_slots(endpoints: Endpoints, target: Session, subscription: Subscription) -> None:
-    """The slots on the target must be gone before the apply worker goes on, or they would send its rows."""
-    reverse.of(endpoints, subscription).discard()
-    carried_slots.discard(target, subscription.name)
-
-
-class Claim:
-    """The cutover's locks of all databases that move together."""
-
-    def __init__(self, databases: Sequence[Endpoints], targets: Sequence[Session]) -> None:
-        self._databases = databases
-        self._targets = targets
-        self._name = databases[0].name
-
-    def undo(self) -> int:
-        """Undo the cutover, unless any database is done. Returns how many are."""
-        # The targets are asked first: the user must learn that it is done, even if the source is gone.
-        if done := sum(subscriptions.settled_phase(target, self._name) is Phase.DONE for target in self._targets):
-            return done
-        with ExitStack() as stack:
-            sources = [stack.enter_context(each.source("undo")) for each in self._databases]
-            pairs = list(zip(sources, self._targets, strict=True))
-            if done := settle_all(pairs, self._name).count(Standing.DONE):
-                return done
-            for endpoints, (source, target) in zip(self._databases, pairs, strict=True):
-                with endpoints.naming_errors():
-                    undo(endpoints, source, target, store.require(target, self._name))
-        return 0
-
-
-@contextmanager
-def claimed(databases: Sequence[Endpoints], ending: Sequence[int] = ()) -> Iterator[Claim]:
-    """`ending` are the backends of this command's earlier connections, which may still hold the locks."""
-    with ExitStack() as stack:
-        targets = [stack.enter_context(each.target("undo")) for each in databases]
-        targets[0].run(
-            """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-               WHERE pid = ANY ($1::int[]) AND application_name = ANY ($2)""",
-            list(ending),
-            [databases[0].application(role) for role in ("command", "cutover")],
-        )
-        for endpoints, target in zip(databases, targets, strict=True):
-            claim(target, endpoints.name)
-        yield Claim(databases, targets)
 
 
 @dataclass(frozen=True)
@@ -119,17 +107,47 @@ class Fences:
     decided: bool  # whether any fence is permanent
 
 
-def end_leases(databases: Sequence[Endpoints]) -> Fences:
+def end_leases(sources: Sequence[tuple[Endpoints, Reconnecting]]) -> Fences:
     """This needs only the source. It raises only after it has tried every database."""
     lifted = decided = False
     failure = None
-    for endpoints in databases:
+    for endpoints, source in sources:
         try:
-            with endpoints.naming_errors(), endpoints.source("command") as source:
-                lifted |= fence.end_lease(source, endpoints.name)
-                decided |= fence.is_permanent(source, endpoints.name)
+            with endpoints.naming_errors():
+                lifted |= fence.end_lease(source(), endpoints.name)
+                decided |= fence.is_permanent(source(), endpoints.name)
         except Error as error:
             failure = failure or error
     if failure:
         raise failure
     return Fences(lifted, decided)
+
+
+def sources_are_open(
+    sources: Sequence[tuple[Endpoints, Reconnecting]], ends_at: float, *, may_be_decided: bool, insists: bool
+) -> bool:
+    """End the leases, and return whether the sources are now known to take writes.
+
+    A source that does not answer is waited for until the leases run out at `ends_at`. If this `insists`, so is one that
+    cannot be reached.
+    """
+    deadline = ends_at if ends_at > time.monotonic() else time.monotonic() + _LATE_SECONDS
+    answers: queue.SimpleQueue[bool] = queue.SimpleQueue()
+
+    def ask() -> None:
+        while time.monotonic() < deadline:
+            try:
+                return answers.put(not end_leases(sources).decided)
+            except Error:
+                if may_be_decided or not insists:
+                    return answers.put(False)
+            time.sleep(0.1)
+        return None
+
+    threading.Thread(target=ask, name="leases", daemon=True).start()
+    try:
+        return answers.get(timeout=max(0.0, deadline - time.monotonic()))
+    except queue.Empty:
+        for _, source in sources:
+            source.hang_up()
+        return not may_be_decided

@@ -4,8 +4,10 @@ The words source and target swap their meanings in a reverse subscription. So th
 subscription's source `old`, and its target `new`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+
+from psycopg import sql
 
 from pgsub.db import Session, Side
 from pgsub.findings import Finding, blocker, warning
@@ -21,6 +23,21 @@ from pgsub.writing.writer import can_enter_replica_mode, unsilenced_finding
 NO_REVERSE = "there can be no reverse subscription"
 _NO_REVERSE_LATER = f"{NO_REVERSE} (cutover --reverse)"  # `check` names the option that would fail
 _OTHER: dict[str, Side] = {"source": "target", "target": "source"}
+_CROSSING = """
+    SELECT quote_ident(conname) AS name, conrelid::regclass::text AS label, confrelid::regclass::text AS referenced,
+           concat(CASE c.relkind WHEN 'r' THEN 'ONLY ' END, conrelid::regclass) AS rows,
+           concat(CASE p.relkind WHEN 'r' THEN 'ONLY ' END, confrelid::regclass) AS parents, columns.*
+    FROM pg_constraint JOIN pg_class c ON c.oid = conrelid JOIN pg_class p ON p.oid = confrelid, LATERAL (
+        SELECT string_agg(format('c.%I IS NOT NULL', own.attname), ' AND ') AS is_set,
+               string_agg(format('p.%I OPERATOR(%s.%s) c.%I', theirs.attname, oprnamespace::regnamespace, oprname,
+                                 own.attname), ' AND ') AS joins
+        FROM unnest(conkey, confkey, conpfeqop) pair (here, there, equals) JOIN pg_operator o ON o.oid = equals
+        JOIN pg_attribute own ON (own.attrelid, own.attnum) = (conrelid, here)
+        JOIN pg_attribute theirs ON (theirs.attrelid, theirs.attnum) = (confrelid, there)) columns
+    WHERE contype = 'f' AND conparentid = 0 AND 1 = (
+        SELECT count(*) FROM unnest(ARRAY[conrelid, confrelid]) side WHERE side = ANY ($1::oid[])
+            OR EXISTS (SELECT FROM pg_partition_tree(side) WHERE relid = ANY ($1::oid[])))
+    ORDER BY 2, 1"""
 
 
 def from_the_other_side(finding: Finding, lead: str = NO_REVERSE) -> Finding:
@@ -38,6 +55,45 @@ def hazards(old: Session, new: Session, rels: list[Rel], lead: str = NO_REVERSE)
             f"the reverse subscription stops at a character that the source's encoding {old.server_encoding} lacks",
             "Write no such character to the target while you may want to roll back.",
         )
+
+
+def crossing_keys(old: Session, moving: list[int]) -> Iterator[Finding]:
+    """Find the foreign keys between a table that moves and one that stays. The user may accept them.
+
+    The new database cannot enforce such a key, and the reverse subscription writes to the old one without checking it.
+    """
+    for key in old.rows(_CROSSING, moving):
+        yield blocker(
+            f"the foreign key {key.name} of {key.label} to {key.referenced} joins a table that moves with one "
+            "that stays, so changes that come back with --reverse could break it",
+            "Or move both tables.",
+            source=f"ALTER TABLE {key.label} DROP CONSTRAINT {key.name};",
+        )
+
+
+def broken_keys(old: Session, moved: list[int]) -> Iterator[Finding]:
+    """After a rollback, name those of these keys that rows do break."""
+    for key in old.rows(_CROSSING, moved):
+        orphans = f"FROM {key.rows} c WHERE {key.is_set} AND NOT EXISTS (SELECT FROM {key.parents} p WHERE {key.joins})"
+        if old.value(sql.SQL(f"SELECT true {orphans} LIMIT 1")):
+            yield warning(
+                f"rows of {key.label} break its foreign key {key.name}, and have no row in {key.referenced}",
+                f"To list them on the old database: SELECT * {orphans};",
+            )
+
+
+def values_left_out(new: Session, rels: Iterable[Rel]) -> Iterator[Finding]:
+    """Before a rollback, find values in the columns that have not moved. They do not come back."""
+    for rel in rels:
+        defaults = "SELECT attname FROM pg_attribute WHERE attrelid = $1 AND (atthasdef OR attidentity <> '')"
+        filled = new.column(defaults, rel.relid) if rel.source.ignored else []
+        for name in rel.source.ignored:
+            message = f"column {name} of {rel.label} has not moved, so its values on the source do not come back"
+            query = sql.SQL("SELECT true FROM ONLY {} WHERE pg_catalog.num_nonnulls({}) = 1 LIMIT 1")
+            if name in filled:  # nothing tells what the application has written from what the copy has left
+                yield warning(message)
+            elif new.value(query.format(rel.source.identifier, sql.Identifier(name))):
+                yield blocker(message, "Save them, and set them to NULL there.")
 
 
 def logins(new: Session, tables: list[SourceTable]) -> Iterator[Finding]:

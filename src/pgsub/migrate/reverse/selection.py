@@ -8,8 +8,8 @@ from pgsub.db import Session
 from pgsub.planning.scope import Selection
 from pgsub.source import publication
 from pgsub.source.catalog import SourceTable
-from pgsub.source.selection import Definition, match, parse_pattern, search_path
-from pgsub.state.store import Subscription
+from pgsub.source.selection import Definition, match, parse_pattern, search_path, with_partitions
+from pgsub.state.store import Rel, Subscription
 
 
 def of_reverse(
@@ -44,6 +44,17 @@ def of_reverse(
     tables = [*_named(taken), *later.tables]
     excluded = [*_named(others), *later.exclude_tables]
     return Definition(tables, schemas, excluded, no_copy_data=True)
+
+
+def left_columns(rels: Iterable[Rel], catalog: dict[int, SourceTable]) -> list[str]:
+    """The new database's columns whose values have stayed in the old one, as `Definition` has them."""
+    relids = {(table.schema, table.name): relid for relid, table in catalog.items()}
+    left = []
+    for rel in (rel for rel in rels if rel.target in relids):
+        if names := {each.name for each in rel.source.columns if not each.generated} - set(rel.source.published):
+            for relid in with_partitions({relids[rel.target]}, catalog):
+                left += [f"{relid}.{column.attnum}" for column in catalog[relid].columns if column.name in names]
+    return left
 
 
 def _by_patterns(

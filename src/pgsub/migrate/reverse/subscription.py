@@ -71,8 +71,13 @@ class ReverseSubscription:
             schemas, tables = mapping.inverse(arrived)
             given = self._forward.definition
             definition = replace(definition, map_schemas=schemas, map_tables=tables, follow_ddl=given.follow_ddl)
+            left = selection.left_columns(rels, catalog)
+            if left and given.follow_ddl:
+                message = "--follow-ddl would also alter the old database's columns that the publication leaves out"
+                return [blocker(f"{NO_REVERSE}: {message}")]
             definition = replace(
                 definition,
+                left_columns=left,
                 roles=given.roles,
                 all_databases=given.all_databases,
                 exclude_databases=given.exclude_databases,

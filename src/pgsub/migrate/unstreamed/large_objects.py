@@ -4,6 +4,7 @@ An object's version is read before its content. So a change during the copy show
 and the object is copied again.
 """
 
+import hashlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,7 +36,7 @@ class LargeObjects:
         self._source = source
         self._name = name
         self._mirror = mirror
-        self._written: dict[int, Any] = {}
+        self._written: dict[int, str | None] = {}  # the version of each, or None if it has been deleted
         pages = source.value("SELECT has_table_privilege('pg_largeobject', 'SELECT')")
         self._query = self._STATE.format(self._BY_PAGES if pages else self._BY_CONTENT)
 
@@ -65,7 +66,11 @@ class LargeObjects:
             present if self._mirror or not present else present.intersection(large_objects.copied(target, self._name))
         )
         wanted = dict.fromkeys(known) | states
-        return {oid: state for oid, state in wanted.items() if oid not in self._written or self._written[oid] != state}
+        return {oid: state for oid, state in wanted.items() if self._written.get(oid, "") != _version(state)}
+
+    def recall(self, target: Session) -> None:
+        """Go on from what another process has written for the same cutover."""
+        self._written = dict(large_objects.versions(target, self._name))
 
     def write(self, target: Session, changes: dict[int, Any]) -> Iterator[Finding]:
         """Replace or delete these objects on the target, inside the caller's transaction."""
@@ -74,7 +79,7 @@ class LargeObjects:
         unlink = "SELECT pg_catalog.lo_unlink(oid) FROM pg_catalog.pg_largeobject_metadata WHERE oid = ANY ($1::oid[])"
         target.run(unlink, list(changes))
         states = {oid: state for oid, state in changes.items() if state}
-        large_objects.record_copied(target, self._name, states)
+        large_objects.record_copied(target, self._name, {oid: _version(state) for oid, state in states.items()})
         for oid, state in states.items():
             target.run("SELECT pg_catalog.lo_create($1::oid)", oid)
             at = 0
@@ -89,4 +94,9 @@ class LargeObjects:
             what = f"the owner or a grant of large object {oid}"
             if any(attempt(target, sql.SQL("; ").join(statements), what)):  # one missing role must not cost the others
                 yield from (finding for each in statements for finding in attempt(target, each, what))
-        self._written |= changes
+        self._written |= {oid: _version(state) for oid, state in changes.items()}
+
+
+def _version(state: Any) -> str | None:
+    """A value that changes with an object's content, owner, comment and grants."""
+    return state and hashlib.sha256(repr(tuple(state)).encode()).hexdigest()[:32]

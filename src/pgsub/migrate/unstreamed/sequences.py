@@ -1,6 +1,8 @@
 """Gives each sequence of the target the value of its counterpart on the source.
 
-No fence stops nextval. So a sequence that an application keeps drawing from behind the fence continues on the target
+One that has been drawn from on the target is never set back, since it would hand those numbers out again.
+
+No lease stops nextval. So a sequence that an application keeps drawing from behind the fence continues on the target
 after a gap, which holds what the source may still hand out.
 """
 
@@ -13,6 +15,7 @@ from pgsub.db import Session
 from pgsub.findings import Finding, blocker
 from pgsub.migrate.unstreamed.sequence_values import State, Watcher
 from pgsub.source.catalog import USER_SCHEMA
+from pgsub.state import sequences
 from pgsub.state.store import Subscription
 
 _LIST = f"""
@@ -23,7 +26,8 @@ _LIST = f"""
            relpersistence = 'p' AS persistent,
            EXISTS (SELECT FROM pg_depend WHERE (classid, objid, refclassid) = (c.tableoid, c.oid, c.tableoid)
                      AND deptype IN ('a', 'i')) AS owned,
-           seqincrement AS increment, seqincrement > 0 AS ascending, seqmin AS least, seqmax AS most, ARRAY(
+           seqincrement AS increment, seqincrement > 0 AS ascending, seqmin AS least, seqmax AS most,
+           seqstart AS start, ARRAY(
                SELECT ARRAY[tn.nspname, t.relname, attname, how::name]::text[] FROM (
                    SELECT refobjid, refobjsubid, CASE deptype WHEN 'i' THEN 'feeds' ELSE 'belongs to' END FROM pg_depend
                    WHERE (classid, objid, refclassid) = (c.tableoid, c.oid, c.tableoid) AND deptype IN ('a', 'i')
@@ -53,7 +57,11 @@ class Sequences:
         whole database moves.
         """
         mapped = subscription.definition.mapping.of
-        self._only_forward = subscription.partial
+        self._target = target
+        self._name = subscription.name
+        # A clone and a fenced database have had all their values from the source, unless only a part has moved.
+        self._mirrors = not subscription.partial and (subscription.definition.from_clone or subscription.inherits_fence)
+        self._may_be_in_use = subscription.partial
         there = target.rows(_LIST, "UPDATE")
         by_name = {(row.schema, row.name): row for row in there}
         by_use = defaultdict(list)
@@ -65,7 +73,7 @@ class Sequences:
         self._counterparts: dict[int, list[Any]] = {}
         self._fed_by: defaultdict[int, list[tuple[int, Any]]] = defaultdict(list)
         self._outdated: set[int] = set()
-        self._written: set[int] = set()  # the target's sequences that still have the value which was set here
+        self._given = sequences.given(target, subscription.name)
         self._first: dict[int, State] = {}
         self._first_at = 0.0
         self._moves = Counter[int]()  # for each sequence, how many looks behind the fence found it changed
@@ -143,9 +151,7 @@ class Sequences:
 
         Call this outside a transaction, which would keep a lock on each.
         """
-        changed = self._on_target.look(thoroughly=False)
-        self._outdated.update(changed)
-        self._written.difference_update(changed)
+        self._outdated.update(self._on_target.look(thoroughly=False))
 
     def _with_gap(self, oid: int, counterpart: Any) -> State:
         """The value to set, with a gap if the sequence keeps moving.
@@ -164,25 +170,32 @@ class Sequences:
         return State(state.last_value + sign * (gap - gap % abs(counterpart.increment)), True)
 
     def write(self) -> None:
-        """Set the outdated sequences to the values that were last read.
-
-        If the target is in use already, a sequence that is further on there is left alone.
-        """
+        """Set the outdated sequences to the values that were last read, unless they are further on the target."""
         wanted: dict[int, State] = {}
-        if self._only_forward:  # another application may have drawn from one just now
-            self._written.difference_update(self._on_target.look_at(self._outdated))
+        if self._may_be_in_use:  # another application may have drawn from one just now
+            self._on_target.look_at(self._outdated)
         for copy in self._outdated:
-            is_in_use = self._only_forward and copy not in self._written
             for oid, counterpart in self._fed_by[copy]:
                 state = self._with_gap(oid, counterpart)
-                sign = 1 if counterpart.ascending else -1
-                rival = wanted.get(copy) or (self._on_target.states.get(copy) if is_in_use else None)
-                rival_is_further = rival and rival.is_called and sign * rival.last_value >= sign * state.last_value
-                if not rival_is_further:
+                rival = wanted.get(copy) or self._own_state(counterpart)
+                if not rival or _how_far(state, counterpart) > _how_far(rival, counterpart):
                     wanted[copy] = state
         self._on_target.write(wanted)
-        self._written.update(wanted)
+        sequences.record_given(self._target, self._name, wanted)
+        self._given |= wanted
         self._outdated.clear()
+
+    def _own_state(self, counterpart: Any) -> State | None:
+        """The state of a sequence of the target, if someone has drawn from it or has set it there."""
+        state = self._on_target.states.get(counterpart.oid)
+        is_untouched = state in (State(counterpart.start, False), self._given.get(counterpart.oid))
+        return None if self._mirrors or is_untouched else state
+
+
+def _how_far(state: State, sequence: Any) -> int:
+    """The next value, negated for a sequence that descends."""
+    following: int = state.last_value + sequence.increment * state.is_called
+    return following if sequence.ascending else -following
 
 
 def _counterparts(

@@ -28,8 +28,7 @@ from pgsub.schema import converge
 from pgsub.schema.comparison import Comparison, Purpose
 from pgsub.schema.ordered import edits, inference
 from pgsub.schema.running import Failure
-from pgsub.source import fence, server
-from pgsub.source.catalog import read_tables
+from pgsub.source import fence, fence_triggers, server
 from pgsub.source.shapes import Shape, read_shapes
 from pgsub.state import dumper, followed, shapes, store
 from pgsub.state.followed import Outcome, Schemas
@@ -292,9 +291,9 @@ class Reconciler:
     def _extend_fence(self, oids: list[int]) -> None:
         """Under a reverse subscription, a table that the old database gets must refuse writes as the others do."""
         target = self._target()
-        above = [relid for table in read_tables(target, oids).values() for relid in table.ancestors]
-        for table in read_tables(target, [*oids, *above]).values() if fence.is_permanent(target, self._name) else ():
-            fence.cover(target, self._name, table)
+        if fence.is_permanent(target, self._name):
+            for wanted in fence_triggers.covers(target, set(oids)):
+                fence_triggers.cover(target, self._name, wanted)
 
     def _rebuild(self, result: converge.Round) -> bool:
         """Drop a table that no ALTER can make like the source's, to be created again. Returns whether it did."""

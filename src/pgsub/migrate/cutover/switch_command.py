@@ -1,0 +1,58 @@
+"""Runs the user's --switch-command."""
+
+import logging
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from pgsub.errors import Blocked
+
+log = logging.getLogger(__name__)
+
+_SECONDS = 60.0  # Outside the pause, the command may take this long.
+
+
+def run(
+    command: str, variables: Mapping[str, str], check: Callable[[], None], on_group: Callable[[int | None], None]
+) -> None:
+    """Raises if it fails. `check` raises to give up, and `on_group` is told the process group while there is one.
+
+    Its output is logged afterwards. It must not meet pgsub's own, whose reader may be gone.
+    """
+    with tempfile.TemporaryFile() as output:
+        process = subprocess.Popen(
+            command,
+            shell=True,
+            env={**os.environ, **variables},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+        deadline = time.monotonic() + _SECONDS
+        try:
+            on_group(process.pid)
+            while process.poll() is None:
+                check()
+                if time.monotonic() > deadline:
+                    raise Blocked(f"--switch-command has not ended within {_SECONDS:.0f} s")
+                time.sleep(0.001)
+        finally:
+            if process.returncode is None:
+                end(process.pid)
+                process.wait()
+            on_group(None)
+            output.seek(0)
+            for line in output.read().decode(errors="replace").splitlines():
+                log.info("--switch-command: %s", line)
+    if process.returncode:
+        raise Blocked(f"--switch-command has failed, with exit code {process.returncode}")
+
+
+def end(group: int) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)

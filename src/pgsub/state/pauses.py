@@ -1,0 +1,82 @@
+"""pgsub.pause: the record of a cutover's pause, by which any process can end it.
+
+The process that holds the cutover's lock is in charge until the pause is overdue. One that is suspended or cut off
+keeps that lock, so the record names its backends, and whoever finds the pause overdue ends them.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum, auto
+from typing import Any
+
+from psycopg import sql
+
+from pgsub.db import Session
+from pgsub.phases import PAUSED
+
+_IS_PAUSED = "(SELECT cutover FROM pgsub.subscription WHERE name = $1) = ANY ($2)"
+
+
+class SwitchedBy(StrEnum):
+    PGBOUNCER = auto()
+    COMMAND = auto()
+
+
+@dataclass(frozen=True)
+class Record:
+    seconds: float  # how long it has lasted, so far or in all
+    ended: datetime | None
+    max_seconds: float
+    switched_by: str | None
+    remainder: dict[str, Any]
+
+
+def begin(
+    target: Session, name: str, max_seconds: float, switched_by: SwitchedBy | None, remainder: dict[str, Any]
+) -> None:
+    """Replace any earlier record. `take_charge` must follow in the same transaction."""
+    forget(target, name)
+    query = "INSERT INTO pgsub.pause VALUES ($1, now(), NULL, $2, '{}', now(), $3, $4)"
+    target.run(query, name, max_seconds, switched_by and str(switched_by), json.dumps(remainder))
+
+
+def take_charge(target: Session, name: str, backends: Sequence[int], seconds: float) -> None:
+    query = """UPDATE pgsub.pause SET backends = $2::int[], overdue_at = clock_timestamp() + $3 * interval '1 s'
+               WHERE subscription = $1"""
+    target.run(query, name, list(backends), seconds)
+
+
+def ending(name: str) -> sql.Composable:
+    """Compose the statement that notes the end of the pause."""
+    return sql.SQL("UPDATE pgsub.pause SET ended = pg_catalog.clock_timestamp() WHERE subscription = {}").format(name)
+
+
+def read(target: Session, name: str) -> Record | None:
+    query = """SELECT extract(epoch FROM coalesce(ended, now()) - began)::float8 AS seconds,
+                      ended, max_seconds, switched_by, remainder::text FROM pgsub.pause WHERE subscription = $1"""
+    for row in target.rows(query, name):
+        return Record(**row._asdict() | {"remainder": json.loads(row.remainder)})
+    return None
+
+
+def backends(target: Session, name: str) -> list[int]:
+    query = f"SELECT unnest(backends) FROM pgsub.pause WHERE subscription = $1 AND {_IS_PAUSED}"
+    return target.column(query, name, list(map(str, PAUSED)))
+
+
+def overdue_backends(target: Session, name: str) -> list[int]:
+    query = f"SELECT unnest(backends) FROM pgsub.pause WHERE subscription = $1 AND overdue_at < now() AND {_IS_PAUSED}"
+    return target.column(query, name, list(map(str, PAUSED)))
+
+
+def is_abandoned(target: Session, name: str) -> bool:
+    """Whether a cutover stands in its pause, and the process in charge of it is gone or overdue."""
+    query = f"""SELECT true FROM pgsub.pause WHERE subscription = $1 AND {_IS_PAUSED}
+                AND (overdue_at < now() OR NOT EXISTS (SELECT FROM pg_stat_get_activity(backends[1])))"""
+    return bool(target.value(query, name, list(map(str, PAUSED))))
+
+
+def forget(target: Session, name: str) -> None:
+    target.run("DELETE FROM pgsub.pause WHERE subscription = $1", name)
