@@ -1,4 +1,4 @@
-"""Today's code continues what the first release has left in both databases. The release's own code makes each state."""
+"""Today's code continues what each release has left in both databases. The release's own code makes each state."""
 
 import shlex
 import signal
@@ -11,16 +11,21 @@ import psycopg
 import pytest
 from lab import until
 
-RELEASE = "b0d6b68"
+RELEASES = {1: "b0d6b68", 2: "76708e9"}  # by their formats
 TABLE = "CREATE TABLE t (id serial PRIMARY KEY, v int); INSERT INTO t (v) VALUES (1), (2)"
 INSERT = "INSERT INTO t (v) VALUES (0)"
 
 
+@pytest.fixture(scope="session", params=RELEASES)
+def format_(request):
+    return request.param
+
+
 @pytest.fixture(scope="session")
-def released_source(tmp_path_factory):
+def released_source(tmp_path_factory, format_):
     folder, root = tmp_path_factory.mktemp("release"), Path(__file__).parents[1]
     try:
-        archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=root, capture_output=True, check=True)
+        archive = subprocess.run(["git", "archive", RELEASES[format_], "src"], cwd=root, capture_output=True, check=True)
     except (FileNotFoundError, subprocess.CalledProcessError):
         pytest.skip("needs the git history")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
@@ -104,12 +109,12 @@ def test_its_conflict_is_shown_and_resolved(lab, release):
 
 
 @pytest.mark.parametrize("command", ["cutover", "rollback"])
-def test_its_standing_fence_is_finished_or_lifted(lab, release, command):
+def test_its_standing_fence_is_finished_or_lifted(lab, release, format_, command):
     lab.source.sql(TABLE)
     with release():
         lab.run()
         until(lambda: lab.states() == {"public.t": "r"})
-        lab.arm("cutover_fenced", "kill")
+        lab.arm("cutover_fenced" if format_ == 1 else "cutover_decided", "kill")  # after which it stays
         lab.cli("cutover", "--yes", code=-signal.SIGKILL)
     assert_fenced(lab.source)
     assert "fenced" in lab.problems()
@@ -125,6 +130,26 @@ def test_its_standing_fence_is_finished_or_lifted(lab, release, command):
     lab.cli("drop", "--yes", "--lift-fence")
     lab.source.sql(INSERT)
     assert lab.source.column("SELECT tgname FROM pg_trigger WHERE NOT tgisinternal") == []
+
+
+@pytest.mark.long
+def test_its_server_that_is_half_cut_over_is_finished(make_lab, own_server, released_source, format_):
+    if format_ == 1:
+        pytest.skip("it moved no whole server")
+    lab = make_lab(own_server(), own_server())
+    databases = [lab.source, lab.source.on(lab.source.server, "postgres")]
+    for db in databases:
+        db.sql(TABLE)
+    today, lab.env = lab.env, lab.env | {"PYTHONPATH": str(released_source), "PGSUB_PURE_PYTHON": "1"}
+    lab.arm("cutover_first_done", "kill")
+    lab.cli("migrate", "--all-databases", "--reverse", "--yes", code=-signal.SIGKILL)
+    lab.env = today
+    lab.cli("cutover", "--all-databases", "--reverse", "--yes")
+    for db in databases:
+        assert_fenced(db)
+        db.on(lab.target.server).sql(INSERT)
+    lab.cli("rollback", "--all-databases", "--yes")
+    assert [db.value("SELECT count(*) FROM t") for db in databases] == [3, 3]
 
 
 def test_its_reverse_subscription_streams_and_rolls_back(lab, release):

@@ -23,7 +23,7 @@ def of_reverse(
     """Define the reverse subscription. `selected` describes the old database, `catalog` and `moved` the new."""
     spared = moved.union(*(catalog[relid].ancestors for relid in moved))  # excluding a root excludes its partitions
     others = [table for relid, table in catalog.items() if relid not in spared]
-    if not forward.partial:
+    if selected.whole and not (forward.definition.exclude_tables or forward.removed):  # FOR ALL TABLES is whole too
         streamed = (table for table in others if table.kind == "r" and not table.unlogged)
         return Definition(exclude_tables=_named(streamed), no_copy_data=True)
 
