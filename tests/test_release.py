@@ -25,7 +25,9 @@ def format_(request):
 def released_source(tmp_path_factory, format_):
     folder, root = tmp_path_factory.mktemp("release"), Path(__file__).parents[1]
     try:
-        archive = subprocess.run(["git", "archive", RELEASES[format_], "src"], cwd=root, capture_output=True, check=True)
+        archive = subprocess.run(
+            ["git", "archive", RELEASES[format_], "src"], cwd=root, capture_output=True, check=True
+        )
     except (FileNotFoundError, subprocess.CalledProcessError):
         pytest.skip("needs the git history")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)

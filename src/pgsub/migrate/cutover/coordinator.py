@@ -35,7 +35,6 @@ log = logging.getLogger(__name__)
 _ATTEMPTS = 4  # how often a cutover starts, if the source's schema keeps changing
 _PREPARED_AT_ONCE = 4  # each takes several connections, and a pg_dump on both sides
 _INSIST_SECONDS = 40.0  # for so long the command waits for a server after the decision. Then its watchdog goes on.
-_RECOVERY_SECONDS = 15.0  # for so long the watchdog leaves a recovery to the command
 
 Connected = tuple[Endpoints, Session, Session]  # with its source and its target
 
@@ -151,7 +150,7 @@ class Coordinator:
             self._move()
         except BaseException as error:
             self._recover(error)
-        self._watchdog.act_at(time.monotonic() + _RECOVERY_SECONDS)
+        self._watchdog.hold_back()
         self._let_clients_go()
         self._result.pause_seconds = round(self._pause.seconds, 3)
         self._watchdog.act_at(None)
@@ -379,7 +378,7 @@ class Coordinator:
         failure = self._gave_up() if pause.is_over else cause
         why = explain(failure).message if isinstance(failure, Exception) else "it was interrupted"
         pause.stop_timer()
-        self._watchdog.act_at(time.monotonic() + _RECOVERY_SECONDS)
+        self._watchdog.hold_back()
         backends = [pid for database in self._all for pid in database.backends]
         self._disconnect()
         go_back = cache(self._go_back)
@@ -427,7 +426,7 @@ class Coordinator:
                         "To learn the outcome, run the same command again.",
                     ) from None
                 log.warning("%s, and the cutover tries again: %s", paused, error.message)
-            self._watchdog.act_at(time.monotonic() + _RECOVERY_SECONDS)
+            self._watchdog.hold_back()
             time.sleep(1)
 
     def _gave_up(self) -> Transient:

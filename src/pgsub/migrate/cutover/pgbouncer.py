@@ -275,8 +275,11 @@ class Console:
         def in_each_process() -> None:
             for connection, *_ in self._processes:
                 for name in names:
-                    with suppress(Refused):  # it is not paused in this process
+                    try:
                         connection.ask(_about("RESUME", name), never)
+                    except Refused:  # as it is for a pool that is not paused
+                        if any(pool.paused and pool.name == name for pool in _pools(connection, [name], never)):
+                            raise
 
         self._despite_restarts(in_each_process, never)
 

@@ -13,7 +13,7 @@ from pgsub.errors import Blocked
 
 log = logging.getLogger(__name__)
 
-_SECONDS = 60.0  # Outside the pause, the command may take this long.
+SECONDS = 60.0  # Outside the pause, the command may take this long.
 
 
 def run(
@@ -33,13 +33,13 @@ def run(
             stderr=output,
             start_new_session=True,
         )
-        deadline = time.monotonic() + _SECONDS
+        deadline = time.monotonic() + SECONDS
         try:
             on_group(process.pid)
             while process.poll() is None:
                 check()
                 if time.monotonic() > deadline:
-                    raise Blocked(f"--switch-command has not ended within {_SECONDS:.0f} s")
+                    raise Blocked(f"--switch-command has not ended within {SECONDS:.0f} s")
                 time.sleep(0.001)
         finally:
             if process.returncode is None:

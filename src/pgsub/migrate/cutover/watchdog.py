@@ -30,6 +30,7 @@ from pgsub.migrate.cutover.switch import State, Switch
 log = logging.getLogger("pgsub.watchdog")
 
 _START_SECONDS = 120.0  # for a busy machine, and a pooler of many processes
+_LENIENCE_SECONDS = 15.0
 _INSIST_SECONDS = 3600.0  # for so long it waits for a server, while the application has no database
 
 
@@ -59,6 +60,7 @@ class Watchdog:
                 command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, start_new_session=True
             )
         self._is_armed = False
+        self._is_lenient = False
 
     def _orders(self) -> _Orders:
         pause = self._pause
@@ -79,12 +81,21 @@ class Watchdog:
         self._is_armed = True
 
     def tell(self) -> None:
+        if self._is_lenient:
+            command = switch_command.SECONDS if self._switch.state.running else 0
+            self._overdue_at = time.monotonic() + _LENIENCE_SECONDS + command
         if self._is_armed:
             with suppress(OSError):
                 self._pipe.send(self._orders())
 
     def act_at(self, moment: float | None) -> None:
         self._overdue_at = moment
+        self._is_lenient = False
+        self.tell()
+
+    def hold_back(self) -> None:
+        """The cutover is ending the pause itself. The watchdog acts only if it is not heard of for a while."""
+        self._is_lenient = True
         self.tell()
 
     def dismiss(self) -> None:
