@@ -1,6 +1,5 @@
 """Moving a whole server with its roles, and moving from old versions."""
 
-import signal
 import urllib.request
 
 import pytest
