@@ -35,6 +35,9 @@ def settings_for(major):
     return {name: value for name, value in SETTINGS.items() if major >= 13 or name != "logical_decoding_work_mem"}
 
 
+INSIST = "SET default_transaction_read_only = off"  # for a database that a cutover has left
+
+
 def until(condition, what="the condition", seconds=90):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
@@ -268,7 +271,7 @@ class Lab:
             expected, found = Counter(restored.definitions()), Counter(self.target.definitions())
             assert expected == found, f"the target lacks {list(expected - found)}, and has {list(found - expected)}"
         finally:
-            self.target.sql(f"DROP DATABASE {restored.name} WITH (FORCE)")
+            self.target.sql(INSIST, f"DROP DATABASE {restored.name} WITH (FORCE)")
 
     def states(self):
         try:

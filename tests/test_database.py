@@ -226,7 +226,8 @@ def test_missing_roles_come_with_their_attributes_and_the_database_with_its_prop
     lab.api.cutover()
     for query in (
         f"SELECT rolcanlogin, rolconnlimit, pg_has_role(oid, 'readers_{name}', 'USAGE') FROM pg_roles WHERE rolname = 'app_{name}'",
-        """SELECT datconnlimit, shobj_description(d.oid, 'pg_database'), datacl::text, setconfig
+        """SELECT datconnlimit, shobj_description(d.oid, 'pg_database'), datacl::text,
+                  array_remove(setconfig, 'default_transaction_read_only=on')
            FROM pg_database d JOIN pg_db_role_setting ON setdatabase = d.oid WHERE datname = current_database() ORDER BY 4""",
     ):
         assert lab.target.rows(query) == lab.source.rows(query) != []

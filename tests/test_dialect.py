@@ -18,7 +18,9 @@ from pgsub.sandbox.server import Server, find_programs
 SOURCE = Path(pgsub.__file__).parent
 QUERY = re.compile(r"\s*(--.*\n\s*)*(SELECT|WITH|INSERT|UPDATE|DELETE)\b")
 # What only a query behind a test of the version may use.
-GUARDED = re.compile("pg_copy_logical_replication_slot|pg_replication_slot_advance|pg_parameter_acl|hashtextextended")
+GUARDED = re.compile(
+    "pg_copy_logical_replication_slot|pg_replication_slot_advance|pg_parameter_acl|prqual|hashtextextended"
+)
 
 
 def texts():

@@ -165,6 +165,7 @@ def test_ddl_and_large_objects_are_fenced_on_either_side_and_opened_again(make_l
 
     lab.target.sql("CREATE TABLE event_3 PARTITION OF event FOR VALUES IN (3); INSERT INTO event VALUES (3)", user=app)
     assert lab.api.rollback().outcome == "done"
+    writes.remove("DROP TRIGGER pgsub_fence_default ON item")  # which is gone
     assert accepted(lab.target, writes, app) == [] and accepted(lab.source, writes, app) == writes
     assert lab.source.column("TABLE event") == [3] and lab.source.rows(privileges) == before
     lab.api.drop(lift_fence=True)

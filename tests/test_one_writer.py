@@ -1,13 +1,14 @@
 """At most one database takes the application's writes, and one does again with no person's help."""
 
 import os
+import re
 import signal
 import subprocess
 import time
 
 import psycopg
 import pytest
-from lab import kill_with_watchdog, until
+from lab import INSIST, kill_with_watchdog, until
 from test_fence import INSERT, ON_MOVED_TABLES, ON_THE_REST, SHOP, accepted, held_at, killed_alone, shop, takes_writes
 from test_schema import as_plain_role
 
@@ -203,6 +204,99 @@ def test_a_table_that_loses_its_key_takes_updates_and_is_equal_again_with_the_ne
     lab.assert_equal()
     assert lab.api.cutover().outcome == "done"
     lab.assert_same_database()
+
+
+@pytest.mark.parametrize("flags", [("--no-copy-data",), pytest.param((), marks=pytest.mark.long)])
+def test_a_lost_key_costs_the_target_none_of_its_own_rows_or_values(lab, flags):
+    lab.source.sql("CREATE TABLE item (id int PRIMARY KEY)")
+    lab.target.sql("CREATE TABLE item (id int PRIMARY KEY, note text); INSERT INTO item VALUES (-1, 'mine')")
+    lab.start(*flags)
+    lab.source.sql("INSERT INTO item VALUES (1)", "ALTER TABLE item DROP CONSTRAINT item_pkey")
+    until(lambda: "has lost its key" in lab.log)
+    lab.source.sql("UPDATE item SET id = 2", "ALTER TABLE item ADD PRIMARY KEY (id)", "INSERT INTO item VALUES (3)")
+    lab.api.wait(60)
+    assert lab.target.rows("TABLE item ORDER BY 1") == [(-1, "mine"), (2, None), (3, None)]
+
+
+def test_dropping_an_earlier_move_leaves_the_fence_of_the_next(lab, make_lab):
+    lab.source.sql("CREATE TABLE item (id int PRIMARY KEY)")
+    lab.api.migrate(reverse=True)
+    onward = pgsub.Subscriber(lab.target.conninfo, make_lab().target.conninfo)
+    onward.migrate()
+    lab.api.drop(lift_fence=True)
+    assert takes_writes(lab.source) and not takes_writes(lab.target)
+    onward.drop()
+
+
+def test_drop_leaves_a_live_cutover_alone_and_finishes_a_decided_one(lab):
+    shop(lab, more="INSERT INTO cache VALUES (7)")
+    with held_at(lab, "decided") as (cutover, _):
+        assert "is at work" in lab.cli("drop", "--yes", code=3).stderr
+        lab.stop(signal.SIGKILL)
+        kill_with_watchdog(cutover)
+    lab.release("cutover_decided")
+    assert lab.api.drop().fenced and lab.target.column("TABLE cache") == [7] and takes_writes(lab.target)
+
+
+def test_clients_that_a_runner_could_not_switch_are_reported_until_they_are(lab):
+    shop(lab)
+    switch = "--switch-command", f"touch {lab.folder / 'switched'}"
+    with held_at(lab, "decided", *switch) as (cutover, _):
+        kill_with_watchdog(cutover)
+    lab.release("cutover_decided")
+    until(lambda: takes_writes(lab.target) and lab.slots() == [])
+    lab.cli("cutover", "--rehearse", *switch)
+    assert "have not been switched" in lab.problems() and not (lab.folder / "switched").exists()
+    lab.cli("cutover", "--yes", *switch)
+    assert lab.api.status().healthy and (lab.folder / "switched").exists()
+
+
+def test_a_target_that_is_read_only_stops_the_move_until_the_advice_is_taken(lab):
+    lab.source.sql("CREATE TABLE item (id int PRIMARY KEY)")
+    lab.target.sql(f"ALTER DATABASE {lab.target.name} SET default_transaction_read_only = on")
+    said = lab.cli("migrate", "--yes", code=3).stderr
+    assert takes_writes(lab.source)
+    lab.target.sql(INSIST, re.findall(r"Run on the target: (.*?;)", said)[-1])
+    assert lab.api.migrate().outcome == "done" and takes_writes(lab.target)
+
+
+def test_a_database_whose_tables_have_all_moved_under_other_names_is_closed(lab):
+    lab.source.sql("CREATE TABLE item (id serial PRIMARY KEY)")
+    lab.target.sql("CREATE SCHEMA s; CREATE TABLE s.item (id serial PRIMARY KEY)")
+    lab.start("--map-schema", "public=s")
+    lab.api.cutover()
+    assert accepted(lab.source, ["SELECT nextval('item_id_seq')"]) == []
+
+
+def test_a_rollback_spares_another_application_of_the_new_database(lab):
+    lab.source.sql("CREATE TABLE item (id int PRIMARY KEY)")
+    lab.target.sql("CREATE UNLOGGED TABLE theirs (id int); CREATE SEQUENCE their_ids; SELECT lo_from_bytea(777, 'own')")
+    their_writes = ["INSERT INTO theirs VALUES (nextval('their_ids'))", "ALTER TABLE theirs ADD more int"]
+    lab.start()
+    with held_at(lab, "drained", "--reverse") as (_, go_on):
+        assert accepted(lab.target, their_writes) == their_writes and go_on()[0] == 0
+    assert lab.api.rollback().outcome == "done" and accepted(lab.target, their_writes) == their_writes
+    assert lab.source.rows("SELECT FROM pg_largeobject_metadata") == [] and not takes_writes(lab.target)
+
+
+def test_a_large_object_that_has_stayed_in_use_can_be_kept_by_a_rollback(lab):
+    lab.source.sql("CREATE TABLE item (id int PRIMARY KEY); CREATE TABLE stay (); SELECT lo_from_bytea(7, 'old')")
+    lab.api.migrate(exclude_tables=["stay"], reverse=True)
+    lab.source.sql("SELECT lo_put(7, 0, 'new')")
+    with pytest.raises(pgsub.Blocked, match="they differ: 7"):
+        lab.api.rollback()
+    assert lab.api.rollback(accept_differences=True).outcome == "done"
+    assert lab.source.value("SELECT lo_get(7)") == b"new"
+
+
+@pytest.mark.parametrize("major", [13, pytest.param(18, marks=pytest.mark.long)])
+def test_a_plain_role_moves_with_a_way_back_and_refuses_a_partition_of_a_client_that_insists(make_lab, major):
+    lab = make_lab(major, major)
+    as_plain_role(lab, role := f"insisted_{major}")
+    lab.source.sql(SHOP, "SELECT lo_unlink(4242)", user=role)
+    assert lab.api.migrate(reverse=True).outcome == "done"
+    late = "SET TRANSACTION READ WRITE; CREATE TABLE e2 PARTITION OF event FOR VALUES IN (2); INSERT INTO e2 VALUES (2)"
+    assert accepted(lab.source, [late], role) == []
 
 
 def test_a_circle_and_the_cutover_of_a_database_that_is_fed_are_refused(lab, make_lab):

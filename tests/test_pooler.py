@@ -144,6 +144,16 @@ def test_rollback_resumes_the_pools_of_a_lost_cutover_without_the_target(lab, po
     assert not sales.missing_in(lab.source)
 
 
+def test_a_cutover_without_the_pooler_is_refused_while_its_pools_may_be_paused(lab, pooler):
+    with held_at(lab, "drained", *pooler.options) as (cutover, _):
+        kill_with_watchdog(cutover)
+    lab.release("cutover_drained")
+    until(lambda: "may still be paused" in lab.problems())
+    assert "the same --pgbouncer" in lab.cli("cutover", "--yes", code=3).stderr
+    lab.cli("cutover", "--yes", *pooler.options)
+    assert lab.api.status().healthy
+
+
 def test_a_pool_of_the_fallback_entry_is_paused_and_resumed_though_it_is_not_listed(lab, make_pooler):
     twins = Lab(lab.source, Db(lab.target.server, lab.source.name), lab.folder, lab.forks)
     try:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
-from lab import until
+from lab import INSIST, until
 from test_cutover import is_fenced
 
 import pgsub
@@ -106,7 +106,7 @@ def test_a_view_may_read_a_newer_one_or_a_slow_one(lab):
 def test_a_write_to_a_large_object_from_before_the_fence_is_waited_for(lab, write):
     lab.source.sql(T + "SELECT lo_from_bytea(5001, 'old'), lo_from_bytea(5002, 'read')")
     lab.start()
-    with lab.source.holding("SELECT lo_get(5002)"):
+    with pytest.raises(psycopg.errors.AdminShutdown), lab.source.holding("SELECT lo_get(5002)"):  # a mere reader
         with lab.source.holding(f"SELECT {write}"):
             assert "waiting for the transaction" in lab.cli("cutover", "--yes", "--max-pause", "1", code=1).stderr
             cutover = subprocess.Popen(processes.command("cutover", "--yes"), env=lab.environment())
@@ -170,7 +170,7 @@ def test_what_is_set_and_granted_outside_the_schema_is_carried_or_reported(lab):
         lab.api.cutover()
     lab.target.sql("SELECT lo_unlink(7)")
     warnings = lab.api.cutover().warnings
-    lab.source.sql(f"ALTER ROLE web_{name} RESET ALL")  # which other tests on this server would see
+    lab.source.sql(INSIST, f"ALTER ROLE web_{name} RESET ALL")  # which other tests on this server would see
     said = {
         part: each for each in warnings for part in ("large object 7", "search_path", "app.key") if part in each.message
     }
@@ -235,5 +235,5 @@ def test_an_extensions_rows_and_the_planners_statistics_arrive(lab):
     assert lab.target.rows("TABLE unit ORDER BY 1") == lab.source.rows("TABLE unit ORDER BY 1")
     assert lab.target.value("SELECT nextval('unit_id_seq')") == 3
     with pytest.raises(psycopg.errors.ReadOnlySqlTransaction, match="fenced"):
-        lab.source.sql("DELETE FROM unit")
+        lab.source.sql(INSIST, "DELETE FROM unit")
     assert {"p", "m", "u"} <= set(lab.target.column("SELECT tablename FROM pg_stats"))

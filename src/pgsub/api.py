@@ -23,7 +23,7 @@ from pgsub.migrate.reverse import next_attempt
 from pgsub.migrate.side_by_side import side_by_side
 from pgsub.migrate.verify import TableVerdict, Verification
 from pgsub.narration import narrating
-from pgsub.phases import Phase
+from pgsub.phases import PAUSED, Phase
 from pgsub.protocol.lsn import Lsn
 from pgsub.source.selection import Definition
 from pgsub.state import store
@@ -437,6 +437,8 @@ class Subscriber:
             dropped = Dropped(endpoints.name, [])
         # The target of a reservation may not exist yet.
         with suppress(*([Usage, Transient, Refused] if reserved else [])), self._narrating("dropping"):
+            if not (target_only or lift_fence) and any(each.cutover in PAUSED for each in self._subscriptions()):
+                self._recover()
             if self._server:
                 return reports.drop_all(self._server, target_only, lift_fence) or dropped
             return leaving.drop(self._endpoints, target_only, lift_fence) or dropped

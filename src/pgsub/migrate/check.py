@@ -52,7 +52,7 @@ def check(
         findings = [*checks.on_every_run(endpoints, source, target), *comparison.drift]
         rels = [*comparison.rels.values()]
         is_whole = fencing.is_whole(subscription, comparison)
-        fenced = [each.table for each in fencing.on_source(source, comparison, is_whole)]
+        fenced = [each.table for each in fencing.on_source(source, comparison)]
         for_cutover += drift.unsubscribed(comparison, subscription)
         moving = {(rel.source.schema, rel.source.name) for rel in rels}
         for_cutover += Sequences(source, target, subscription, moving, comparison.selected.whole).findings
@@ -94,6 +94,7 @@ def check(
     findings += fencing.left_open(source)
     findings += refreshable.foresee(source, target)
     for_cutover += fencing.obstacles(source, subscription, rels, fenced)
+    for_cutover += fencing.read_only_target(source, target, subscription)
     for_cutover += fencing.open_large_objects(source) if is_whole else ()
     fixes = {finding.sql for finding in findings} - {""}
     findings += [_only_for_cutover(finding) for finding in for_cutover if finding.sql not in fixes]

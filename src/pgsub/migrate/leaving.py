@@ -4,14 +4,29 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
-from pgsub.db import Endpoints, Reconnecting
-from pgsub.errors import Error
+from pgsub.db import Endpoints, Reconnecting, Session
+from pgsub.errors import Error, Refused
+from pgsub.migrate.cutover import undoing
 from pgsub.migrate.reverse import next_attempt
+from pgsub.phases import Standing, standing
+from pgsub.source import fence
 from pgsub.state import store, subscriptions
-from pgsub.state.store import IN_REVERSE
+from pgsub.state.store import IN_REVERSE, Subscription
 from pgsub.subscription import dropping
 from pgsub.subscription.dropping import Dropped
 from pgsub.subscription.starts import builtin
+
+
+def _require_settled(source: Session, target: Session, subscription: Subscription, lift_fence: bool) -> None:
+    """Without its state, a decided cutover could be neither finished nor undone."""
+    name = subscription.name
+    undoing.claim(target, name, unless_done=True)
+    is_decided = standing(store.require(target, name).cutover, fence.read(source, name)) is Standing.DECIDED
+    if is_decided and not lift_fence:
+        raise Refused(
+            "a cutover has fenced the source, and has not finished the target",
+            hint="Run its command again. To give it up instead, pass --lift-fence.",
+        )
 
 
 def drop(endpoints: Endpoints, target_only: bool, lift_fence: bool) -> Dropped | None:
@@ -27,6 +42,7 @@ def drop(endpoints: Endpoints, target_only: bool, lift_fence: bool) -> Dropped |
         subscription = store.require(target, name)
         reverse = None
         if not target_only:
+            _require_settled(source(), target, subscription, lift_fence)
             next_attempt.discard(endpoints)
             builtin.drop_leftovers(source(), target, name)
         if subscription.cutover and not target_only and store.find_reverse(source(), subscription):

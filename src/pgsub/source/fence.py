@@ -12,6 +12,7 @@ A fence of format 1 has no sequence. Its function either does nothing or always 
 """
 
 import hashlib
+import logging
 import re
 from dataclasses import dataclass
 from importlib.resources import files
@@ -21,9 +22,12 @@ from psycopg import sql
 from pgsub import dialect
 from pgsub.db import Session, set_config
 from pgsub.errors import Error
+from pgsub.findings import some
 from pgsub.phases import Fence
 from pgsub.source import read_only, revoked
 from pgsub.source.event_triggers import around, run_ddl
+
+log = logging.getLogger(__name__)
 
 _FOREVER = 2**63 - 1
 _CLOCK = "(extract(epoch FROM clock_timestamp()) * 1e6)::int8"
@@ -83,6 +87,12 @@ def _bypass_setting(source: Session, name: str) -> dict[str, str]:
     """Return the setting that lets a session write through the fence. Its password is in the function's body."""
     found = re.search(r"=\) '(\w+)' THEN", _body(source, name) or "")
     return {"pgsub.pass": found[1] if found else ""}
+
+
+def is_of_another_move(source: Session, name: str, password: str) -> bool:
+    """Whether the fence is up for a later move, which has had the same name."""
+    found = _bypass_setting(source, name)["pgsub.pass"]
+    return found not in ("", password) and read(source, name) is not Fence.DOWN
 
 
 def let_pass(source: Session, name: str) -> None:
@@ -286,5 +296,5 @@ def lift(session: Session, name: str) -> None:
     if is_permanent(session, name):
         composed = lifting(session, name)
         session.run(composed.statements)
-        if composed.resets_read_only:
-            read_only.EarlierSessions(session).end()
+        if composed.resets_read_only and (roles := read_only.EarlierSessions(session).end()):
+            log.warning("the open sessions of %s stay read-only until they connect again", some(roles))

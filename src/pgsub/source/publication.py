@@ -119,7 +119,8 @@ def check_identity(source: Session, table: SourceTable, set_identity: bool) -> l
         blocker(
             f"{table.label} has no replica identity, so publishing it would make the application's UPDATE and DELETE "
             "on it fail",
-            "Or add a primary key, pass --set-replica-identity, or leave the table out with --exclude-table.",
+            "Or add a primary key, leave the table out with --exclude-table, or pass --set-replica-identity (once the "
+            "table is subscribed, to the runner).",
             source=identity_fix(table),
         )
     ]

@@ -40,6 +40,13 @@ def can_set(session: Session) -> bool:
     )
 
 
+def is_set(session: Session) -> bool:
+    """Whether a new session is read-only, by the database's setting or else by the server's."""
+    ((_, is_on),) = session.rows(_DATABASE)
+    default = f"SELECT reset_val::bool FROM pg_settings WHERE name = '{_SETTING}'"
+    return bool(session.value(default) if is_on is None else is_on)
+
+
 def setting(session: Session, note: str) -> sql.Composable:
     """Compose the statements that make the database read-only. `note` names the sequence."""
     ((database, is_on),) = session.rows(_DATABASE)

@@ -6,7 +6,8 @@ CREATE TABLE pgsub.pause (                 -- the last pause of a cutover, with 
     backends int[] NOT NULL,               -- of the process that is to end it
     overdue_at timestamptz NOT NULL,       -- from when on another process may end those backends, and take over
     switched_by text,                      -- pgbouncer or command, if the cutover moves the clients
-    remainder json NOT NULL                -- what the target's last transaction must know of the preparation
+    remainder json NOT NULL,               -- what the target's last transaction must know of the preparation
+    has_switched bool NOT NULL DEFAULT false  -- whether the clients have been sent to the target, after `done`
 );
 
 CREATE TABLE pgsub.sequence (              -- the values that a cutover has given the target's sequences

@@ -31,6 +31,11 @@ class Record:
     max_seconds: float
     switched_by: str | None
     remainder: dict[str, Any]
+    has_switched: bool
+
+    @property
+    def awaits_switch(self) -> bool:
+        return bool(self.switched_by) and not self.has_switched
 
 
 def begin(
@@ -53,9 +58,14 @@ def ending(name: str) -> sql.Composable:
     return sql.SQL("UPDATE pgsub.pause SET ended = pg_catalog.clock_timestamp() WHERE subscription = {}").format(name)
 
 
+def note_switched(target: Session, name: str) -> None:
+    target.run("UPDATE pgsub.pause SET has_switched = true WHERE subscription = $1", name)
+
+
 def read(target: Session, name: str) -> Record | None:
     query = """SELECT extract(epoch FROM coalesce(ended, now()) - began)::float8 AS seconds,
-                      ended, max_seconds, switched_by, remainder::text FROM pgsub.pause WHERE subscription = $1"""
+                      ended, max_seconds, switched_by, remainder::text, has_switched
+               FROM pgsub.pause WHERE subscription = $1"""
     for row in target.rows(query, name):
         return Record(**row._asdict() | {"remainder": json.loads(row.remainder)})
     return None

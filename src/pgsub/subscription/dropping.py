@@ -80,7 +80,9 @@ def drop(
 
 def _clear_source(source: Session, subscription: Subscription, lift_fence: bool) -> None:
     remove_from_source(source, subscription)
-    if lift_fence or not fence.is_permanent(source, subscription.name):
+    if fence.is_of_another_move(source, subscription.name, subscription.id):
+        log.info("the %s's fence belongs to another move of this name, and stays", source.side)
+    elif lift_fence or not fence.is_permanent(source, subscription.name):
         remove_fence(source, subscription.name)
 
 

@@ -132,8 +132,10 @@ def _after_cutover(
     """Once a cutover is done, the status is that of the reverse subscription, if there is one."""
     name = subscription.name
     reverse = store.find_reverse(source(), subscription)
+    unmoved = _unmoved_clients(target, name, subscription.command("cutover"))
     if reverse and reverse.cutover is Phase.DONE:
         status.cutover = ROLLED_BACK
+        unmoved = _unmoved_clients(source(), name, subscription.command("rollback"))
     elif reverse and reverse.cutover:
         hint = f"If it has been interrupted, finish it: {subscription.command('rollback')}"
         state = _fence(target, name, "target", status)
@@ -142,9 +144,23 @@ def _after_cutover(
         reverse_side = read(lambda: target, source(), reverse, compare=compare)
         theirs = [replace(each, message=f"{IN_REVERSE}: {each.message}") for each in reverse_side.problems]
         status = replace(reverse_side, cutover=status.cutover, problems=theirs)
+    status.problems += unmoved
     status.progress.phase = "rolled_back" if status.cutover == ROLLED_BACK else "cut_over"
     status.healthy = not status.problems
     return status
+
+
+def _unmoved_clients(session: Session, name: str, command: str) -> list[Problem]:
+    """A runner that finishes a cutover cannot run its switch."""
+    if not ((pause := pauses.read(session, name)) and pause.awaits_switch):
+        return []
+    return [
+        Problem(
+            "the clients have not been switched: they may be paused, or be on the fenced database",
+            hint=f"With the same --pgbouncer and --switch-command, run: {command}. "
+            "If you have moved them yourself, pass --switch-command true.",
+        )
+    ]
 
 
 def _is_over(error: problems.StoredError, activity: dict[str, Any]) -> bool:
@@ -190,7 +206,7 @@ def _unfinished_cutover(source: Callable[[], Session], subscription: Subscriptio
     again = undo if subscription.reverses else f"{subscription.command('cutover')}. Or undo it: {undo}"
     return Problem(
         f"a cutover stands in its phase {subscription.cutover}: {state}",
-        "The target is not finished, so keep the application on the source.",
+        "The target is not finished, so do not move the application yet.",
         f"If it has been interrupted, a runner ends it. Or finish it: {again}",
     )
 

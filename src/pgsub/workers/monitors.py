@@ -212,9 +212,7 @@ class Monitors:
                 pause = min(5.0, max(_KEY_SECONDS, 20 * (time.monotonic() - began)))
                 # A migration that replaces a key in two quick steps is not worth a new copy.
                 for table in (table for table in tables if table.relid in earlier):
-                    if keyless.release(source(), self._subscription, table, self._options.set_identity):
-                        with self._endpoints.target("monitor") as target:
-                            keyless.copy_again(target, self._name, table)
+                    keyless.mend(self._endpoints, source(), self._subscription, table, self._options.set_identity)
                 earlier = {table.relid for table in tables}
             except Error as error:
                 log.debug("cannot watch the replica identities: %s", error.message)  # the comparison reports those

@@ -118,7 +118,7 @@ def _target_or_release_keys(
     except Transient:
         if known:
             for table in keyless.find(source, known):
-                keyless.release(source, known, table, options.set_identity)
+                keyless.release(source, known, table, keeps_it=True)
         raise
 
 

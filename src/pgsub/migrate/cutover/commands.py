@@ -12,6 +12,7 @@ from pgsub.migrate.cutover.coordinator import Connected, Coordinator
 from pgsub.migrate.cutover.options import Cutover, Options
 from pgsub.migrate.cutover.switch import Switch
 from pgsub.migrate.reverse import next_attempt
+from pgsub.migrate.reverse.checks import from_the_other_side
 from pgsub.narration import narrating
 from pgsub.phases import Phase
 from pgsub.state import pauses, store
@@ -85,9 +86,15 @@ def roll_back(databases: Sequence[Endpoints], options: Options, on_result: OnRes
     if result is databases:  # --source and --target name the reverse subscription already
         return cut_over(databases, options, on_result)
     try:
-        return cut_over(result, options, on_result)
+        return cut_over(result, options, lambda done: on_result(_in_the_users_terms(done)))
     except Error as error:
         raise error.within(IN_REVERSE) from None
+
+
+def _in_the_users_terms(result: Cutover) -> Cutover:
+    """A rollback's fixes name the sides as its command has them, and not as the reverse subscription does."""
+    result.warnings = [from_the_other_side(each, "in the rollback") if each.side else each for each in result.warnings]
+    return result
 
 
 def _resume_without_target(databases: Sequence[Endpoints], options: Options) -> list[Finding] | None:

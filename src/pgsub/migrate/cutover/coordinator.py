@@ -128,7 +128,14 @@ class Coordinator:
             database.slots_to_carry = own
 
     def _require_same_switch(self) -> None:
-        """A rollback that moves no clients would leave them on the database that it fences."""
+        """A cutover that moves no clients would leave them paused, or on the database that it fences."""
+        undone = pauses.read(self._all[0].target, self._name)
+        if undone and not undone.ended and not self._switch.means:
+            raise Refused(
+                "an earlier cutover may have left PgBouncer's pools paused",
+                hint="Give this one the same --pgbouncer and --switch-command. "
+                "If you have seen to the pools yourself: --switch-command true",
+            )
         record = pauses.read(self._all[0].source, self._name) if self._subscription.reverses else None
         if not record or not record.switched_by or self._switch.means:
             return
@@ -172,8 +179,9 @@ class Coordinator:
                 "this cutover is being rolled back, or has been",
                 hint=f"Finish that with {reverse.command('rollback')}. To move again, drop it and start anew.",
             )
-        were_waiting = self._switch.state.has_paused
-        self._let_clients_go()
+        were_waiting = self._switch.state.has_paused and not self._options.rehearse
+        if not self._options.rehearse:
+            self._let_clients_go()
         if self._options.reverse and not all(reverses) and not self._subscription.reverses:
             raise Refused("the cutover is done already, and a reverse subscription cannot be made afterwards")
         self._result.outcome = "done"
@@ -311,6 +319,7 @@ class Coordinator:
                 self._limited_by = f"PgBouncer's {setting}"
 
     def _fence(self) -> None:
+        self._step_under_way = "fencing the target"
         self._pause.start_timer()
         self._watchdog.act_at(self._pause.overdue_at)
         self._group.each(partial(DatabaseCutover.announce_fence, switched_by=self._switch.means))
@@ -449,6 +458,8 @@ class Coordinator:
         Failpoint.CUTOVER_DONE.reach()
         self._group.end_stragglers()
         self._disconnect()
+        if self._switch.state.has_succeeded:
+            recovery.note_switched(self._databases)
         for finding in tidying.tidy_up(self._databases):
             self._warn(finding)
 

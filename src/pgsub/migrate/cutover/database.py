@@ -61,6 +61,7 @@ class DatabaseCutover:
         self._finisher: Finisher
         self._schema: fingerprint.Watch  # what the source was like when it was compared
         self._whole = False  # whether no table stays in use on the source
+        self._fills_target = False  # whether the target serves nothing else either
         self._minds_late_ddl = False  # whether a schema change can get past the decision, and would undo it
 
     @property
@@ -158,13 +159,14 @@ class DatabaseCutover:
         self._plan(comparison)
         finisher = self._finisher
         rels = comparison.rels.values()
-        on_source = fencing.on_source(source, comparison, self._whole, finisher.extension_tables)
+        on_source = fencing.on_source(source, comparison, finisher.extension_tables)
         tables = [*self.writer.describe(rels).values(), *finisher.unlogged_on_target]
         on_target, findings = fencing.on_target(self.target, tables, is_needed=bool(options.pgbouncers))
         findings += finisher.findings
         findings += fencing.obstacles(source, self.subscription, rels, [each.table for each in on_source])
         findings += carried_slots.obstacles(self.target, self.slots_to_carry)
         acceptable = [*finisher.differences, *(fencing.open_large_objects(source) if self._whole else ())]
+        acceptable += fencing.read_only_target(source, self.target, self.subscription)
         if options.reverse:
             findings += self.reverse.survey(comparison, finisher.moving, options.set_replica_identity)
         if self.subscription.reverses:
@@ -220,7 +222,8 @@ class DatabaseCutover:
         if not store.require(self.target, self._name).cutover:
             self._enter(Phase.PREPARED)
         if on_target is not None:
-            self.target_fence.install(on_target, self._whole, self._has_waited_too_long)
+            self._fills_target = self._whole and fencing.fills(self.target, on_target)
+            self.target_fence.install(on_target, self._fills_target, self._has_waited_too_long)
         with self._unless_schema_changed():
             if not self.source_fence.install(on_source, self._whole, self.oid_on_source, self._has_waited_too_long):
                 raise SchemaChanged("a table's fence has been taken off")
@@ -273,7 +276,7 @@ class DatabaseCutover:
             pauses.begin(target, self._name, self._pause.limit, switched_by, remainder)
             pauses.take_charge(target, self._name, self.backends, self._pause.overdue_at - time.monotonic())
             self._enter(Phase.FENCED)
-        self.target_fence.raise_(with_large_objects=self._whole and fencing.has_large_objects(self.source))
+        self.target_fence.raise_(with_large_objects=self._fills_target and fencing.has_large_objects(self.source))
         self.source_fence.announce(self._pause.ends_at)
 
     def await_statements(self) -> None:

@@ -7,13 +7,15 @@ before the pause begins. source/fence.py has the fence itself.
 import re
 from collections.abc import Collection, Iterable, Iterator
 
+from psycopg import sql
+
 from pgsub import drift
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Refused, Transient
 from pgsub.findings import Finding, blocker, some, warning
 from pgsub.planning import feeds
 from pgsub.source import fence, fence_triggers, read_only, revoked, server
-from pgsub.source.catalog import USER_SCHEMA, SourceTable
+from pgsub.source.catalog import USER_SCHEMA, SourceTable, read_tables
 from pgsub.source.fence_triggers import Cover
 from pgsub.state.store import Rel, Subscription
 from pgsub.target.catalog import TargetTable
@@ -24,15 +26,23 @@ _WRITING_WORDS = {"insert", "update", "delete", "merge", "truncate", "copy"}
 
 
 def is_whole(subscription: Subscription, comparison: drift.Comparison) -> bool:
-    """Whether nothing stays in use on the source."""
+    """Whether nothing stays in use on the source. Whoever names tables or schemas means the rest to stay."""
     selected = comparison.selected
-    leaves_tables = subscription.definition.exclude_tables or subscription.removed
-    return selected.whole and not leaves_tables and selected.skipped.relids.isdisjoint(selected.catalog)
+    definition = subscription.definition
+    takes_all = selected.whole or not (definition.tables or definition.schemas or definition.publications)
+    return takes_all and _are_all(selected.catalog.values(), selected.taken)
 
 
-def on_source(
-    source: Session, comparison: drift.Comparison, whole: bool, of_extensions: Collection[int] = ()
-) -> list[Cover]:
+def fills(target: Session, covers: Iterable[Cover]) -> bool:
+    """Whether the target has no tables besides these, and so serves no other application."""
+    return _are_all(read_tables(target).values(), {each.table.relid for each in covers})
+
+
+def _are_all(tables: Iterable[SourceTable], relids: Collection[int]) -> bool:
+    return all(table.relid in relids for table in tables if table.kind == "r" and not table.in_extension)
+
+
+def on_source(source: Session, comparison: drift.Comparison, of_extensions: Collection[int] = ()) -> list[Cover]:
     """How the source is fenced: its subscribed tables, and the unlogged ones that move."""
     catalog = comparison.selected.catalog
     leaves: set[int] = set()
@@ -42,7 +52,7 @@ def on_source(
     leaves |= {relid for relid in comparison.selected.taken if catalog[relid].unlogged}
     leaves |= {relid for relid in of_extensions if relid in catalog and catalog[relid].owned}
     has_partitions = any(catalog[relid].ancestors for relid in leaves & catalog.keys())
-    ddl_stays_open = has_partitions and not (whole and read_only.can_set(source)) and not fence.can_refuse_ddl(source)
+    ddl_stays_open = has_partitions and not fence.can_refuse_ddl(source)
     return fence_triggers.covers(source, leaves, with_later_partitions=ddl_stays_open)
 
 
@@ -112,6 +122,18 @@ def open_large_objects(source: Session) -> Iterator[Finding]:
         yield blocker(
             "the role cannot keep the source from acknowledging writes to large objects after the cutover",
             f"That takes a superuser{', or the owner of the database' * (source.major >= 16)}.",
+        )
+
+
+def read_only_target(source: Session, target: Session, subscription: Subscription) -> Iterator[Finding]:
+    """Neither database would take writes afterwards. The user may accept that."""
+    is_guarded = read_only.is_set(target) and not fence.is_permanent(target, subscription.target_fence)
+    if is_guarded and not read_only.is_set(source):
+        database = sql.Identifier(target.conn.info.dbname).as_string()
+        yield blocker(
+            "default_transaction_read_only is on in the target, so the application could not write there",
+            "The cutover fences the target until it is done.",
+            target=f"ALTER DATABASE {database} SET default_transaction_read_only = off;",
         )
 
 

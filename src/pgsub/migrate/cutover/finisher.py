@@ -19,7 +19,7 @@ from pgsub.migrate.unstreamed.large_objects import LargeObjects
 from pgsub.migrate.unstreamed.sequences import Sequences
 from pgsub.migrate.unstreamed.unlogged import UnloggedTables
 from pgsub.migrate.unstreamed.views import MaterializedViews
-from pgsub.state import step_queue
+from pgsub.state import large_objects, pauses, step_queue
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Subscription
 from pgsub.subscription import waiting
@@ -57,13 +57,15 @@ class Finisher:
             (catalog[n].schema, catalog[n].name) for relid in taken for n in (relid, *catalog[relid].ancestors)
         }
         self._sequences = Sequences(source, writer, subscription, self.moving, self._whole)
-        self._objects = LargeObjects(source, self._name, mirror=bool(subscription.reverses) and self._whole)
+        forward = pauses.read(source, self._name) if subscription.reverses else None
+        foreign = forward.remainder.get("foreign_objects", ()) if forward else ()
+        self._objects = LargeObjects(source, self._name, bool(subscription.reverses) and self._whole, foreign)
         self._unlogged = UnloggedTables(endpoints, source, writer, subscription, unlogged)
         self.unlogged_on_target = [table for _, table in self._unlogged.pairs]
         self._views = MaterializedViews(source, writer, subscription.definition.mapping, self._whole)
         self.findings = [*self._sequences.findings, *self._unlogged.findings]
         self.differences = [*self._extensions.findings, *self._extensions.rehearse()]  # which a user may accept
-        self.findings += self._objects.collisions(writer)
+        (self.differences if subscription.reverses else self.findings).extend(self._objects.collisions(writer))
         self._mapped = bool(subscription.definition.mapping)
         self._all_views = self._views.labels
         self._refreshes: dict[str, str] = {}
@@ -98,12 +100,18 @@ class Finisher:
     @property
     def remainder(self) -> dict[str, Any]:
         """What `beforehand` has found out, and has not stored with its work."""
-        return {"quick_views": self._views.labels, "refreshes": self._refreshes}
+        return {
+            "quick_views": self._views.labels,
+            "refreshes": self._refreshes,
+            "spared_objects": sorted(self._objects.spared),
+            "foreign_objects": large_objects.not_copied(self._writer, self._name),  # which a rollback leaves behind
+        }
 
     def recall(self, remainder: dict[str, Any]) -> None:
         """In place of `beforehand`, for a cutover that another process has prepared."""
         self._views.labels = remainder.get("quick_views", self._all_views)
         self._refreshes = remainder.get("refreshes", {})
+        self._objects.spared = set(remainder.get("spared_objects", ()))
         self._objects.recall(self._writer)
         self._sequences.write_all()
         self._sequences.watch()

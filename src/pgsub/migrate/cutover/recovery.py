@@ -6,7 +6,7 @@ that finishing needs is stored before the pause, and the cutover's lock lets one
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -147,6 +147,13 @@ def pause_seconds(databases: Sequence[Endpoints], *, ends_now: bool) -> float | 
         return max((record.seconds for target in targets if (record := pauses.read(target, name))), default=None)
 
 
+def note_switched(databases: Sequence[Endpoints]) -> None:
+    """Until this is noted, `status` reports that the clients may be waiting."""
+    with suppress(Error), _targets(databases) as targets:
+        for target in targets:
+            pauses.note_switched(target, databases[0].name)
+
+
 def take_over(databases: Sequence[Endpoints]) -> None:
     """For a runner that has found a cutover abandoned. It cannot reach a pooler, which it leaves to the watchdog."""
     name = databases[0].name
@@ -157,5 +164,7 @@ def take_over(databases: Sequence[Endpoints]) -> None:
     log.warning("a cutover has been abandoned in its pause, so the runner takes it over")
     settled = settle(databases, record.max_seconds)
     log.warning("the cutover is %s", "done: the target takes the writes" if settled.is_done else "undone")
+    if record.switched_by:
+        log.warning("a runner moves no clients. Unless the cutover's watchdog does, run the cutover's command again")
     for finding in [*settled.warnings, *tidying.tidy_up(databases)] if settled.is_done else ():
         log.warning("%s", finding)

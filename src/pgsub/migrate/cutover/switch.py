@@ -65,6 +65,7 @@ class State:
     has_paused: bool = False  # whether any pool may be paused
     has_run: bool = False  # whether the command may have pointed anything at the new databases
     has_finished: bool = False  # whether the clients have been sent to the new databases
+    has_succeeded: bool = False  # whether that was done by a command, and nothing has gone wrong
     running: int | None = None  # the command's process group
 
 
@@ -217,6 +218,7 @@ class Switch:
             findings.append(warning(error.message, "The cutover is done, so clients that stay behind cannot write."))
         findings += self._resume(state.new)
         state.has_finished = True
+        state.has_succeeded = bool(state.command) and not findings
         return findings
 
     def back(self) -> list[Finding]:

@@ -164,6 +164,8 @@ def _recover(orders: _Orders, switch: Switch) -> None:
         problems = switch.finish()
         seconds = recovery.pause_seconds(databases, ends_now=bool(switch.means))
         log.warning("the cutover has been interrupted, and is done all the same, after a pause of %.2f s", seconds or 0)
+    if switch.state.has_succeeded:
+        recovery.note_switched(databases)
     for finding in (*settled.warnings, *problems, *tidying.tidy_up(databases)):
         log.warning("%s", finding)
 

@@ -24,8 +24,8 @@ def of_reverse(
     spared = moved.union(*(catalog[relid].ancestors for relid in moved))  # excluding a root excludes its partitions
     others = [table for relid, table in catalog.items() if relid not in spared]
     if selected.whole and not (forward.definition.exclude_tables or forward.removed):  # FOR ALL TABLES is whole too
-        streamed = (table for table in others if table.kind == "r" and not table.unlogged)
-        return Definition(exclude_tables=_named(streamed), no_copy_data=True)
+        foreign = (table for table in others if table.kind == "r" and not table.in_extension)
+        return Definition(exclude_tables=_named(foreign), no_copy_data=True)
 
     # The schemas and partitioned tables of the old database that have moved with all that is in them.
     given = forward.definition

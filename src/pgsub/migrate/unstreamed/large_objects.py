@@ -5,7 +5,7 @@ and the object is copied again.
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from psycopg import sql
@@ -31,8 +31,9 @@ class LargeObjects:
                           SELECT n + 1, sha256(digest || piece) FROM pieces, lo_get(m.oid, n * {PIECE}, {PIECE}) piece
                           WHERE piece <> '') SELECT digest::text FROM pieces ORDER BY n DESC LIMIT 1"""
 
-    def __init__(self, source: Session, name: str, mirror: bool) -> None:
-        """With `mirror`, an object that only the target has is deleted."""
+    def __init__(self, source: Session, name: str, mirror: bool, sparing: Collection[int] = ()) -> None:
+        """With `mirror`, an object that only the target has is deleted. Those in `sparing` are left alone."""
+        self.spared = set(sparing)
         self._source = source
         self._name = name
         self._mirror = mirror
@@ -42,22 +43,25 @@ class LargeObjects:
 
     def read(self) -> dict[int, Any]:
         """Read the owner, comment, grants and version of each of the source's large objects."""
-        return {row.oid: row for row in self._source.rows(self._query)}
+        return {row.oid: row for row in self._source.rows(self._query) if row.oid not in self.spared}
 
     def collisions(self, target: Session) -> Iterator[Finding]:
-        """Refuse to overwrite an object that differs, and that no cutover has copied.
+        """Find the objects that differ, and that no cutover has copied. From then on they are spared.
 
         It may be the target's own. After a partial move, it may also be the newer of the two.
         """
         if self._mirror:
             return
         listed = "SELECT oid FROM pg_catalog.pg_largeobject_metadata"
-        shared = list(set(self._source.column(listed)) & set(large_objects.not_copied(target, self._name)))
+        shared = list(
+            set(self._source.column(listed)) & set(large_objects.not_copied(target, self._name)) - self.spared
+        )
         digests = f"SELECT oid, ({self._BY_CONTENT}) AS digest FROM pg_largeobject_metadata m WHERE oid = ANY ($1)"
         digests = dialect.for_version(digests, min(self._source.major, target.major))  # so that both hash alike
         if differing := sorted(set(self._source.rows(digests, shared)) - set(target.rows(digests, shared))):
             message = f"both sides have these large objects, and they differ: {some([str(r.oid) for r in differing])}"
-            yield blocker(message, "Remove each with lo_unlink on the side where it is stale.")
+            self.spared.update(row.oid for row in differing)
+            yield blocker(message, "Remove each with lo_unlink on the side where it is stale, or the target's stays.")
 
     def changes(self, target: Session, states: dict[int, Any]) -> dict[int, Any]:
         """The objects that have changed since they were last written. One that the source has deleted maps to None."""
@@ -65,7 +69,7 @@ class LargeObjects:
         known = (
             present if self._mirror or not present else present.intersection(large_objects.copied(target, self._name))
         )
-        wanted = dict.fromkeys(known) | states
+        wanted = dict.fromkeys(known - self.spared) | states
         return {oid: state for oid, state in wanted.items() if self._written.get(oid, "") != _version(state)}
 
     def recall(self, target: Session) -> None:

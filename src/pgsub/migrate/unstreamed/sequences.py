@@ -92,7 +92,7 @@ class Sequences:
             elif counterparts:
                 fix = f"GRANT SELECT ON SEQUENCE {row.label} TO {source.value('SELECT quote_ident(user)')};"
                 self.findings.append(blocker(f"the role cannot read the sequence {row.label}", source=fix))
-            elif whole and not row.owned:
+            elif whole and not row.owned and not subscription.reverses:  # or the new database had it before
                 fix = f"CREATE SEQUENCE {row.label} {row.bounds} {row.steps};"
                 self.findings.append(blocker(f"the target lacks the sequence {row.label}", target=fix))
             for counterpart in (each for each in counterparts if not each.allowed):

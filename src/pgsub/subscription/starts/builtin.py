@@ -33,6 +33,9 @@ log = logging.getLogger(__name__)
 
 _WORKER_SECONDS = 60.0
 _OWN = "FROM pg_subscription s JOIN pg_database d ON d.oid = subdbid WHERE datname = current_database()"
+# Before 14 only a superuser may read the catalog's column. Of several of one name, this database's has tables here.
+_OID = """(SELECT subid FROM pg_stat_subscription shown WHERE shown.subname = s.subname
+           ORDER BY subid IN (SELECT srsubid FROM pg_subscription_rel) DESC LIMIT 1) AS oid"""
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ def _find(target: Session, name: str) -> BuiltIn:
     oddity = "CASE WHEN subtwophasestate <> 'd' THEN 'two_phase' END" if target.major >= 15 else "NULL"
     if target.major >= 16:
         oddity = f"coalesce({oddity}, CASE WHEN suborigin = 'none' THEN 'origin = none' END)"
-    query = f"""SELECT s.oid, subname AS name, subslotname AS slot, subpublications AS publications,
+    query = f"""SELECT {_OID}, subname AS name, subslotname AS slot, subpublications AS publications,
                        pg_has_role(subowner, 'USAGE') AS owned, {oddity} AS oddity {_OWN} AND subname = $1"""
     for found in target.records(BuiltIn, query, name):
         return found
@@ -75,7 +78,7 @@ def competitors(source: Session, target: Session, rels: Sequence[Rel], adopted: 
     """An enabled subscription that brings one of these tables from the same source would write each row again."""
     own_slots = source.column("SELECT slot_name FROM pg_replication_slots WHERE database = current_database()")
     tables = {rel.target for rel in rels}
-    query = f"SELECT s.oid, subname {_OWN} AND subenabled AND subname <> $1 AND subslotname = ANY ($2::name[])"
+    query = f"SELECT {_OID}, subname {_OWN} AND subenabled AND subname <> $1 AND subslotname = ANY ($2::name[])"
     for oid, name in target.rows(query, adopted, own_slots):
         if shared := sorted(".".join(table) for table in tables & _table_states(target, oid).keys()):
             message = f"the built-in subscription {name} brings these tables already: {some(shared)}"
