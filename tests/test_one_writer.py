@@ -234,7 +234,6 @@ def test_drop_leaves_a_live_cutover_alone_and_finishes_a_decided_one(lab):
         assert "is at work" in lab.cli("drop", "--yes", code=3).stderr
         lab.stop(signal.SIGKILL)
         kill_with_watchdog(cutover)
-    lab.release("cutover_decided")
     assert lab.api.drop().fenced and lab.target.column("TABLE cache") == [7] and takes_writes(lab.target)
 
 
@@ -243,7 +242,6 @@ def test_clients_that_a_runner_could_not_switch_are_reported_until_they_are(lab)
     switch = "--switch-command", f"touch {lab.folder / 'switched'}"
     with held_at(lab, "decided", *switch) as (cutover, _):
         kill_with_watchdog(cutover)
-    lab.release("cutover_decided")
     until(lambda: takes_writes(lab.target) and lab.slots() == [])
     lab.cli("cutover", "--rehearse", *switch)
     assert "have not been switched" in lab.problems() and not (lab.folder / "switched").exists()

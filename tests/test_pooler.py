@@ -147,7 +147,6 @@ def test_rollback_resumes_the_pools_of_a_lost_cutover_without_the_target(lab, po
 def test_a_cutover_without_the_pooler_is_refused_while_its_pools_may_be_paused(lab, pooler):
     with held_at(lab, "drained", *pooler.options) as (cutover, _):
         kill_with_watchdog(cutover)
-    lab.release("cutover_drained")
     until(lambda: "may still be paused" in lab.problems())
     assert "the same --pgbouncer" in lab.cli("cutover", "--yes", code=3).stderr
     lab.cli("cutover", "--yes", *pooler.options)
@@ -207,16 +206,17 @@ def test_a_restart_during_the_pause_loses_no_write_of_a_cutover_that_then_gives_
 
 
 @pytest.mark.long
-def test_the_target_stays_fenced_while_a_pool_may_lead_there(lab, pooler):
+@pytest.mark.parametrize("command", ["rollback", "cutover"])
+def test_the_target_stays_fenced_while_a_pool_may_lead_there(lab, pooler, command):
     with Sales(pooler.conninfo(lab.source.name)) as sales:
         with held_at(lab, "switched", *pooler.options) as (cutover, _):
             kill_with_watchdog(cutover)
         until(lambda: "the target stays fenced" in lab.problems())
         pooler.restart()
         until(lambda: any("Connect to the old one" in str(error) for error in sales.errors))
-        assert lab.json("rollback", "--yes", *pooler.options)["outcome"] == "undone"
+        lab.cli(command, "--yes", *pooler.options)
         sales.more()
-    assert not sales.missing_in(lab.source) and lab.api.status().healthy
+    assert not sales.missing_in(lab.source if command == "rollback" else lab.target) and lab.api.status().healthy
     lab.target.sql("DELETE FROM sale WHERE false")
 
 

@@ -147,8 +147,8 @@ def test_a_users_publication_takes_the_rest_along_only_if_it_has_all_tables(lab,
 
 
 def test_an_application_that_keeps_drawing_keys_does_not_keep_the_cutover_from_finishing(lab):
-    lab.source.sql(T + "CREATE SEQUENCE keys")
-    lab.start()
+    lab.source.sql(T + "CREATE SEQUENCE keys; CREATE TABLE stay ()")
+    lab.start("--exclude-table", "stay")
     with lab.source.writing("SELECT count(nextval('keys')) FROM generate_series(1, 200000)", pause=0) as draws:
         until(lambda: draws)
         assert lab.api.cutover().outcome == "done"
@@ -187,7 +187,7 @@ def test_a_rollback_deletes_more_large_objects_than_one_transaction_can_lock(mak
     lab.source.sql(T)
     lab.start()
     lab.api.cutover(reverse=True)
-    lab.source.sql(*["SELECT lo_create(0) FROM generate_series(1, 500)"] * 16)
+    lab.source.sql(INSIST, *["SELECT lo_create(0) FROM generate_series(1, 500)"] * 16)
     assert lab.api.rollback().outcome == "done"
     assert lab.source.value("SELECT count(*) FROM pg_largeobject_metadata") == 0
 

@@ -114,12 +114,9 @@ def _undo(
     result = Cutover("undone")
 
     def go_back() -> bool:
-        # PgBouncer may have been restarted after the switch, so a pool may lead to the target and not be paused.
-        switch.state.has_run |= any(not each.ended and each.switched_by == SwitchedBy.PGBOUNCER for each in records)
         result.warnings += switch.back()
         return not switch.state.has_run
 
-    records = [record for target in targets if (record := pauses.read(target, name))]
     if recovery.settle(databases, max_pause, go_back if switch.means else None, forward=False).is_done:
         if switch.state.has_paused:
             switch.finish()
@@ -146,6 +143,7 @@ def _undo_or_find_reverse(databases: Sequence[Endpoints], options: Options) -> C
             subscriptions = [store.require(target, endpoints.name) for endpoints, _, target in sessions]
         _, sources, targets = zip(*sessions, strict=True)
         with Switch.between(options, sources, targets, is_rollback=False) as switch:
+            switch.recall(pauses.read(target, databases[0].name) for target in targets)
             switch.survey(strict=False)
             has_begun = any(each.cutover for each in subscriptions)
             has_had_pause = any(pauses.read(target, databases[0].name) for target in targets)

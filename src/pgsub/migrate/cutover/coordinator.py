@@ -97,9 +97,12 @@ class Coordinator:
 
     def _settle_earlier(self) -> bool:
         """Finish or undo what an interrupted command has left. Returns whether the cutover is done."""
+        self._switch.recall(pauses.read(each.target, self._name) for each in self._all)
         self._switch.survey(strict=False)
         found = {each.subscription.cutover for each in self._all}
-        if found == {Phase.DONE} or (found == {None} and not self._switch.state.has_paused):
+        if found == {Phase.DONE} or (
+            found == {None} and not (self._switch.state.has_paused or self._switch.state.has_run)
+        ):
             return Phase.DONE in found
         if not self._options.rehearse:
             go_back = self._go_back if self._switch.has_pooler else None
@@ -322,7 +325,9 @@ class Coordinator:
         self._step_under_way = "fencing the target"
         self._pause.start_timer()
         self._watchdog.act_at(self._pause.overdue_at)
-        self._group.each(partial(DatabaseCutover.announce_fence, switched_by=self._switch.means))
+        self._group.each(
+            partial(DatabaseCutover.announce_fence, switched_by=self._switch.means, pools=self._switch.pool_names)
+        )
         self._pause.check()
         self._pause.begin()
         if self._switch.has_pooler:

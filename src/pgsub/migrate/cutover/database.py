@@ -264,12 +264,13 @@ class DatabaseCutover:
 
     # The pause
 
-    def announce_fence(self, switched_by: SwitchedBy | None) -> None:
+    def announce_fence(self, switched_by: SwitchedBy | None, pools: list[str]) -> None:
         """Store the phase and the pause's record, and then fence the target. The application is not touched yet."""
         target = self.target
         self.target_fence.compose_lifting()
         remainder = self._finisher.remainder | {
             "schema": self._schema.fingerprint,
+            "pools": pools,
             "resets_read_only": self.target_fence.lifting.resets_read_only,
         }
         with target.atomic():

@@ -165,6 +165,6 @@ def take_over(databases: Sequence[Endpoints]) -> None:
     settled = settle(databases, record.max_seconds)
     log.warning("the cutover is %s", "done: the target takes the writes" if settled.is_done else "undone")
     if record.switched_by:
-        log.warning("a runner moves no clients. Unless the cutover's watchdog does, run the cutover's command again")
+        log.warning("a runner moves no clients. Unless the cutover's watchdog does, run the interrupted command again")
     for finding in [*settled.warnings, *tidying.tidy_up(databases)] if settled.is_done else ():
         log.warning("%s", finding)

@@ -5,7 +5,7 @@ is resumed only where it is seen to lead to the database that takes writes. PgBo
 pools are paused, and where they lead.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
@@ -16,6 +16,7 @@ from pgsub.findings import Finding, some, warning
 from pgsub.migrate.cutover import pgbouncer, switch_command
 from pgsub.migrate.cutover.options import Options
 from pgsub.migrate.cutover.pgbouncer import Check, Console, Place, Pool, never
+from pgsub.state import pauses
 from pgsub.state.pauses import SwitchedBy
 
 # After so many seconds PgBouncer disconnects a client that waits. It checks three times a second.
@@ -62,6 +63,7 @@ class State:
     old: Side
     new: Side
     consoles: dict[str, Pools] = field(repr=False)  # by their connection strings
+    suspects: set[str] = field(default_factory=set)  # the pools that an interrupted cutover may have switched
     has_paused: bool = False  # whether any pool may be paused
     has_run: bool = False  # whether the command may have pointed anything at the new databases
     has_finished: bool = False  # whether the clients have been sent to the new databases
@@ -112,6 +114,17 @@ class Switch:
         for console, pools in self._each():
             console.open(len(pools.names) if to_pause else 0)
 
+    @property
+    def pool_names(self) -> list[str]:
+        return sorted({name for pools in self.state.consoles.values() for name in pools.names})
+
+    def recall(self, records: Iterable[pauses.Record | None]) -> None:
+        """Before a survey. PgBouncer may have been restarted after a switch, and then no paused pool shows that."""
+        for record in records:
+            if record and not record.ended and record.switched_by == SwitchedBy.PGBOUNCER and self.means:
+                self.state.suspects.update(record.remainder["pools"])
+                self.state.has_run = True
+
     def survey(self, *, strict: bool) -> list[Finding]:
         """Find the pools that lead to the old databases, and those that an interrupted command has left paused."""
         self.connect(to_pause=False)
@@ -147,13 +160,13 @@ class Switch:
     def _sort(self, console: Console, pools: Pools) -> list[Pool]:
         state = self.state
         sides = list(zip(state.old.places, state.new.places, strict=True))
-        found = console.pools({*pools.names, *(database for old, _ in sides for *_, database in old)})
+        found = console.pools({*pools.names, *state.suspects, *(database for old, _ in sides for *_, database in old)})
         held = console.held_by_sessions()
         for pool in found:
             for number, (old, new) in enumerate(sides):
                 has_its_name = pool.database in {database for *_, database in old | new}
                 has_been_switched = pool.place & new if new else (has_its_name or len(sides) == 1)
-                if pool.place & old or (has_been_switched and pool.paused):
+                if pool.place & old or (has_been_switched and (pool.paused or pool.name in state.suspects)):
                     pools.moving[pool.name] = number
                     state.has_paused |= pool.paused
                     state.has_run |= not pool.place & old

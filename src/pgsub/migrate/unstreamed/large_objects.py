@@ -61,7 +61,7 @@ class LargeObjects:
         if differing := sorted(set(self._source.rows(digests, shared)) - set(target.rows(digests, shared))):
             message = f"both sides have these large objects, and they differ: {some([str(r.oid) for r in differing])}"
             self.spared.update(row.oid for row in differing)
-            yield blocker(message, "Remove each with lo_unlink on the side where it is stale, or the target's stays.")
+            yield blocker(message, "Remove each with lo_unlink on the side where it is stale.")
 
     def changes(self, target: Session, states: dict[int, Any]) -> dict[int, Any]:
         """The objects that have changed since they were last written. One that the source has deleted maps to None."""
