@@ -1,5 +1,6 @@
 """Waits until the target shows everything that the source had committed when the wait began."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -18,7 +19,10 @@ from pgsub.source import server, slots
 from pgsub.state import followed, locks, overview, problems, requests, step_queue, store
 from pgsub.state.store import Subscription
 
+log = logging.getLogger(__name__)
+
 _POLL_SECONDS = 0.02
+_TELL_SECONDS = 30.0
 _DRAIN_POLL_SECONDS = 0.002
 _DRAIN_LOOK_SECONDS = 0.25
 _COMPARE_SECONDS = 0.2
@@ -79,7 +83,7 @@ def wait(endpoints: Endpoints, timeout: float | None, since: float | None = None
 
 
 def _wait(endpoints: Endpoints, timeout: float | None, waiter: "_Waiter", since: float | None = None) -> Lsn:
-    began = since or time.monotonic()
+    began = told_at = since or time.monotonic()
     with (
         closing(Reconnecting(lambda: endpoints.source("wait"))) as source,
         closing(Reconnecting(lambda: endpoints.target("wait"))) as target,
@@ -95,6 +99,9 @@ def _wait(endpoints: Endpoints, timeout: float | None, waiter: "_Waiter", since:
                 reason = error.message
                 waiter.runner_seen = time.monotonic()  # the runner cannot reach that server either
             waiter.reason = reason
+            if waiter.is_a_step and time.monotonic() - told_at > _TELL_SECONDS:
+                told_at = time.monotonic()
+                log.info("%s", endpoints.about(f"waiting for the stream: {reason}"))
             waited = time.monotonic() - began
             if waited >= (math.inf if timeout is None else timeout):
                 raise Transient(f"timed out after {timeout:g} s: {reason}")
@@ -115,6 +122,7 @@ class _Waiter:
         self._name = name
         self._compare = compare
         self._absence = absence
+        self.is_a_step = absence < math.inf  # of a command, whose own lines do not say what it waits for
         self._id: str | None = None
         self.goal = Lsn(0)
         self._since: datetime | None = None
