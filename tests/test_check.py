@@ -60,16 +60,17 @@ def test_privileges_encodings_and_pg_dump(make_lab):
         assert fix in said
 
 
-def test_what_only_cutover_needs_is_a_warning_with_its_fix(lab):
+def test_what_only_cutover_needs_is_a_blocker_with_its_fix(lab):
     as_plain_role(lab, "early")
     lab.source.sql("SELECT lo_create(20000); CREATE UNLOGGED TABLE u (n int); CREATE SEQUENCE s")
     lab.both("CREATE SCHEMA closed; CREATE UNLOGGED TABLE closed.v (n int)")
     lab.source.sql("ALTER SCHEMA closed OWNER TO early; ALTER TABLE closed.v OWNER TO early")
-    found = [each for each in lab.api.check().findings if each.message.startswith("cutover may fail")]
-    assert [each.side for each in found] == ["source"] * 3 + ["target"]
-    lab.source.sql(*(each.sql for each in found[:3] if "SELECT" in each.sql), "ALTER TABLE u OWNER TO early")
-    lab.target.sql(found[3].sql)
-    assert not any("cutover may fail" in each.message for each in lab.api.check().findings)
+    lab.source.sql("ALTER TABLE u OWNER TO early")
+    found = [each for each in lab.api.check().findings if each.code == "privilege"]
+    assert [(each.level, each.side) for each in found] == [("blocker", "target"), *[("blocker", "source")] * 2]
+    for each in found:
+        (lab.source if each.side == "source" else lab.target).sql(each.sql)
+    assert "privilege" not in [each.code for each in lab.api.check().findings]
 
 
 @pytest.mark.long

@@ -18,7 +18,7 @@ def refused(lab, *flags, code=3):
     [
         ("CREATE TABLE t (a int)", "ALTER TABLE public.t REPLICA IDENTITY FULL;"),
         ("CREATE TABLE t (a int PRIMARY KEY DEFERRABLE)", "ALTER TABLE public.t REPLICA IDENTITY FULL;"),
-        ("CREATE TABLE t (a int NOT NULL UNIQUE)", "ALTER TABLE public.t REPLICA IDENTITY FULL;"),
+        ("CREATE TABLE t (a int NOT NULL UNIQUE)", 'ALTER TABLE public.t REPLICA IDENTITY USING INDEX "t_a_key";'),
         (
             "CREATE TABLE p (a int) PARTITION BY LIST (a); ALTER TABLE p REPLICA IDENTITY FULL;"
             "CREATE TABLE t PARTITION OF p DEFAULT",

@@ -64,7 +64,7 @@ def test_check_foresees_what_a_cutover_would_refuse(lab):
     lab.source.sql(T + "CREATE SEQUENCE s AS int")
     lab.start()
     lab.source.sql("ALTER SEQUENCE s AS bigint; SELECT setval('s', 5000000000); CREATE TABLE late (id int PRIMARY KEY)")
-    late, narrow = (each for each in lab.api.check().findings if each.message.startswith("cutover may fail"))
+    narrow, late = (each for each in lab.api.check().findings if each.code in ("sequence", "unsubscribed"))
     assert "public.late" in late.message
     lab.api.refresh()
     with pytest.raises(pgsub.Error, match="s cannot hold"):
@@ -140,7 +140,7 @@ def test_a_users_publication_takes_the_rest_along_only_if_it_has_all_tables(lab,
     lab.start("--publication", "mine")
     behind = sorted(each.message.split()[2] for each in lab.api.cutover().warnings if "stays behind" in each.message)
     if tables == "ALL TABLES":
-        assert behind == ["default_transaction_read_only"]
+        assert behind == []
         assert lab.target.rows("SELECT *, current_setting('work_mem') FROM u") == [(1, "7MB")]
     else:
         assert behind == ["default_transaction_read_only", "work_mem"]

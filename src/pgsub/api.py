@@ -9,16 +9,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, TypedDict, Unpack, cast
 
+from pgsub import codes
 from pgsub.apply.policy import OnConflict, OnMissing, Policy
 from pgsub.apply.read_ahead import DEFAULT_READERS
+from pgsub.codes import Code
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Blocked, Error, Refused, Transient, Usage
-from pgsub.findings import Finding, raise_blockers, summarized
+from pgsub.findings import Finding, raise_blockers
 from pgsub.migrate import check, leaving, verify, whole_move
-from pgsub.migrate.check import Check
+from pgsub.migrate.check import Check, Request
 from pgsub.migrate.cutover import commands, recovery
 from pgsub.migrate.cutover import options as cutover_options
-from pgsub.migrate.cutover.options import Cutover
+from pgsub.migrate.cutover.options import Cutover, Database, Verified
 from pgsub.migrate.reverse import next_attempt
 from pgsub.migrate.side_by_side import side_by_side
 from pgsub.migrate.verify import TableVerdict, Verification
@@ -45,7 +47,9 @@ from pgsub.workers.options import DEFAULT_JOBS, Options
 __all__ = [
     "Blocked",
     "Check",
+    "Code",
     "Cutover",
+    "Database",
     "Decision",
     "Dropped",
     "Error",
@@ -63,6 +67,7 @@ __all__ = [
     "Transient",
     "Usage",
     "Verification",
+    "Verified",
 ]
 
 log = logging.getLogger(__name__)
@@ -104,6 +109,7 @@ class Switching(TypedDict, total=False):
     reverse: bool
     max_pause: float
     set_replica_identity: bool
+    accept: Sequence[str]
     accept_differences: bool
     pgbouncers: Sequence[str]
     switch_command: str | None
@@ -160,16 +166,21 @@ class Subscriber:
         set_replica_identity: bool = False,
         failover: bool = False,
         jobs: int = DEFAULT_JOBS,
+        accept: Sequence[str] = (),
+        accept_differences: bool = False,
         **choice: Unpack[Choice],
     ) -> Check:
-        """Every blocker and warning that `run` would meet with the same arguments. Changes nothing."""
-        definition = self._definition(choice)
+        """Every blocker and warning that `run` and `cutover` would meet with the same arguments. Changes nothing."""
+        request = Request(set_replica_identity, failover, codes.accepted(accept, accept_differences))
+        return self._check(self._definition(choice), request, jobs)
+
+    def _check(self, definition: Definition, request: Request, jobs: int) -> Check:
         endpoints = self._endpoints
         with self._narrating("checking"):
             if self._server:
-                return server_checks.check_all(self._server, definition, set_replica_identity, failover, jobs)
+                return server_checks.check_all(self._server, definition, request, jobs)
             with endpoints.source("command") as source, endpoints.target("check") as target:
-                return check.check(endpoints, source, target, definition, set_replica_identity, failover)
+                return check.check(endpoints, source, target, definition, request)
 
     def reserve(
         self, *, set_replica_identity: bool = False, failover: bool = False, **choice: Unpack[Choice]
@@ -246,10 +257,8 @@ class Subscriber:
         server.store_exclusions(members)
         with self._narrating("preparing the target's server"):
             if not members:
-                found = server_checks.check_all(
-                    server, definition, options.set_identity, options.failover, options.jobs
-                )
-                raise_blockers(found.findings)
+                request = Request(options.set_identity, options.failover, only_for_run=True)
+                raise_blockers(server_checks.check_all(server, definition, request, options.jobs).findings)
             has_scout = bool(members) and not options.endpos  # which adds further databases without failing the run
             new = [] if has_scout else server.unsubscribed(members, definition)
             server.provide(new, with_roles=not (members or definition.from_clone))
@@ -395,34 +404,48 @@ class Subscriber:
             raise TypeError(f"migrate() got an unexpected keyword argument {min(unknown)!r}")
         moving = _among(options, Moving.__optional_keys__ - Running.__optional_keys__)
         running = _among(options, [*Running.__optional_keys__, "set_replica_identity"])
-        checking = _among(options, [*Choice.__optional_keys__, "set_replica_identity", "failover"])
         settings = cutover_options.Options(**moving)
         self._activate_next_attempt()
         phases = [each.cutover for each in self._subscriptions()]
-        if not phases:
-            log.info("checking both servers")
-            findings = self.check(jobs=jobs, **checking).findings
-            raise_blockers(findings)
-            for finding in summarized([each for each in findings if check.is_about_cutover(each)]):
-                log.warning("%s", finding)  # `run` logs the others
-        elif Phase.DONE in phases:
+        if Phase.DONE in phases:
             return self.cutover(on_result=on_result, **moving)
-        with whole_move.streaming(lambda stop, on_ready: self.run(jobs=jobs, stop=stop, on_ready=on_ready, **running)):
-            # An interrupted cutover has been verified already, and its source may be fenced, so go straight on.
-            if not any(phases):
-                for endpoints in (
-                    self._server.of(list(self._server.await_members(None))) if self._server else [self._endpoints]
-                ):
-                    with endpoints.naming_errors():
-                        whole_move.catch_up(endpoints, settings.set_replica_identity)
-                log.info("the target has caught up; comparing every row")
-                whole_move.require_equal_rows(self.verify(jobs=jobs).tables)
-                log.info("all rows are equal")
+        # An interrupted cutover has been verified already, and its source may be fenced, so it goes straight on.
+        is_interrupted = any(phases)
+        told: list[str] = []
+        if not is_interrupted:
+            log.info("checking both servers")
+            request = Request(settings.set_replica_identity, bool(options.get("failover")), settings.accepted, True)
+            definition = self._definition(cast(Choice, _among(options, Choice.__optional_keys__)))
+            told = whole_move.require_ready(self._check(definition, request, jobs).findings)
+        verified = None
+
+        def run(stop: threading.Event, on_ready: Callable[[], None]) -> None:
+            self.run(jobs=jobs, stop=stop, on_ready=on_ready, **running)
+
+        def report(result: Cutover) -> None:
+            result.verify = verified
+            if on_result:
+                on_result(result)
+
+        with whole_move.streaming(run, told):
+            if not is_interrupted:
+                verified = self._caught_up_and_verified(jobs, settings.set_replica_identity)
             if not (settings.rehearse or confirm()):
                 drop = f"pgsub drop --name {self._endpoints.name}{' --all-databases' * bool(self._server)}"
                 hint = f"Run this again to go on. The source keeps WAL until then, or until: {drop}"
                 raise Error("nothing has been fenced, and the stream has stopped", hint=hint)
-            return self.cutover(on_result=on_result, **moving)
+            return self.cutover(on_result=report, **moving)
+
+    def _caught_up_and_verified(self, jobs: int, set_identity: bool) -> Verified:
+        server = self._server
+        for endpoints in server.of(list(server.await_members(None))) if server else [self._endpoints]:
+            with endpoints.naming_errors():
+                whole_move.catch_up(endpoints, set_identity)
+        log.info("the target has caught up; comparing every row")
+        found = self.verify(jobs=jobs)
+        whole_move.require_equal_rows(found.tables)
+        log.info("all rows are equal")
+        return Verified(True, found.lsn, len(found.tables), sum(table.rows for table in found.tables))
 
     def drop(self, *, target_only: bool = False, lift_fence: bool = False) -> Dropped | None:
         """Returns None if there is nothing to drop. `target_only` is for a source that is gone.

@@ -9,6 +9,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from pgsub.errors import Usage, hide_passwords, one_line
 
+_ADDRESS = ("host", "hostaddr", "port", "target_session_attrs")
 _OTHER_DRIVERS = re.compile(r"^(?!postgres(ql)?://)[\w+:]+://|\b(database|db|username|server|ssl|schema)=", re.I)
 
 
@@ -47,12 +48,30 @@ def with_defaults(text: str, side: str, defaults: dict[str, str]) -> dict[str, A
     """
     given = parse(text, side)
     # libpq resolves and checks every option, and then stops at this port, before it has connected anywhere.
-    probe = pq.PGconn.connect_start(make_conninfo(**{**given, "port": "0-none", "password": "unused"}).encode())
-    if "0-none" not in (complaint := probe.get_error_message()):
+    if "0-none" not in (complaint := _probe(given, port="0-none").get_error_message()):
         raise Usage(f"cannot connect to the {side}: {hide_passwords(one_line(complaint))}")
-    found = {option.keyword.decode(): option.val.decode(errors="replace") for option in probe.info if option.val}
+    found = _resolved(given)
+    # psycopg would take these from PG* variables even where a service file has them.
+    given |= {name: found[name] for name in _ADDRESS if name in found}
     if "," in found.get("host", "") + found.get("hostaddr", "") and found.get("target_session_attrs") == "any":
-        given.setdefault("target_session_attrs", "primary")
+        given["target_session_attrs"] = parse(text, side).get("target_session_attrs", "primary")
     if found.get("target_session_attrs") == "read-write":
         given["target_session_attrs"] = "primary"
     return {name: found.get(name, value) for name, value in defaults.items()} | given
+
+
+def _probe(given: dict[str, Any], **wrong: str) -> pq.abc.PGconn:
+    return pq.PGconn.connect_start(make_conninfo(**{**given, **wrong, "password": "unused"}).encode())
+
+
+def _resolved(given: dict[str, Any]) -> dict[str, str]:
+    """The options once libpq has added those of the service file and of the variables."""
+    options = _probe(given, sslmode="stop here").info
+    return {option.keyword.decode(): option.val.decode(errors="replace") for option in options if option.val}
+
+
+def address(text: str, side: str) -> str:
+    """Where a connection string leads, for a person to read."""
+    found = _resolved(parse(text, side))
+    host = found.get("host") or found.get("hostaddr") or "the local socket"
+    return f"{found.get('dbname') or found.get('user')} on {host}:{found.get('port')}"

@@ -56,6 +56,7 @@ _PINNED = {
     # The server uses keepalives too, so that a client host that vanishes frees its locks and its slot.
     **{f"tcp_{name}": value for name, value in _KEEPALIVES.items()},
 }
+_UNKNOWN_TO_PYTHON = ("EUC_TW", "MULE_INTERNAL")
 _POOLER_PROBES = 8
 _PINNED_SINCE = {
     11: {"jit": "off"},
@@ -115,6 +116,10 @@ class Session:
     def other_side(self) -> "Session":
         """Open a new connection to the source, from a session on the target."""
         return self.endpoints.source("setup")
+
+    def conninfo_of_scratch(self, database: str) -> str:
+        """For a database that no password file has a line for."""
+        return make_conninfo(self.conninfo, dbname=database, password=self.conn.info.password or None)
 
     @property
     def lost(self) -> bool:
@@ -422,7 +427,8 @@ class Endpoints:
 
 def wire_encoding(source: str, target: str) -> str:
     """The encoding in which rows travel: unconverted wherever that is possible."""
-    return source if source == target or "SQL_ASCII" in (source, target) else "UTF8"
+    is_unconverted = source == target or "SQL_ASCII" in (source, target)
+    return source if is_unconverted and source not in _UNKNOWN_TO_PYTHON else "UTF8"
 
 
 def set_config(settings: dict[str, str], local: bool) -> sql.Composable:

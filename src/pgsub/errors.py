@@ -106,6 +106,8 @@ def from_database(error: psycopg.Error, side: str) -> Error:
     """Classify an error of the server or of libpq, and keep row values out of its text."""
     sqlstate = error.sqlstate or ""
     diag = error.diag
+    if not sqlstate and not _is_about_the_connection(error):  # Its text may quote a value.
+        return Blocked(f"the client library cannot handle what it has for the {side}: {type(error).__name__}")
     if not sqlstate:
         reason = _CONNECTION_TROUBLE.search(str(error))
         lost = Transient(f"lost the connection to the {side}" + (f": {reason[0]}" if reason else ""))
@@ -128,6 +130,11 @@ def from_database(error: psycopg.Error, side: str) -> Error:
     classified.side = side
     classified.routine = diag.source_function
     return classified
+
+
+def _is_about_the_connection(error: psycopg.Error) -> bool:
+    """An error that libpq has put in a result has the plain class."""
+    return isinstance(error, psycopg.OperationalError | psycopg.InterfaceError) or type(error) is psycopg.DatabaseError
 
 
 def _holds_no_value(sqlstate: str, diag: Diagnostic) -> bool:

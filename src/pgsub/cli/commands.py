@@ -13,6 +13,7 @@ import typer
 from setproctitle import setproctitle
 from typer import Argument, Option
 
+from pgsub import conninfos
 from pgsub.api import Subscriber
 from pgsub.cli import migration, output, report
 from pgsub.cli.options import (
@@ -284,13 +285,15 @@ def drop(
         text = "the target has no subscription"
         if lift_fence:
             text += f" {name}, and no fence of that name is up any more"
-        output.result({"name": None, "never_created": [], "fenced": False}, text, as_json)
+        output.result({"name": None, "never_created": [], "fenced": False, "fenced_side": ""}, text, as_json)
         return
     left = ["-- The target was still to get these objects:", *dropped.never_created] if dropped.never_created else []
     output.result(dropped, "\n".join([f"dropped subscription {name}", *left]), as_json)
     if dropped.fenced:
+        where = conninfos.address(source if dropped.fenced_side == "source" else target or "", dropped.fenced_side)
         output.note(
-            f"the database that was left stays fenced. To lift that: pgsub drop --lift-fence --name {name}{whole}"
+            f"the {dropped.fenced_side} ({where}) stays fenced, since the application has left it. "
+            f"To lift that: pgsub drop --lift-fence --name {name}{whole}"
         )
 
 

@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import groupby
 from typing import Annotated, Any
 
@@ -12,21 +12,25 @@ import typer
 from psycopg.conninfo import make_conninfo
 from typer import Option
 
-from pgsub.api import Check, Cutover, TableVerdict
+from pgsub import conninfos
+from pgsub.api import Check, Cutover, Subscriber, TableVerdict
 from pgsub.cli import options as o
 from pgsub.cli import output, report
-from pgsub.errors import Blocked, one_line
-from pgsub.findings import Finding, counted, some, summarized
+from pgsub.codes import Code
+from pgsub.errors import Blocked, Error, one_line
+from pgsub.findings import Finding, counted, how_to_accept, some, summarized
 from pgsub.workers.options import DEFAULT_JOBS
 
 log = logging.getLogger(__name__)
 
 _FENCE_IT = "Fence the source, so that every write to it fails from now on?"
+_LINES_TO_SPARE = 4
 
 
 def _findings(findings: list[Finding], blocker: str = "BLOCKER") -> list[str]:
     words = {"blocker": blocker, "warning": "WARNING"}
-    return [f"{words[each.level]}: {each}".replace("\n", "\n    ") for each in summarized(findings)]
+    found = ((("ACCEPTED" if each.accepted else words[each.level]), each) for each in summarized(findings))
+    return [f"{word}: [{each.code}] {each}".replace("\n", "\n    ") for word, each in found]
 
 
 def _by_database(findings: list[Finding], lines: list[str]) -> Iterator[Finding]:
@@ -46,14 +50,14 @@ def _script(found: Check) -> str:
             lines.append(f"\n-- On the {side}:" if side else "\n-- With no fix in SQL:")
         for finding in _by_database(findings, lines if side else []):
             lines.append(f"-- {finding.level}: {one_line(f'{finding.placed_message}. {finding.hint}')}")
-            if finding.level == "blocker" or "EVENT TRIGGER" in finding.sql:
+            if finding.level == "blocker" or finding.code is Code.EVENT_TRIGGERS:
                 lines.append(finding.sql)
             else:
                 lines += [f"-- {line}" for line in finding.sql.splitlines()]
     return "\n".join(filter(None, lines)).strip()
 
 
-@o.taking(o.SERVER, o.SELECTION)
+@o.taking(o.SERVER, o.SELECTION, o.ACCEPTING)
 def check(
     source: o.Source,
     target: o.Target,
@@ -68,7 +72,8 @@ def check(
     blockers = sum(finding.level == "blocker" for finding in found.findings)
     counts = {"table": found.tables, "blocker": blockers, "warning": len(found.findings) - blockers}
     summary = ", ".join(counted(number, noun) for noun, number in counts.items())
-    output.result(found, _script(found) if as_sql else "\n".join([*_findings(found.findings), summary]), as_json)
+    lines = [*_findings(found.findings), how_to_accept(found.findings), summary]
+    output.result(found, _script(found) if as_sql else "\n".join(filter(None, lines)), as_json)
     raise typer.Exit(0 if found.ok else Blocked.exit_code)
 
 
@@ -160,27 +165,59 @@ def verify(
     raise typer.Exit(0 if found.equal else Blocked.exit_code)
 
 
-def _moved(result: Cutover, destination: str, as_json: bool) -> None:
-    lines = [*_findings(result.warnings), *(f"{step:8} {seconds:.3f} s" for step, seconds in result.steps.items())]
+def _question(subscriber: Subscriber, source: str, target: str, options: dict[str, Any]) -> str:
+    """By now the warnings may be hours old, and far off the screen."""
+    accepting = {keyword: options[keyword] for keyword in o.ACCEPTING if keyword in options}
+    warnings = []
+    with suppress(Error):  # which the cutover reports, if it minds
+        warnings = [each for each in subscriber.check(**accepting).findings if each.level == "warning"]
+    lines = _findings([each for each in warnings if each.code is not Code.REVERSE])
+    return output.printable("\n".join([*lines, *_addresses(source, target), _FENCE_IT]))
+
+
+def _addresses(source: str, target: str) -> list[str]:
+    return [f"{side}: {conninfos.address(text, side)}" for side, text in (("source", source), ("target", target))]
+
+
+def _ending(result: Cutover, destination: str) -> list[str]:
+    """The last lines: the outcome, what was accepted, and what to do next."""
     paused = "" if result.pause_seconds is None else f", after a pause of {result.pause_seconds:.2f} s"
-    lines.append(
+    lines = [
         {
             "done": f"done{paused}: move the application to the {destination}",
             "rehearsed": f"rehearsed: writes would pause for about {result.pause_seconds} s. Nothing was fenced.",
             "undone": "the cutover is undone: the source takes writes again"
             + ("" if result.warnings else ", and the stream goes on"),
         }[result.outcome]
-    )
+    ]
+    lines += [f"accepted: {', '.join(result.accepted)}"] if result.accepted else []
+    if codes := sorted({each.code for each in result.warnings if not each.accepted}):
+        lines.append(f"warnings, which are above: {', '.join(codes)}")
     for slot, end in result.carried_slots.items():
         lines.append(f"slot {slot}: read the source's up to {end}, and then the target's from its start")
     if result.reverse_command and destination != "target":
         lines.append(f"The source keeps WAL for a second attempt. To stream it: {result.reverse_command}")
     elif result.reverse_command:
-        lines += [
-            "To stream the reverse subscription, run this, with the passwords in .pgpass or added:",
-            result.reverse_command,
-        ]
-    output.result(result, "\n".join(lines), as_json)
+        lines.append("To stream the reverse subscription, run this, with the passwords in .pgpass or added:")
+        lines.append(result.reverse_command)
+    elif result.outcome == "done":
+        lines.append("Once the application works there, pgsub drop removes what is left of the move.")
+    return lines
+
+
+def _move(call: Callable[..., Cutover], destination: str, as_json: bool, **keywords: Any) -> None:
+    """Tell the result as soon as clients can write. If the tidying up has logged anything, end with it once more."""
+    logged = 0
+
+    def tell(result: Cutover) -> None:
+        nonlocal logged
+        steps = (f"{step:8} {seconds:.3f} s" for step, seconds in result.steps.items())
+        output.result(result, "\n".join([*_findings(result.warnings), *steps, *_ending(result, destination)]), as_json)
+        logged = output.lines_logged()
+
+    result = call(on_result=tell, **keywords)
+    if output.lines_logged() > logged + _LINES_TO_SPARE and not as_json:
+        output.note("\n".join(_ending(result, destination)))
 
 
 @o.taking(o.SERVER, o.SWITCHING, o.CARRYING)
@@ -197,14 +234,11 @@ def cutover(
 ) -> None:
     """Fence the source, drain the stream and finish the target. Move the application once it says done."""
     subscriber = o.subscriber(source, target, name, options)
-    output.confirm(_FENCE_IT, yes or rehearse)
-    subscriber.cutover(
-        reverse=reverse,
-        rehearse=rehearse,
-        set_replica_identity=set_replica_identity,
-        on_result=lambda result: _moved(result, "target", as_json),
-        **options,
-    )
+    output.require_someone_to_ask(yes or rehearse)
+    if not (yes or rehearse):
+        output.confirm(_question(subscriber, source, target, options), yes)
+    options |= {"reverse": reverse, "rehearse": rehearse, "set_replica_identity": set_replica_identity}
+    _move(subscriber.cutover, "target", as_json, **options)
 
 
 @o.taking(o.SERVER, o.SELECTION, o.RUNNING, o.SWITCHING, o.CARRYING)
@@ -226,15 +260,14 @@ def migrate(
     output.start_logging(verbose, as_json=log_format is o.LogFormat.JSON)
     subscriber = o.subscriber(source, target, name, options)
     output.require_someone_to_ask(yes or rehearse)
-    subscriber.migrate(
-        confirm=lambda: yes or typer.confirm(f"The stream goes on meanwhile. {_FENCE_IT}", err=True),
-        jobs=jobs,
-        set_replica_identity=set_replica_identity,
-        reverse=reverse,
-        rehearse=rehearse,
-        on_result=lambda result: _moved(result, "target", as_json),
-        **options,
-    )
+
+    def confirm() -> bool:
+        return yes or typer.confirm(
+            f"The stream goes on meanwhile.\n{_question(subscriber, source, target, options)}", err=True
+        )
+
+    options |= {"reverse": reverse, "rehearse": rehearse, "set_replica_identity": set_replica_identity}
+    _move(subscriber.migrate, "target", as_json, confirm=confirm, jobs=jobs, **options)
 
 
 @o.taking(o.SERVER, o.SWITCHING)
@@ -250,10 +283,7 @@ def rollback(
 ) -> None:
     """Return to the source, with the writes made on the target since cutover --reverse. Or undo an unfinished one."""
     subscriber = o.subscriber(source, target, name, options)
-    output.confirm("Fence the new database, and return to the old one?", yes)
-    subscriber.rollback(
-        reverse=reverse,
-        set_replica_identity=set_replica_identity,
-        on_result=lambda result: _moved(result, "original source", as_json),
-        **options,
-    )
+    question = "\n".join([*_addresses(source, target), "Fence the new database, and return to the old one?"])
+    output.confirm(output.printable(question), yes)
+    options |= {"reverse": reverse, "set_replica_identity": set_replica_identity}
+    _move(subscriber.rollback, "original source", as_json, **options)

@@ -106,13 +106,17 @@ RUNNING: Group = {
     ),
     "metrics": Flag(str | None, Option(metavar="HOST:PORT", help="Serve /metrics and /health.")),
 }
+ACCEPTING: Group = {
+    "accept": _repeatable("--accept", metavar="CODE", text="Let the findings of this kind pass."),
+    "accept_differences": _switch("--accept-differences", "Let all kinds pass that can be accepted."),
+}
 SWITCHING: Group = {
     "max_pause": Flag(
         float,
         Option(metavar="SECONDS", help="Lift the fence and give up rather than pause for longer."),
         DEFAULT_MAX_PAUSE,
     ),
-    "accept_differences": _switch("--accept-differences", "Move even if a part of the schema cannot be carried over."),
+    **ACCEPTING,
     "pgbouncers": _repeatable(
         "--pgbouncer", metavar="CONSOLE", text="Pause, switch and resume this PgBouncer's pools."
     ),

@@ -37,11 +37,18 @@ class _Json(logging.Formatter):
 class _Stderr(logging.Handler):
     """Looks the stream up each time, since a progress display replaces it."""
 
+    lines = 0
+
     def emit(self, record: logging.LogRecord) -> None:
+        _Stderr.lines += 1 + record.getMessage().count("\n")
         try:
             print(self.format(record), file=sys.stderr, flush=True)
         except OSError:
             self.handleError(record)
+
+
+def lines_logged() -> int:
+    return _Stderr.lines
 
 
 def start_logging(verbose: bool = False, as_json: bool = False) -> None:

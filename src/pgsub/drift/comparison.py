@@ -8,6 +8,7 @@ each table.
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.drift import tree_drift, truncation
 from pgsub.drift.file_drift import Files
@@ -49,7 +50,7 @@ def compare(source: Session, target: Session, subscription: Subscription) -> Com
     if absent := publication.absent(source, subscription.streamed):
         if store.applied(target, subscription.name) is not None:
             result.drift.append(
-                blocker(f"the publication {absent[0]} is missing on the source", start_again(subscription))
+                blocker(Code.DRIFT, f"the publication {absent[0]} is missing on the source", start_again(subscription))
             )
         return result
     result.drift += unlogged.faults(target, subscription, rels)
@@ -74,7 +75,9 @@ def compare(source: Session, target: Session, subscription: Subscription) -> Com
         if source.major == 10:  # after the catalog is read, so that no new file of it is accepted unexamined
             for rel in truncation.truncated(source, target, subscription, copied):
                 result.stale[rel.relid] = truncation.REASON
-                result.drift.append(blocker(f"{rel.label}: {truncation.REASON}", "A runner copies it again."))
+                result.drift.append(
+                    blocker(Code.DRIFT, f"{rel.label}: {truncation.REASON}", "A runner copies it again.")
+                )
         for rel in [rel for rel in copied if rel.relid not in result.stale]:
             _record(result, rel, TableComparison(sides, rel, current.get(rel.relid)), follows)
 
@@ -116,7 +119,7 @@ def _record(result: Comparison, rel: Rel, table: TableComparison, follows: bool)
 def _event_triggers_off(subscription: Subscription) -> Finding:
     triggers = (f"{ddl_triggers.object_name(subscription.name)}_{event}" for event in ("end", "drop", "rewrite"))
     fix = " ".join(f"ALTER EVENT TRIGGER {trigger} ENABLE ALWAYS;" for trigger in triggers)
-    return blocker("pgsub's event triggers are off", "Then resync what has been rewritten.", source=fix)
+    return blocker(Code.DRIFT, "pgsub's event triggers are off", "Then resync what has been rewritten.", source=fix)
 
 
 def _publication_drift(source: Session, name: str, tables: Iterable[SourceTable]) -> Iterator[Finding]:
@@ -126,7 +129,7 @@ def _publication_drift(source: Session, name: str, tables: Iterable[SourceTable]
             yield from publication.check_identity(source, table, set_identity=True)
     if len(publication.operations(source, [name])) < 4:
         fix = f"ALTER PUBLICATION {name} SET (publish = 'insert, update, delete, truncate');"
-        yield blocker("pgsub's publication has been altered", "Then resync the tables.", source=fix)
+        yield blocker(Code.DRIFT, "pgsub's publication has been altered", "Then resync the tables.", source=fix)
 
 
 def _is_followed(source: Session, target: Session, name: str, outcome: followed.Outcome | None) -> bool:
@@ -143,7 +146,9 @@ def _maybe_rewritten(rels: dict[int, Rel], catalog: dict[int, SourceTable]) -> I
         table = catalog.get(rel.relid, rel.source)
         is_altered = [each.version for each in rel.source.columns] != [each.version for each in table.columns]
         if is_altered and rel.state is State.READY and rel.source.filenode != table.filenode:
-            yield blocker(f"{rel.label} may have been rewritten, which sends no rows", "pgsub is seeing to that.")
+            yield blocker(
+                Code.DRIFT, f"{rel.label} may have been rewritten, which sends no rows", "pgsub is seeing to that."
+            )
 
 
 def _renamed_roots(
@@ -158,13 +163,13 @@ def _renamed_roots(
     }
     for there, here in sorted(tops):
         if str(there).replace('"', "") != here.replace('"', ""):  # versions differ in the words that they quote
-            yield blocker(f"the target's {there} is {here} on the source", "Rename it on the target.")
+            yield blocker(Code.DRIFT, f"the target's {there} is {here} on the source", "Rename it on the target.")
 
 
 def unsubscribed(comparison: Comparison, subscription: Subscription) -> Iterator[Finding]:
     if labels := [table.label for table in (*comparison.new_tables, *comparison.new_partitions)]:
         hint = f"To take them along: {subscription.command('refresh')}. To leave one behind, then remove it."
-        yield blocker(f"the source has tables that are not subscribed yet: {some(labels)}", hint)
+        yield blocker(Code.UNSUBSCRIBED, f"the source has tables that are not subscribed yet: {some(labels)}", hint)
 
 
 def start_again(subscription: Subscription) -> str:

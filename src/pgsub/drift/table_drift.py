@@ -7,6 +7,7 @@ sending them asks for a new copy. Any other asks only for the same DDL on the ta
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.drift import tree_drift, type_drift
 from pgsub.drift.file_drift import Files
@@ -59,7 +60,7 @@ class TableComparison:
 
     def _needs_copy(self, message: str, hint: str = "", target: str = "") -> Finding:
         self.stale.append(message)
-        return blocker(message, hint + self._resync, target=target)
+        return blocker(Code.DRIFT, message, hint + self._resync, target=target)
 
     def drift(self) -> Iterator[Finding]:
         rel = self._rel
@@ -69,22 +70,26 @@ class TableComparison:
         if table is None:
             what = "is no longer published" if rel.relid in self._catalog else "has been dropped on the source"
             hint = f"To stop replicating it, while the target keeps its rows: {command('refresh')}"
-            yield blocker(f"{rel.label} {what}", hint)
+            yield blocker(Code.DRIFT, f"{rel.label} {what}", hint)
             return
         if set(was.memberships).isdisjoint(table.memberships):
-            yield blocker(f"{rel.label} has been taken out of the publication, so changes may be missing", self._resync)
+            yield blocker(
+                Code.DRIFT,
+                f"{rel.label} has been taken out of the publication, so changes may be missing",
+                self._resync,
+            )
         if table.row_filter != was.row_filter:
-            yield blocker(f"the row filter of {rel.label} has changed", self._resync)
+            yield blocker(Code.DRIFT, f"the row filter of {rel.label} has changed", self._resync)
         if self._subscription.own_publication and not table.has_identity:
             message = f"{rel.label} has lost its replica identity, so the application's UPDATE and DELETE on it fail"
-            yield blocker(message, source=publication.identity_fix(table))
+            yield blocker(Code.DRIFT, message, source=publication.identity_fix(table))
         yield from self._parents(was, table)
 
         if renamed := self._renamed(was, table):
             yield renamed
             return
         if (target := self._targets.get(self.now.target)) is None:
-            yield blocker(f"the target has no table for {rel.label}", f"Create it. {self._resync}")
+            yield blocker(Code.DRIFT, f"the target has no table for {rel.label}", f"Create it. {self._resync}")
             return
         if target.oid != rel.target_oid and rel.target_oid not in self._target_oids:
             self.now = replace(self.now, target_oid=target.oid)
@@ -111,10 +116,12 @@ class TableComparison:
             return None
         message = f"{rel.label} has been renamed to {table.label}"
         if new or rel.target_oid not in (0, old.oid):
-            return blocker(message, "Make the same renames on the target, where another table has one of the names.")
+            return blocker(
+                Code.DRIFT, message, "Make the same renames on the target, where another table has one of the names."
+            )
         mapped = (was.schema, was.name) in self._subscription.definition.mapping.tables
         hint = "Or rename it back, since --map-table goes by its name." if mapped else ""
-        return blocker(message, hint, target=self._rename(old, name(table)))
+        return blocker(Code.DRIFT, message, hint, target=self._rename(old, name(table)))
 
     def _rename(self, target: TargetTable, table: TableName) -> str:
         statement: str = self._source.value(
@@ -141,15 +148,17 @@ class TableComparison:
         if rel.scope is not None:
             if has_moved:
                 hint = f"Its rows still go to the target's {'.'.join(rel.target)}. Run {remove}, then add it anew."
-                yield blocker(f"{rel.label} has been {what}", hint)
+                yield blocker(Code.DRIFT, f"{rel.label} has been {what}", hint)
             else:  # a default partition's constraint changes with its siblings
                 self.now = replace(self.now, scope=routing.partition_scope(self._source, rel.relid))
         elif (target := self._targets.get(rel.target)) and not subscription.definition.follow_ddl:
             if fix := self._reparenting(was, table, target):
                 what = what if has_moved else "given other tables to inherit from"
-                yield blocker(f"{rel.label} has been {what}", "" if rel.created else f"Or: {remove}", target=fix)
+                yield blocker(
+                    Code.DRIFT, f"{rel.label} has been {what}", "" if rel.created else f"Or: {remove}", target=fix
+                )
             elif has_moved and target.is_partition != bool(table.ancestors):
-                yield blocker(f"{rel.label} has been {what}", f"Do the same on the target, or: {remove}")
+                yield blocker(Code.DRIFT, f"{rel.label} has been {what}", f"Do the same on the target, or: {remove}")
 
     def _reparenting(self, was: SourceTable, table: SourceTable, target: TargetTable) -> str:
         if table.kind == "p" or not tree_drift.has_other_parents(was, table):
@@ -173,7 +182,7 @@ class TableComparison:
                     message = f"{change.what}, so the target's rows of {table.label} differ"
                     yield self._needs_copy(message, target=change.statements)
                 else:
-                    yield blocker(change.what, target=change.statements)
+                    yield blocker(Code.DRIFT, change.what, target=change.statements)
 
     def _columns(self, was: SourceTable, table: SourceTable, target: TargetTable) -> Iterator[Finding]:
         before = {column.attnum: column for column in was.columns}
@@ -189,7 +198,7 @@ class TableComparison:
                 if self._subscription.definition.follow_ddl:  # a user's table has kept it, which is reported apart
                     continue
                 message = f"column {column.label} of {table.label} has been dropped on the source"
-                yield blocker(message, target=fixes.drop_column(column, target))
+                yield blocker(Code.DRIFT, message, target=fixes.drop_column(column, target))
 
     def _generated(self, old: SourceColumn, new: SourceColumn, target: TargetTable) -> Finding | None:
         """Check a column that was generated. The target computes such a column itself, whatever the stream says."""
@@ -206,8 +215,8 @@ class TableComparison:
             return None
         message = f"{subject} is generated by another expression now, which sends no rows"
         if self._target.major < 17:
-            return blocker(message, f"On the target, drop it and add it again, generated as: {wanted}")
-        return blocker(message, target=fixes.set_expression(new, target, wanted))
+            return blocker(Code.DRIFT, message, f"On the target, drop it and add it again, generated as: {wanted}")
+        return blocker(Code.DRIFT, message, target=fixes.set_expression(new, target, wanted))
 
     def _column(
         self, old: SourceColumn | None, new: SourceColumn, table: SourceTable, target: TargetTable
@@ -226,13 +235,13 @@ class TableComparison:
             elif found and self._has_other_older_rows(new, found, target):
                 yield self._needs_copy(f"{subject} was added with another value for older rows than on the target")
         elif old.name not in was.published:
-            yield blocker(f"{subject} has been added to the publication", self._resync)
+            yield blocker(Code.DRIFT, f"{subject} has been added to the publication", self._resync)
         elif old.name != new.name and old.name in target.columns and not self._subscription.definition.follow_ddl:
             if found:
                 yield self._needs_copy(f"{subject} has been renamed from {old.label}")
             else:
                 message = f"column {new.label} of {target.holder(old.name)} has been renamed from {old.label}"
-                yield blocker(message, target=fixes.rename(old, new, target))
+                yield blocker(Code.DRIFT, message, target=fixes.rename(old, new, target))
         elif found:
             retyped = old.type != new.type and (old.type_oid, old.typmod) != (new.type_oid, new.typmod)
             fix = fixes.retype(new, target) if retyped and found.type == old.type else ""
@@ -241,7 +250,7 @@ class TableComparison:
                 otherwise = "If the values do not convert so, use the source's own statement. " if fix else ""
                 yield self._needs_copy(f"{subject} {how}, which sends no rows", otherwise, target=fix)
             elif fix:
-                yield blocker(f"{subject} has changed its type to {new.type}", target=fix)
+                yield blocker(Code.DRIFT, f"{subject} has changed its type to {new.type}", target=fix)
 
     def _has_other_older_rows(self, new: SourceColumn, found: TargetColumn, target: TargetTable) -> bool:
         missing = found.missing

@@ -1,7 +1,6 @@
 """The command `drop`: a subscription goes together with its reverse subscription."""
 
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 
 from pgsub.db import Endpoints, Reconnecting, Session
@@ -40,15 +39,13 @@ def drop(endpoints: Endpoints, target_only: bool, lift_fence: bool) -> Dropped |
                 dropping.remove_fence(target, name)
             return None
         subscription = store.require(target, name)
-        reverse = None
         if not target_only:
             _require_settled(source(), target, subscription, lift_fence)
             next_attempt.discard(endpoints)
             builtin.drop_leftovers(source(), target, name)
         if subscription.cutover and not target_only and store.find_reverse(source(), subscription):
             try:
-                reverse = drop(endpoints.reversed, target_only=False, lift_fence=lift_fence)
+                drop(endpoints.reversed, target_only=False, lift_fence=lift_fence)
             except Error as error:
                 raise error.within(IN_REVERSE) from None
-        dropped = dropping.drop(endpoints, None if target_only else source(), target, subscription, lift_fence)
-        return replace(dropped, fenced=True) if reverse and reverse.fenced else dropped
+        return dropping.drop(endpoints, None if target_only else source(), target, subscription, lift_fence)

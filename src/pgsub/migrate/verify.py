@@ -13,6 +13,7 @@ from functools import partial
 from psycopg import sql
 
 from pgsub import drift, roles
+from pgsub.codes import Code
 from pgsub.copy import repair
 from pgsub.copy.chunks import Chunk, in_snapshot
 from pgsub.copy.pipe import CopyPipe, Job
@@ -127,9 +128,16 @@ class Verifier:
             schema += roles.differences(source, [target], self._name)
         for label in ExtensionData(source, target, mirror=selected.whole, taken=selected.taken).differing():
             message = f"the rows of {label}, which belongs to an extension, differ"
-            schema.append(blocker(message) if is_over else warning(message, "They come with cutover."))
+            schema.append(
+                blocker(Code.EXTENSION_DATA, message)
+                if is_over
+                else warning(Code.EXTENSION_DATA, message, "They come with cutover.")
+            )
         schema += [
-            warning(f"the two versions compute other values for a generated column of {rel.label}: {some(columns)}")
+            warning(
+                Code.COLUMN,
+                f"the two versions compute other values for a generated column of {rel.label}: {some(columns)}",
+            )
             for rel, differences in found.values()
             if (columns := differences.recomputed)
         ]
@@ -150,7 +158,9 @@ class Verifier:
             [sql.Identifier(*rel.target).as_string() for rel in rels],
         ):
             if reads.has_rows(self._target, label):
-                yield blocker(f"the target has rows in the partition {label}, which is not subscribed")
+                yield blocker(
+                    Code.ROWS_DIFFER, f"the target has rows in the partition {label}, which is not subscribed"
+                )
 
     def _compare(self, relids: list[int] | None) -> dict[int, tuple[Rel, Differences]]:
         """Compare these tables, or all. One that is rewritten meanwhile is compared again under new snapshots."""

@@ -8,13 +8,15 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
+from pgsub.codes import Code
 from pgsub.db import Endpoints
 from pgsub.errors import Blocked, Error, Transient, explain
-from pgsub.findings import some
+from pgsub.findings import Finding, how_to_accept, raise_blockers, some, summarized
 from pgsub.migrate.cutover.carrying import Carrier
 from pgsub.migrate.verify import TableVerdict
 from pgsub.state import store
@@ -39,9 +41,10 @@ class ChildStop(threading.Event):
         return super().is_set() or os.getppid() != self._parent
 
 
-def _serve(run: Run, parent: Connection, parent_pid: int) -> None:
+def _serve(run: Run, parent: Connection, parent_pid: int, told: Collection[str]) -> None:
     """Sends None once the subscription exists, and then the error that has ended the run, if any has."""
     stop = ChildStop(parent_pid)
+    logging.getLogger("pgsub.subscription.creation").addFilter(lambda record: record.getMessage() not in told)
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent may have a fence to lift first
     try:
@@ -51,13 +54,13 @@ def _serve(run: Run, parent: Connection, parent_pid: int) -> None:
 
 
 @contextmanager
-def streaming(run: Run) -> Iterator[None]:
+def streaming(run: Run, told: Collection[str] = ()) -> Iterator[None]:
     """Run a runner in a child process, and enter the block once its subscription exists.
 
-    If another runner is alive, the new one stands by.
+    If another runner is alive, the new one stands by. It does not repeat the warnings that have been `told`.
     """
     ours, theirs = multiprocessing.Pipe(duplex=False)
-    process = multiprocessing.get_context("fork").Process(target=_serve, args=(run, theirs, os.getpid()))
+    process = multiprocessing.get_context("fork").Process(target=_serve, args=(run, theirs, os.getpid(), told))
     process.start()
     theirs.close()
     try:
@@ -80,6 +83,15 @@ def _receive(runner: Connection) -> Error | None:
     except EOFError:
         return Transient("the runner has ended")
     return message
+
+
+def require_ready(findings: Sequence[Finding]) -> list[str]:
+    """Raise the blockers of a check, and log and return its warnings. The cutover carries drift over, or refuses it."""
+    findings = [finding for finding in findings if finding.code is not Code.DRIFT]
+    raise_blockers(findings, hint=how_to_accept(findings))
+    for finding in summarized(findings):
+        log.warning("%s", finding)
+    return [str(finding) for finding in summarized([replace(each, database="") for each in findings])]
 
 
 def catch_up(endpoints: Endpoints, set_identity: bool) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from psycopg import sql
 
+from pgsub.codes import Code
 from pgsub.db import Endpoints, Session, Side, commas
 from pgsub.errors import Error
 from pgsub.findings import Finding, blocker, some, warning
@@ -31,23 +32,39 @@ _NO_PGOUTPUT = "output_plugin_libraries on the source does not allow pgoutput, b
 def versions(source: Session, target: Session | None = None, *, is_reverse: bool = False) -> Iterator[Finding]:
     for session, oldest in ((source, OLDEST_SOURCE), (target, OLDEST_SOURCE if is_reverse else OLDEST_TARGET)):
         if session and session.major < oldest:
-            yield blocker(f"the {session.side} is PostgreSQL {session.major}, and pgsub needs {oldest} or later there")
+            yield blocker(
+                Code.VERSION,
+                f"the {session.side} is PostgreSQL {session.major}, and pgsub needs {oldest} or later there",
+            )
 
 
 def on_every_run(endpoints: Endpoints, source: Session, target: Session) -> Iterator[Finding]:
     if server.is_standby(target):
-        yield blocker("the target is a standby, which cannot be written to", "Give --target the primary.")
+        yield blocker(Code.SERVER, "the target is a standby, which cannot be written to", "Give --target the primary.")
     if (newest := max(source.major, target.major)) > NEWEST_TESTED:
-        yield warning(f"pgsub has not been tested with PostgreSQL {newest}", "Rehearse the move, and run pgsub verify.")
+        yield warning(
+            Code.VERSION,
+            f"pgsub has not been tested with PostgreSQL {newest}",
+            "Rehearse the move, and run pgsub verify.",
+        )
     yield from of_the_source(endpoints, source)
+
+
+def absent_standby(target: Session) -> Iterator[Finding]:
+    if names := server.absent_synchronous_standbys(target):
+        message = f"synchronous_standby_names on the target is {names}, and no standby is connected, so commits hang"
+        absent = blocker(Code.SYNCHRONOUS_STANDBY, message, "Or connect that standby. A clone inherits the setting.")
+        yield services.setting(target, absent, "synchronous_standby_names", "''")
 
 
 def of_the_source(endpoints: Endpoints, source: Session) -> Iterator[Finding]:
     if server.is_standby(source) and source.major < 16:
-        yield blocker("the source is a standby, which can be read from only since 16", "Give --source the primary.")
+        yield blocker(
+            Code.SERVER, "the source is a standby, which can be read from only since 16", "Give --source the primary."
+        )
     if level := server.too_low_wal_level(source):
         message = f"wal_level on the source is {level}, and logical replication needs logical"
-        yield services.setting(source, blocker(message), "wal_level", "logical", restarts=True)
+        yield services.setting(source, blocker(Code.DECODING, message), "wal_level", "logical", restarts=True)
     yield from _output_plugin(source)
     yield from synchronous_standby(endpoints, source)
     yield from _assumed_role(source)
@@ -59,12 +76,14 @@ def _output_plugin(source: Session) -> Iterator[Finding]:
     allowed = [name.strip().strip('"') for name in (setting or "").split(",") if name.strip()]
     if setting is not None and "pgoutput" not in allowed:
         names = commas(map(sql.Literal, [*allowed, "pgoutput"])).as_string()
-        yield services.setting(source, blocker(_NO_PGOUTPUT), "output_plugin_libraries", names)
+        yield services.setting(source, blocker(Code.DECODING, _NO_PGOUTPUT), "output_plugin_libraries", names)
 
 
 def _hidden_output_plugin(source: Session) -> Iterator[Finding]:
     if slots.is_plugin_refused(source):
-        yield blocker(_NO_PGOUTPUT, "Have an administrator add it to that list, and reload the configuration.")
+        yield blocker(
+            Code.DECODING, _NO_PGOUTPUT, "Have an administrator add it to that list, and reload the configuration."
+        )
 
 
 def _assumed_role(source: Session) -> Iterator[Finding]:
@@ -75,6 +94,7 @@ def _assumed_role(source: Session) -> Iterator[Finding]:
     )[0]
     if login != role and not slots.may_use(source):
         yield blocker(
+            Code.PRIVILEGE,
             f"the role {login} becomes {role} on the source, which may not use replication slots",
             "If the connection string sets the role, leave that out instead.",
             source=f"ALTER ROLE {login} IN DATABASE {database} SET role = {login};",
@@ -87,8 +107,12 @@ def synchronous_standby(endpoints: Endpoints, source: Session) -> Iterator[Findi
             f"synchronous_standby_names on the source ({setting}) matches pgsub, so pgsub would become a synchronous "
             "standby and each of its pauses would hang the application's commits"
         )
-        example = services.setting(source, blocker(message), "synchronous_standby_names", "'name, ...'")
-        yield blocker(message, f"List the real standbys by name: {example.sql or example.hint}")
+        example = services.setting(
+            source, blocker(Code.SYNCHRONOUS_STANDBY, message), "synchronous_standby_names", "'name, ...'"
+        )
+        yield blocker(
+            Code.SYNCHRONOUS_STANDBY, message, f"List the real standbys by name: {example.sql or example.hint}"
+        )
 
 
 def same_database(source: Session, target: Session) -> Iterator[Finding]:
@@ -98,21 +122,22 @@ def same_database(source: Session, target: Session) -> Iterator[Finding]:
         target.run("SELECT pg_advisory_xact_lock($1)", key)
         same = not source.value("SELECT pg_try_advisory_xact_lock($1)", key)
     if same:
-        yield blocker("the source and the target are the same database", "Give --target another database.")
+        yield blocker(Code.SERVER, "the source and the target are the same database", "Give --target another database.")
 
 
 def on_creation(
     endpoints: Endpoints, source: Session, target: Session, subscription: Subscription
 ) -> Iterator[Finding]:
     yield from for_a_new_slot(endpoints, source, subscription)
+    yield from absent_standby(target)
     is_way_back = subscriptions.awaits_second_attempt(source, subscription.name, server.identity(target))
     if is_way_back and not subscription.reverses:
         message = "the move between these databases has been rolled back, so its reverse subscription has ended"
-        yield blocker(message, "For the second attempt, swap --source and --target again.")
+        yield blocker(Code.START, message, "For the second attempt, swap --source and --target again.")
     if not target.value("SELECT to_regnamespace('pgsub') IS NOT NULL"):
         yield from _may_create(target, "the schema pgsub")
     yield from state_published(target, "target")
-    yield from _encoding_and_collation(source, target)
+    yield from _encoding(source, target)
     yield from settings.money_findings(target)
     if not subscription.definition.no_copy_data:
         yield from _not_streamed(source)
@@ -124,27 +149,29 @@ def for_a_new_slot(endpoints: Endpoints, source: Session, subscription: Subscrip
     if subscription.own_publication:
         if server.is_standby(source):
             message = "the source is a standby, where pgsub cannot create a publication"
-            yield blocker(message, "Create one on the primary, and pass it with --publication.")
+            yield blocker(Code.PUBLICATION, message, "Create one on the primary, and pass it with --publication.")
         yield from _may_create(source, "a publication")
     for name in publication.absent(source, subscription.definition.publications):
-        yield blocker(f"the source has no publication {name}", "Names are taken as typed, capitals included.")
+        yield blocker(
+            Code.PUBLICATION, f"the source has no publication {name}", "Names are taken as typed, capitals included."
+        )
     if source.major < 13:
         message = "the source cannot limit a slot's WAL before version 13, so a stopped subscription can fill its disk"
-        yield warning(message, "Watch the retained WAL in pgsub status.")
+        yield warning(Code.WAL_RETENTION, message, "Watch the retained WAL in pgsub status.")
     elif source.value("SHOW max_slot_wal_keep_size") == "-1":
         message = "max_slot_wal_keep_size is unlimited, so a stopped subscription can fill the source's disk"
-        unlimited = warning(message, "Choose a size that the disk has free.")
+        unlimited = warning(Code.WAL_RETENTION, message, "Choose a size that the disk has free.")
         yield services.setting(source, unlimited, "max_slot_wal_keep_size", "'100GB'")
     if timeout := server.idle_slot_timeout(source):
         message = (
             f"idle_replication_slot_timeout on the source is {timeout}: a table whose copy takes longer loses its "
             "slot, and so does a subscription that is stopped for longer"
         )
-        yield services.setting(source, warning(message), "idle_replication_slot_timeout", "0")
+        yield services.setting(source, warning(Code.WAL_RETENTION, message), "idle_replication_slot_timeout", "0")
     if server.has_decoding_bugs(source):
         message = f"the source's version ({source.value('SHOW server_version')}) has known replication bugs"
         hint = "Update it." if source.major >= 13 else "pgsub locks such a table briefly, which avoids that."
-        yield warning(f"{message}: it can lose changes of a table that is added to a publication", hint)
+        yield warning(Code.VERSION, f"{message}: it can lose changes of a table that is added to a publication", hint)
 
 
 def _free_slots(endpoints: Endpoints, source: Session, needed: int) -> Iterator[Finding]:
@@ -155,7 +182,9 @@ def _free_slots(endpoints: Endpoints, source: Session, needed: int) -> Iterator[
     ):
         if free < needed:
             lack = blocker(
-                f"the source has {free} free {what}, and pgsub needs {needed}", "Or free some that are in use."
+                Code.CAPACITY,
+                f"the source has {free} free {what}, and pgsub needs {needed}",
+                "Or free some that are in use.",
             )
             more = int(source.value(f"SHOW {setting}")) + 8
             yield services.setting(source, lack, setting, str(more), restarts=True)
@@ -168,7 +197,7 @@ def _free_slots(endpoints: Endpoints, source: Session, needed: int) -> Iterator[
                    WHERE rolname = session_user"""
             )[0]
             fix = "" if allowed else services.replication_grant(source, user)
-            yield blocker(f"a replication connection is refused: {error.message}", source=fix)
+            yield blocker(Code.DECODING, f"a replication connection is refused: {error.message}", source=fix)
 
 
 def _may_create(session: Session, what: str) -> Iterator[Finding]:
@@ -177,7 +206,14 @@ def _may_create(session: Session, what: str) -> Iterator[Finding]:
            WHERE NOT has_database_privilege(current_database(), 'CREATE')"""
     ):
         grant = f"GRANT CREATE ON DATABASE {database} TO {user};"
-        yield Finding("blocker", f"the role {user} cannot create {what} on the {session.side}", "", session.side, grant)
+        yield Finding(
+            "blocker",
+            Code.PRIVILEGE,
+            f"the role {user} cannot create {what} on the {session.side}",
+            "",
+            session.side,
+            grant,
+        )
 
 
 def state_published(session: Session, side: Side) -> Iterator[Finding]:
@@ -191,6 +227,7 @@ def state_published(session: Session, side: Side) -> Iterator[Finding]:
            GROUP BY 1 ORDER BY 1"""
     ):
         yield warning(
+            Code.PUBLICATION,
             f"the publication {name} on the {side} is FOR ALL TABLES, so it would send pgsub's own tables, "
             f"which can stop the subscriber of slot {slot}",
             "Have that subscriber use a publication that lists its tables or schemas. If it does, then pgsub can see "
@@ -198,20 +235,16 @@ def state_published(session: Session, side: Side) -> Iterator[Finding]:
         )
 
 
-def _encoding_and_collation(source: Session, target: Session) -> Iterator[Finding]:
+def _encoding(source: Session, target: Session) -> Iterator[Finding]:
     have = source.server_encoding
     get = target.server_encoding
     if have != get and (get != "UTF8" or have == "SQL_ASCII"):
         yield warning(
+            Code.ENCODING,
             f"the source's encoding is {have} and the target's is {get}, so a value that does not convert would stop "
             "its table",
             f"Create the target database with ENCODING '{have}'.",
         )
-    query = """SELECT concat_ws(' ', datcollate, coalesce(to_jsonb(d) ->> 'datlocale', to_jsonb(d) ->> 'daticulocale'))
-               FROM pg_database d WHERE datname = current_database()"""
-    if (have := source.value(query)) != (get := target.value(query)):
-        message = f"the source's collation is {have} and the target's is {get}, so text will sort differently"
-        yield warning(message, "Create the target database with the source's locale.")
 
 
 def _not_streamed(source: Session) -> Iterator[Finding]:
@@ -221,9 +254,9 @@ def _not_streamed(source: Session) -> Iterator[Finding]:
                 WHERE relkind = $1 AND {USER_SCHEMA} ORDER BY 1""",
             kind,
         ):
-            yield warning(f"{what} are not streamed, and come with cutover: {some(names, 3)}")
+            yield warning(Code.AT_CUTOVER, f"{what} are not streamed, and come with cutover: {some(names, 3)}")
     if source.value("SELECT EXISTS (SELECT FROM pg_largeobject_metadata)"):
-        yield warning("large objects are not streamed, and come with cutover")
+        yield warning(Code.AT_CUTOVER, "large objects are not streamed, and come with cutover")
 
 
 def source_tables(
@@ -238,12 +271,14 @@ def source_tables(
     for table in tables if set_identity and subscription.own_publication else ():
         if not table.has_identity:
             yield warning(
+                Code.REPLICA_IDENTITY,
                 f"--set-replica-identity alters {table.label} on the source to REPLICA IDENTITY FULL",
                 "Its updates and deletes write more WAL then. remove, drop and cutover undo it.",
             )
     with_oids = source.column("SELECT oid FROM pg_class WHERE relhasoids") if source.major < 12 else []
     for table in (table for table in tables if table.relid in with_oids):
         yield blocker(
+            Code.COLUMN,
             f"{table.label} is WITH OIDS, and the target has no place for its rows' OIDs",
             "If the application reads them, first copy them to an ordinary column.",
             source=f"ALTER TABLE {table.label} SET WITHOUT OIDS;",
@@ -254,26 +289,28 @@ def source_tables(
             yield from publication.check_identity(source, table, set_identity)
             if not table.owned:
                 yield blocker(
+                    Code.PRIVILEGE,
                     f"the role {user} does not own {table.label}, so it cannot publish it",
                     "Or have its owner create a publication, and pass that with --publication.",
                     source=f"GRANT {table.owner} TO {user};",
                 )
         elif identifies and table.leaf_key == []:
             yield blocker(
+                Code.REPLICA_IDENTITY,
                 f"the partitions of {table.label}, which is published through its root, differ in replica identity",
                 "Give them all the same one.",
             )
         elif identifies and table.kind == "r" and not table.has_identity:
             message = f"{table.label} is published with no replica identity, so UPDATE and DELETE on it fail"
-            yield warning(message, source=publication.identity_fix(table))
+            yield warning(Code.REPLICA_IDENTITY, message, source=publication.identity_fix(table))
         for leaf in () if subscription.definition.no_copy_data else map(catalog.__getitem__, table.leaves.values()):
             if not leaf.readable:
                 schema = sql.Identifier(leaf.schema).as_string()
                 grant = f"GRANT USAGE ON SCHEMA {schema} TO {user}; GRANT SELECT ON {leaf.label} TO {user};"
-                yield blocker(f"the role {user} cannot read {leaf.label} on the source", source=grant)
+                yield blocker(Code.PRIVILEGE, f"the role {user} cannot read {leaf.label} on the source", source=grant)
             if leaf.rows_hidden:
                 message = f"row security on the source would hide rows of {leaf.label} from {user}"
-                yield blocker(message, source=f"ALTER ROLE {user} BYPASSRLS;")
+                yield blocker(Code.PRIVILEGE, message, source=f"ALTER ROLE {user} BYPASSRLS;")
 
 
 def target_tables(
@@ -286,12 +323,12 @@ def target_tables(
     copied_into = [rel for rel, table in pairs if table and not subscription.definition.no_copy_data]
     for check in unvalidated.find(target, copied_into):
         message = f"the target's {check.identity} is NOT VALID, and an old row that violates it stops the copy"
-        yield warning(message, f"Once the tables are ready: {check.create}", target=check.drop)
+        yield warning(Code.TARGET_TABLE, message, f"Once the tables are ready: {check.create}", target=check.drop)
     for rel, table in pairs:
         rows_hidden = table.rows_hidden if table else (rel.source.forces_row_security and not bypasses)
         if rows_hidden:
             message = f"row security on the target would hide rows of {rel.label} from {user}"
-            yield blocker(message, target=f"ALTER ROLE {user} BYPASSRLS;")
+            yield blocker(Code.PRIVILEGE, message, target=f"ALTER ROLE {user} BYPASSRLS;")
         if table is None:
             continue
         yield from check_columns(source, rel.source, table)
@@ -302,6 +339,7 @@ def target_tables(
         for column in table.columns.values():
             if column.not_null and not column.has_default and column.name not in rel.source.published:
                 yield warning(
+                    Code.COLUMN,
                     f"column {column.label} of {table.label} is NOT NULL, has no default and is not sent",
                     target=f"ALTER TABLE {table.label} ALTER COLUMN {column.label} DROP NOT NULL;",
                 )
@@ -309,16 +347,20 @@ def target_tables(
         if key and not any(set(unique) <= set(key) for unique in table.unique_keys):
             columns = ", ".join(column.label for column in rel.source.columns if column.name in key)
             message = f"{table.label} on the target has no unique index on its key, so updates and deletes will be slow"
-            yield warning(message, target=f"CREATE UNIQUE INDEX ON {table.label} ({columns});")
+            yield warning(Code.SLOW, message, target=f"CREATE UNIQUE INDEX ON {table.label} ({columns});")
         if table.lacking:
             yield lacking_privileges(target, table)
         elif not (table.rows_hidden or subscription.definition.no_copy_data) and _has_rows(target, rel, table):
             stay = f"{table.label} on the target is not empty: its rows stay"
             if doubling.has_key(rel, table):
                 message = f"{stay}, and a duplicate key stops the copy"
-                yield warning(message, "Unless those rows are wanted.", target=doubling.removal(rel, table))
+                yield warning(
+                    Code.TARGET_ROWS, message, "Unless those rows are wanted.", target=doubling.removal(rel, table)
+                )
             else:
-                yield doubling.obstacle(target, subscription, rel, table) or warning(f"{stay}, as other tables' rows")
+                yield doubling.obstacle(target, subscription, rel, table) or warning(
+                    Code.TARGET_ROWS, f"{stay}, as other tables' rows"
+                )
 
 
 def lacking_privileges(target: Session, table: TargetTable) -> Finding:
@@ -328,7 +370,7 @@ def lacking_privileges(target: Session, table: TargetTable) -> Finding:
     )[0]
     grant = f"GRANT {', '.join(table.lacking)} ON {table.label} TO {user};"
     grant = grant if usable else f"GRANT USAGE ON SCHEMA {schema} TO {user}; {grant}"
-    return blocker(f"the role {user} lacks privileges on {table.label} on the target", target=grant)
+    return blocker(Code.PRIVILEGE, f"the role {user} lacks privileges on {table.label} on the target", target=grant)
 
 
 def _has_rows(target: Session, rel: Rel, table: TargetTable) -> bool:
@@ -345,11 +387,16 @@ def _has_rows(target: Session, rel: Rel, table: TargetTable) -> bool:
 
 
 def no_tables() -> Finding:
-    return warning("no table is selected", "Check the source's database name. Later tables can be added with refresh.")
+    return warning(
+        Code.NO_MATCH,
+        "no table is selected",
+        "Check the source's database name. Later tables can be added with refresh.",
+    )
 
 
 def cannot_have_triggers(source: Session, name: str) -> Finding:
     return warning(
+        Code.EVENT_TRIGGERS,
         "the role cannot create event triggers on the source, so schema changes are followed from its catalog, and "
         "more of them have their tables copied again",
         "To spare those copies takes an administrator, once.",
@@ -359,4 +406,4 @@ def cannot_have_triggers(source: Session, name: str) -> Finding:
 
 def failover(source: Session) -> Iterator[Finding]:
     if source.major < 17 or server.is_standby(source):
-        yield blocker("--failover needs a source that is a primary, of PostgreSQL 17 or later")
+        yield blocker(Code.VERSION, "--failover needs a source that is a primary, of PostgreSQL 17 or later")

@@ -7,6 +7,7 @@ would pass the fence, or stop at it.
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.findings import Finding, blocker, some
 from pgsub.source.catalog import SourceTable
@@ -80,6 +81,7 @@ def circles(source: Session, target: Session, subscription: Subscription, rels: 
         if feed.slot in slots if feed.slot else any(slot.startswith("pgsub_") for slot in slots):
             tables = some([rel.label for rel in rels if feed.writes_to(rel.source)], 3)
             yield blocker(
+                Code.CIRCLE,
                 f"the source's {feed.title} reads from the target, so changes would go round in a circle: {tables}",
                 "Are --source and --target swapped? Only cutover --reverse makes a subscription for the way back.",
                 source=feed.disabling,

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from pgsub.codes import Code
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Refused
 from pgsub.findings import Finding, blocker, warning
@@ -59,13 +60,19 @@ def unstreamed(selected: Selection) -> Iterator[Finding]:
     """Warn of the selected tables whose rows the stream does not carry."""
     for table in map(selected.catalog.__getitem__, sorted(selected.taken)):
         if table.kind == "f":
-            yield warning(f"{table.label} is a foreign table, so its definition moves and its rows stay where they are")
+            yield warning(
+                Code.LEFT_OUT,
+                f"{table.label} is a foreign table, so its definition moves and its rows stay where they are",
+            )
         elif table.in_extension:
             yield warning(
-                f"{table.label} belongs to an extension, so only rows that a dump would have come, at cutover"
+                Code.AT_CUTOVER,
+                f"{table.label} belongs to an extension, so only rows that a dump would have come, at cutover",
             )
         elif table.unlogged and table.kind == "r":
-            yield warning(f"{table.label} is unlogged, so its rows are not streamed, and come with cutover")
+            yield warning(
+                Code.AT_CUTOVER, f"{table.label} is unlogged, so its rows are not streamed, and come with cutover"
+            )
 
 
 @dataclass
@@ -132,7 +139,8 @@ def make(
     if unmade:
         hint = "Create it. pgsub creates no table under another name."
         plan.findings += [
-            blocker(f"the target has no table {'.'.join(rel.target)} for {rel.label}", hint) for rel in unmade
+            blocker(Code.TARGET_TABLE, f"the target has no table {'.'.join(rel.target)} for {rel.label}", hint)
+            for rel in unmade
         ]
     elif existing is None or any(rel.created for rel in plan.rels):
         purpose = Purpose.CREATE if existing is None else Purpose.ADD
@@ -141,7 +149,7 @@ def make(
         try:
             compared = scope.compare(endpoints, source, target, subscription, selected, rels, purpose, new)
         except Refused as error:
-            plan.findings.append(blocker(error.message, error.hint))
+            plan.findings.append(blocker(Code.SCHEMA, error.message, error.hint))
         else:
             plan.schema = compared.plan()
             plan.archive = compared.archive
@@ -151,7 +159,7 @@ def make(
 
 def but_for_roles(findings: Sequence[Finding]) -> list[Finding]:
     """Leave out the findings that ask for a missing role."""
-    return [finding for finding in findings if not finding.sql.startswith("CREATE ROLE")]
+    return [finding for finding in findings if finding.code is not Code.MISSING_ROLE]
 
 
 def rehearse(target: Session, planned: Plan) -> list[Finding]:

@@ -6,6 +6,6 @@ its membership in the former kind, and a difference is reported.
 A password's hash goes from one catalog into one statement. It is in no stored state, no message and no repr.
 """
 
-from pgsub.roles.bringing import bring, differences, foresee, seed, seed_clone
+from pgsub.roles.bringing import bring, differences, digest, followed, foresee, rehearse, seed, seed_clone
 
-__all__ = ["bring", "differences", "foresee", "seed", "seed_clone"]
+__all__ = ["bring", "differences", "digest", "followed", "foresee", "rehearse", "seed", "seed_clone"]

@@ -11,13 +11,14 @@ from dataclasses import replace
 
 from psycopg import sql
 
+from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.errors import Blocked
 from pgsub.findings import Finding, blocker, some, warning
-from pgsub.roles import catalog, diff, others
+from pgsub.roles import catalog, diff, memberships, others
 from pgsub.roles.catalog import Role
 from pgsub.roles.diff import Change
-from pgsub.source import fence
+from pgsub.source import fence, services
 from pgsub.state import layout
 from pgsub.state import roles as records
 from pgsub.state.roles import Record
@@ -46,7 +47,7 @@ _LOGS_PARAMETERS = """
 
 def bring(source: Session, targets: Sequence[Session], name: str, *, everything: bool = False) -> list[Finding]:
     """Follow the roles that have changed on the source since the last time, or compare `everything`."""
-    wanted = catalog.read(source)
+    wanted = catalog.movable(source)
     findings: list[Finding] = []
     for target in targets:
         stored = records.read(target, name)
@@ -57,19 +58,51 @@ def bring(source: Session, targets: Sequence[Session], name: str, *, everything:
             with target.atomic():
                 layout.install(target)
                 records.lock(target)
-                fence.let_pass(target, name)
-                target.run(_UNLOGGED)
-                findings += _Pass(target, name, wanted, everything).run()
+                one = _Pass(source, target, name, wanted, records.read(target, name), everything)
+                findings += one.run()
+                records.store(target, name, one.records.values())
     return findings
 
 
+def rehearse(source: Session, targets: Sequence[Session], name: str) -> list[Finding]:
+    """Do all that `bring` would in the first target's open transaction, which the caller rolls back."""
+    if obstacles := list(foresee(source, targets[0])):
+        return obstacles
+    if layout.version(targets[0]):
+        records.lock(targets[0])
+    stored = [record for target in targets for record in records.read(target, name).values()]
+    merged = {record.source_oid: record for record in sorted(stored, key=lambda record: not record.kept)}
+    return _Pass(source, targets[0], name, catalog.movable(source), merged, everything=True).run()
+
+
+def digest(source: Session) -> str:
+    """This changes with any role."""
+    return " ".join(sorted(role.digest for role in catalog.read(source).values()))
+
+
+def followed(targets: Sequence[Session], name: str) -> set[str]:
+    """The target's roles that follow the source's."""
+    return {role for target in targets for role in records.own_names(target, name)}
+
+
 class _Pass:
-    def __init__(self, target: Session, name: str, wanted: dict[str, Role], everything: bool) -> None:
+    def __init__(
+        self,
+        source: Session,
+        target: Session,
+        name: str,
+        wanted: dict[str, Role],
+        stored: dict[int, Record],
+        everything: bool,
+    ) -> None:
+        fence.let_pass(target, name)
+        target.run(_UNLOGGED)
         self._target = target
-        self._name = name
         self._wanted = wanted
         self._everything = everything
-        self._records = records.read(target, name)
+        self._providers = services.own_roles(source)
+        self._createrole_has_changed = source.major < 16 <= target.major
+        self.records = stored
         self._present = catalog.read(target)
         self._user = target.value("SELECT current_user::text")
         self._findings: list[Finding] = []
@@ -79,7 +112,7 @@ class _Pass:
     def run(self) -> list[Finding]:
         """Roles are dropped and renamed first, which frees their names. Memberships need all roles, and come last."""
         by_oid = {role.oid: role for role in self._wanted.values()}
-        for record in list(self._records.values()):
+        for record in list(self.records.values()):
             if record.source_oid not in by_oid:
                 self._drop(record)
             elif by_oid[record.source_oid].name != record.name:
@@ -87,46 +120,59 @@ class _Pass:
         changed = [role for role in self._wanted.values() if self._is_due(role)]
         for role in changed:
             self._ensure(role)
-        own = {record.name for record in self._records.values() if not record.kept}
+        own = {record.name for record in self.records.values() if not record.kept}
         changed = [role for role in changed if role.name in self._present]
         for role in (role for role in changed if role.name in own & self._others.unalterable):
             self._spare(role)
         own -= self._others.unalterable
         for role in (role for role in changed if role.name in own):
             self._apply(role.name, diff.of_properties(role, self._present[role.name], self._target.major))
-        # A new group may have members that have not changed themselves.
-        for role in (role for role in self._wanted.values() if role in changed or own.intersection(role.groups)):
-            if role.name in own and role in changed:
-                among = None
-            else:  # pgsub's own role must not lose a membership that lets it give objects away
-                among = own.intersection(role.groups) if role.name == self._user else own
-            if role.name in self._present and not (role.name == self._user and self._is_member_anyway(role, among)):
-                self._apply(role.name, diff.of_memberships(role, self._present[role.name], self._target.major, among))
-        for role in changed:
+        self._bring_memberships(own, {role.name for role in changed})
+        for role in (role for role in changed if role.oid in self.records):
             digest = "" if role.name in self._failed else role.digest
-            self._records[role.oid] = replace(self._records[role.oid], digest=digest)
-        records.store(self._target, self._name, self._records.values())
+            self.records[role.oid] = replace(self.records[role.oid], digest=digest)
         return self._findings
 
+    def _bring_memberships(self, own: set[str], changed: set[str]) -> None:
+        """A new group may have members that have not changed themselves."""
+        target = self._target
+        wanted = memberships.with_former_createrole(self._wanted, own) if self._createrole_has_changed else self._wanted
+        if managers := sorted(name for name, role in wanted.items() if role != self._wanted[name] and name in changed):
+            message = f"since 16 CREATEROLE needs the ADMIN OPTION on each role, so these get that: {some(managers)}"
+            self._findings.append(warning(Code.CREATEROLE, message, "They have it on the roles that pgsub has made."))
+        actable = target.column("SELECT rolname FROM pg_roles WHERE pg_has_role(oid, 'USAGE')")
+        plain = (self._user, target.value("SELECT pg_get_userbyid(10)::text"))
+        planner = memberships.Planner(wanted, self._present, target.major, own, actable, plain)
+        ranked = []
+        for name, role in wanted.items():
+            if not (there := self._present.get(name)):
+                continue
+            groups = role.groups.keys() | there.groups.keys()
+            if name == self._user:  # which must not lose a membership that lets it give objects away
+                groups = (own & role.groups.keys()) - there.groups.keys()
+            elif not (name in own and name in changed):
+                groups &= own if name in changed or own.intersection(role.groups) else set()
+            for group in groups & self._providers - self._present.keys():
+                message = f"the role {name} is no member of {group} on the target, since that is the provider's role"
+                self._findings.append(warning(Code.MEMBERSHIP, message))
+                groups.remove(group)
+            ranked += [(rank, name, change) for rank, change in planner.changes(name, groups)]
+        for _, name, change in sorted(ranked, key=lambda each: each[0]):
+            self._apply(name, [change])
+
     def _spare(self, role: Role) -> None:
-        present = self._present[role.name]
-        major = self._target.major
-        changes = [*diff.of_properties(role, present, major), *diff.of_memberships(role, present, major, None)]
-        if parts := some(list(dict.fromkeys(change.what for change in changes)), 5):
-            self._findings.append(warning(f"the role {role.name} keeps its {parts}, {_USED_ELSEWHERE}"))
+        if parts := _differing(role, self._present[role.name], self._target.major):
+            self._findings.append(warning(Code.ROLE, f"the role {role.name} keeps its {parts}, {_USED_ELSEWHERE}"))
             self._failed.add(role.name)
 
-    def _is_member_anyway(self, role: Role, among: set[str] | None) -> bool:
-        return (among or set()) <= self._present[role.name].groups.keys()
-
     def _is_due(self, role: Role) -> bool:
-        record = self._records.get(role.oid)
+        record = self.records.get(role.oid)
         return not record or record.digest != role.digest or (self._everything and not record.kept)
 
     def _ensure(self, role: Role) -> None:
-        record = self._records.get(role.oid)
+        record = self.records.get(role.oid)
         if role.name in self._present:
-            self._records[role.oid] = record or Record(role.oid, role.name, kept=True)
+            self.records[role.oid] = record or Record(role.oid, role.name, kept=True)
             return
         identifier = sql.Identifier(role.name)
         is_anothers = record is not None and record.kept  # another database's record, or the user, has the say
@@ -134,7 +180,7 @@ class _Pass:
             role.name, [Change("existence", sql.SQL("CREATE ROLE {}").format(identifier))]
         ):
             log.info("created the role %s", role.name)
-            self._records[role.oid] = Record(role.oid, role.name, kept=False)
+            self.records[role.oid] = Record(role.oid, role.name, kept=False)
             self._present[role.name] = diff.as_created(role.name)
             if not self._present[self._user].attributes["SUPERUSER"]:  # or it could not give the role its objects
                 with suppress(Blocked), self._target.savepoint():
@@ -143,22 +189,22 @@ class _Pass:
     def _rename(self, record: Record, name: str) -> None:
         rename = sql.SQL("ALTER ROLE {} RENAME TO {}").format(sql.Identifier(record.name), sql.Identifier(name))
         if record.name in self._others.undroppable:  # so the new name becomes a role of its own
-            del self._records[record.source_oid]
+            del self.records[record.source_oid]
             return
         if not record.kept and record.name in self._present:
             if not self._apply(record.name, [Change("name", rename)]):
                 return
             # An MD5 password is gone now, and its members have another group.
             self._present = catalog.read(self._target)
-        self._records[record.source_oid] = replace(record, name=name)
+        self.records[record.source_oid] = replace(record, name=name)
 
     def _drop(self, record: Record) -> None:
         """A role that still owns something on the target cannot go yet, and loses its login meanwhile."""
         if successor := self._wanted.get(record.name):
-            self._records[successor.oid] = replace(record, source_oid=successor.oid, digest="")
+            self.records[successor.oid] = replace(record, source_oid=successor.oid, digest="")
         elif not record.kept and record.name in self._others.undroppable:
             message = f"the role {record.name} has been dropped on the source, and stays on the target"
-            self._findings.append(warning(f"{message}, {_USED_ELSEWHERE}"))
+            self._findings.append(warning(Code.ROLE, f"{message}, {_USED_ELSEWHERE}"))
             return
         elif not record.kept and record.name in self._present:
             role = sql.Identifier(record.name)
@@ -168,15 +214,15 @@ class _Pass:
             except Blocked:
                 self._apply(record.name, [Change("LOGIN", sql.SQL("ALTER ROLE {} NOLOGIN").format(role))])
                 message = f"the role {record.name} has been dropped on the source, and still has objects on the target"
-                self._findings.append(warning(message, "It cannot log in there."))
+                self._findings.append(warning(Code.ROLE, message, "It cannot log in there."))
                 return
             self._present = catalog.read(self._target)
-        del self._records[record.source_oid]
+        del self.records[record.source_oid]
 
     def _apply(self, name: str, changes: Iterable[Change]) -> bool:
         """Returns whether all have succeeded."""
         has_succeeded = True
-        for what, statement, is_optional in changes:
+        for what, statement, is_optional, code in changes:
             try:
                 with self._target.savepoint():
                     if what == diff.PASSWORD:
@@ -184,7 +230,7 @@ class _Pass:
                     self._target.run(_RUN_UNSEEN if what == diff.PASSWORD else statement)
             except Blocked as error:
                 level = warning if is_optional else blocker
-                self._findings.append(level(f"cannot bring the {what} of the role {name}: {error.message}"))
+                self._findings.append(level(code, f"cannot bring the {what} of the role {name}: {error.message}"))
                 has_succeeded = False
                 self._failed |= set() if is_optional else {name}
         return has_succeeded
@@ -197,7 +243,7 @@ def seed(source: Session, target: Session, name: str, own: Iterable[str]) -> Non
     """
     names = set(own) - {target.value("SELECT session_user::text")}
     seeded = [
-        Record(role.oid, role.name, role.name not in names, role.digest) for role in catalog.read(source).values()
+        Record(role.oid, role.name, role.name not in names, role.digest) for role in catalog.movable(source).values()
     ]
     records.store(target, name, seeded)
 
@@ -211,51 +257,47 @@ def seed_clone(source: Session, clone: Session, name: str, shared_below: int) ->
     oids = {role.name: role.oid for role in catalog.read(source).values()}
     seeded = {
         oid: Record(oid, role.name, kept=role.name == user)
-        for role in catalog.read(clone).values()
+        for role in catalog.movable(clone).values()
         if (oid := role.oid if role.oid < shared_below else oids.get(role.name))
     }
     records.store(clone, name, seeded.values())
 
 
+def _differing(role: Role, there: Role, major: int) -> str:
+    parts = [change.what for change in diff.of_properties(role, there, major)]
+    access = [{group for group, options in each.groups.items() if options.gives_access} for each in (role, there)]
+    return some([*parts, *(f"membership in {group}" for group in sorted(access[0] ^ access[1]))], 5)
+
+
 def differences(source: Session, targets: Sequence[Session], name: str) -> Iterator[Finding]:
     """Warn of every role that differs. None of the messages has a value."""
-    own = {record.name for target in targets for record in records.read(target, name).values() if not record.kept}
+    own = followed(targets, name)
     present = catalog.read(targets[0])
-    major = targets[0].major
-    for role in catalog.read(source).values():
+    user = targets[0].value("SELECT current_user::text")
+    for role in catalog.movable(source).values():
         if not (there := present.get(role.name)):
             continue
-        role = role if there.version is not None else replace(role, version=None)
-        changes = [*diff.of_properties(role, there, major), *diff.of_memberships(role, there, major, role.groups)]
-        if parts := some(list(dict.fromkeys(change.what for change in changes)), 5):
+        if there.version is None or not (role.name in own or diff.are_other_passwords(role.password, there.password)):
+            role = replace(role, version=None)
+        if role.name == user:  # it has joined groups for the move
+            there = replace(there, groups={group: there.groups[group] for group in there.groups.keys() & role.groups})
+        if parts := _differing(role, there, targets[0].major):
             fate = "which cutover brings over" if role.name in own else "and stays as the target has it"
-            yield warning(f"the role {role.name} differs in its {parts}, {fate}")
+            yield warning(Code.ROLE, f"the role {role.name} differs in its {parts}, {fate}")
 
 
-def foresee(source: Session, targets: Sequence[Session], name: str) -> Iterator[Finding]:
-    """For `check`: what would keep roles from arriving whole."""
-    target = targets[0]
+def foresee(source: Session, target: Session) -> Iterator[Finding]:
+    """What keeps pgsub from even trying to create the roles."""
     present = catalog.read(target)
-    lacking = [role for role in catalog.read(source).values() if role.name not in present]
+    lacking = [role for role in catalog.movable(source).values() if role.name not in present]
     user = present[target.value("SELECT current_user::text")]
-    quoted = sql.Identifier(user.name).as_string()
     if lacking and not (user.attributes["SUPERUSER"] or user.attributes["CREATEROLE"]):
-        yield blocker(
-            f"the role {user.name} cannot create roles on the target", target=f"ALTER ROLE {quoted} CREATEROLE;"
-        )
-    if not user.attributes["SUPERUSER"] and (names := [r.name for r in lacking if r.attributes["SUPERUSER"]]):
-        yield warning(f"these roles will be no superusers on the target, since {user.name} is none: {some(names)}")
-    if names := [role.name for role in lacking if role.attributes["LOGIN"] and role.version is None]:
-        hint = "Set them on the target once the roles are there. pgsub then leaves them alone."
-        yield warning(f"the source's passwords cannot be read, so these roles need one: {', '.join(names)}", hint)
-    if names := [role.name for role in lacking if (role.password or "").startswith("md5")]:
-        hint = "The target's pg_hba.conf must allow md5 for them, or they need new passwords."
-        yield warning(f"these roles have MD5 passwords: {some(names)}", hint)
+        fix = f"ALTER ROLE {sql.Identifier(user.name).as_string()} CREATEROLE;"
+        yield blocker(Code.PRIVILEGE, f"the role {user.name} cannot create roles on the target", target=fix)
     if any(role.password for role in lacking):
         with target.rehearsal():
             target.run(_UNLOGGED)
             would_log = target.value(_LOGS_PARAMETERS)
         if would_log:
             message = "the target logs every statement's parameters, so the hashes of passwords would be in its log"
-            yield blocker(message, "Set log_parameter_max_length to 0 there, for the time of the move.")
-    yield from differences(source, targets, name)
+            yield blocker(Code.SERVER, message, "Set log_parameter_max_length to 0 there, for the time of the move.")

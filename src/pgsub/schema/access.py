@@ -6,6 +6,7 @@ What a role has been granted on the target stays if the source does not know tha
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from pgsub.codes import Code
 from pgsub.findings import Finding, some, warning
 from pgsub.schema import privileges
 from pgsub.schema.privileges import OWNER, PUBLIC, Acl, Grant, Grants
@@ -193,7 +194,9 @@ class Planner:
         surplus = present.grants - wanted
         kept = frozenset(grant for grant in surplus if not revoking or self._is_the_targets_own(grant.grantee))
         if others := sorted({g.grantee or "PUBLIC" for g in kept if g.grantee not in (OWNER, self._rights.user)}):
-            self._access.findings.append(warning(f"{acl.title} are wider on the target, for {some(others)}"))
+            self._access.findings.append(
+                warning(Code.WIDER_ACCESS, f"{acl.title} are wider on the target, for {some(others)}")
+            )
         revoke, grant = privileges.diff(acl, present.grants, wanted | kept)
         step = Step(acl.title, "", f"{acl.title} differ on the target", key, optional=optional)
         if acl.kind == "SCHEMA" and not after_creation and acl.owner == present.owner:  # an owner may need it to create
@@ -222,6 +225,7 @@ def public_lost_create(sides: Sides) -> Iterator[Finding]:
     if here and there and right in here.grants & here.initial and right not in there.grants:
         message = "every role may create in the schema public on the source, and since 15 only the database's owner may"
         yield warning(
+            Code.PUBLIC_SCHEMA,
             message,
             "That matters if the application creates tables as another role.",
             target="GRANT CREATE ON SCHEMA public TO PUBLIC;",

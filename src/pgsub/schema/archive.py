@@ -5,14 +5,16 @@ text, whichever words a version reserves.
 """
 
 import os
+import ssl
 import subprocess
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 from psycopg import pq
+from psycopg.conninfo import make_conninfo
 
 from pgsub import programs
 from pgsub.db import Endpoints, Session
@@ -30,6 +32,13 @@ _OPTIONS = (
     *("--schema-only", "--format=custom", "--compress=0", "--encoding=UTF8", "--quote-all-identifiers"),
     *("--no-privileges", "--no-subscriptions", "--no-password", "--lock-wait-timeout=2000"),
     *(f"--exclude-schema={pattern}" for pattern in OWN_SCHEMAS),
+)
+_SERVER_OPTIONS = (
+    "--globals-only",
+    "--no-role-passwords",
+    "--quote-all-identifiers",
+    "--encoding=UTF8",
+    "--no-password",
 )
 _NO_OBJECTS = ("ENCODING", "STDSTRINGS", "SEARCHPATH", "DATABASE", "DATABASE PROPERTIES")
 _TRANSIENT_WORDS = ("LOCK TABLE", "connection", "cache lookup failed", "could not open relation", "deadlock")
@@ -76,9 +85,9 @@ class Dumper:
         excluded = [table.pattern for table in tables if not table.readable]
         if len(unwanted) <= _MOST_EXCLUDED:  # so that a lock on one of them is no obstacle
             excluded += [table.pattern for table in tables if table.readable and table.oid in unwanted]
-        with tempfile.NamedTemporaryFile(prefix="pgsub-archive-") as file:
-            self._dump(session, [*(f"--exclude-table={pattern}" for pattern in excluded), f"--file={file.name}"])
-            entries = _load(Path(file.name))
+        with tempfile.TemporaryFile() as file:  # It has no name, so no kill leaves a user mapping's password behind.
+            self._dump(session, [self.program, *_OPTIONS, *(f"--exclude-table={each}" for each in excluded)], file)
+            entries = _load(Path(f"/dev/fd/{file.fileno()}"))
         parts = {(catalog, oid): table for catalog, oid, table in session.rows(_PARTS)}
         archive = Archive(_completed(_as_without_pgsub(entries, identities.altered(session)), parts))
         own = {tuple(row) for row in session.rows(_OWN_OBJECTS)}
@@ -86,7 +95,16 @@ class Dumper:
         given = {tuple(row) for row in session.rows(_PUBLIC_AS_GIVEN)}
         return Archive(entry for entry in archive if entry.id not in hidden and entry.address not in given)
 
-    def _dump(self, session: Session, options: list[str]) -> None:
+    def read_server(self, session: Session) -> str:
+        """The SQL of all that belongs to no database, without passwords."""
+        if not os.access(program := self.program.with_name("pg_dumpall"), os.X_OK):
+            raise Refused(f"{self.program.parent} has no pg_dumpall")
+        database = make_conninfo(dbname=session.conn.info.dbname)
+        with tempfile.TemporaryFile() as file:
+            self._dump(session, [program, *_SERVER_OPTIONS, f"--database={database}"], file)
+            return file.read().decode(errors="replace")
+
+    def _dump(self, session: Session, command: list[str | Path], output_to: IO[bytes]) -> None:
         application = self.endpoints.application(f"dump {os.getpid()}")
         connect: Callable[[str], Session] = self.endpoints.source if session.side == "source" else self.endpoints.target
         variables, others = _connection_settings(session, application)
@@ -97,12 +115,14 @@ class Dumper:
             service.seek(0)
             variables |= {"PGSERVICEFILE": f"/dev/fd/{service.fileno()}", "PGSERVICE": "side", "PGTZ": "GMT"}
             done = subprocess.run(
-                [self.program, *_OPTIONS, *options],
-                capture_output=True,
+                command,
+                stdout=output_to,
+                stderr=subprocess.PIPE,
                 env={**os.environ, "LC_ALL": "C", **variables},
                 pass_fds=[service.fileno()],
                 check=False,
             )
+        output_to.seek(0)
         if done.returncode:
             output = one_line(done.stderr.decode(errors="replace"))[:500]
             is_transient = yielded or any(words in output for words in _TRANSIENT_WORDS)
@@ -128,7 +148,12 @@ def _connection_settings(session: Session, application: str) -> tuple[dict[str, 
     """
     info = session.conn.info
     given = info.get_parameters() | {"host": info.host, "hostaddr": info.hostaddr, "port": str(info.port)}
-    given |= {"application_name": application, "target_session_attrs": "any", "password": info.password}
+    given |= {"application_name": application, "target_session_attrs": "any"}
+    # A password from a file is not among these, so the program reads that file again, and finds a renewed one.
+    if any(option.keyword == b"password" and option.val for option in session.pgconn.info):
+        given["password"] = info.password
+    if given.get("sslrootcert", os.environ.get("PGSSLROOTCERT")) == "system":  # which came with libpq 16
+        given |= {"sslrootcert": ssl.get_default_verify_paths().cafile or "system", "sslmode": "verify-full"}
     given |= {"user": info.user, "dbname": info.dbname}
     named = {each.keyword.decode(): each.envvar.decode() for each in pq.Conninfo.get_defaults() if each.envvar}
     variables = {named[name]: value for name, value in given.items() if name in named}

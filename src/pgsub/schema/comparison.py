@@ -8,9 +8,11 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import cached_property
 
+from pgsub.codes import Code
 from pgsub.db import Endpoints, Session
-from pgsub.findings import Finding, blocker, some, warning
+from pgsub.findings import Finding, blocker, blocking, some, warning
 from pgsub.schema import (
     access,
     catalog,
@@ -56,6 +58,7 @@ class Purpose(Enum):
 class Plan:
     steps: list[Step] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)  # a blocker is a difference that no step removes
+    for_cutover: list[Finding] = field(default_factory=list)  # differences that no row minds, and that stop a cutover
     records: list[Record] = field(default_factory=list)  # to be stored with the steps
     dropped: list[str] = field(default_factory=list)  # the keys of records to forget then
     unalterable: dict[int, str] = field(default_factory=dict)  # the source's tables that must be made anew, and why
@@ -92,6 +95,10 @@ class Comparison:
     @property
     def has_created(self) -> bool:
         return self._scope.has_created
+
+    @cached_property
+    def _has_scratch(self) -> bool:
+        return spelling.has_scratch(self._target)
 
     @property
     def busy(self) -> set[int]:
@@ -247,7 +254,7 @@ class Comparison:
             known |= objects.spellings(self._source, name)
         tried = set[str]().union(*known)
         untried = [entry for entry, old in pairs if entry.digest not in tried]
-        if untried and self._purpose.converges and spelling.has_scratch(target):
+        if untried and self._purpose.converges and self._has_scratch:
             builder = Builder(self.archive, self._scope, self._facts, self._rights, converging=True)
             needed = [*(entry for entry in self.wanted if entry.kind == "EXTENSION"), *untried]
             spelled = spelling.through_scratch(self._dumper, target, self._subscription, self.archive, needed, builder)
@@ -268,7 +275,8 @@ class Comparison:
         changes, early = self._before_attaching(diff.changes(skipped | self._postponed()))
         plan = Plan(findings=list(self._unresolved(changes)), unalterable=dict(self._unalterable(changes)))
         if not converging:
-            plan.findings = [_as_advance_warning(finding) for finding in plan.findings if finding.level == "blocker"]
+            plan.for_cutover = blocking(plan.findings)
+            plan.findings = []
             plan.records = self._baseline(changes)
             changes = [change for change in changes if self._is_creation(change)]
         created = [change.entry for change in changes if change.action is Action.CREATE]
@@ -290,7 +298,9 @@ class Comparison:
             plan.findings += roles.missing(
                 self._source, self.wanted if converging else created, rights.roles, self._rights
             )
-            plan.findings += self._ownership_findings(created, converging)
+            for finding, is_urgent in roles.unassignable(self.archive, created, self._rights):
+                (plan.findings if converging or is_urgent else plan.for_cutover).append(finding)
+            plan.findings += self._hidden_mappings(created)
         plan.steps = [step for step in plan.steps if step.key not in skipped]
         removed = {c.old.key for c in changes if c.old and c.action in _REMOVING} - self.archive.by_key.keys()
         plan.records += [record for record in self.adopted() if record.key not in removed]
@@ -304,7 +314,9 @@ class Comparison:
             return privileges
         own = {entry.key for entry in self.wanted if entry.key not in shared or entry.id in builder.placed}
         spared = (step for step in privileges if step.key not in own)
-        plan.findings += [warning(f"{step.problem}, which is still in use", target=step.sql) for step in spared]
+        plan.findings += [
+            warning(Code.SCHEMA, f"{step.problem}, which is still in use", target=step.sql) for step in spared
+        ]
         return [step for step in privileges if step.key in own]
 
     def _postponed(self) -> set[str]:
@@ -397,7 +409,7 @@ class Comparison:
             if change.action in (Action.REFUSE, Action.LEAVE):
                 level = blocker if change.action is Action.REFUSE else warning
                 hint, statement = _advice(change)
-                yield level(f"{change.entry.title} {change.reason}", hint, target=statement)
+                yield level(Code.SCHEMA, f"{change.entry.title} {change.reason}", hint, target=statement)
 
     def _owners(self, builder: Builder, diff: Diff, plan: Plan) -> Iterator[Step]:
         for entry in self.wanted:
@@ -405,37 +417,43 @@ class Comparison:
             if old and entry.has_owner and entry.owner != old.owner and entry.id not in builder.placed:
                 problem = f"{entry.title} belongs to {old.owner} on the target, and to {entry.owner} on the source"
                 if entry.key in self._known.sharing.shared or not (diff.is_ours(entry) or self._is_adopted(entry)):
-                    plan.findings.append(warning(problem))
+                    plan.findings.append(warning(Code.OWNER, problem))
                 elif statement := builder.ownership(entry):
                     yield Step(f"the owner of {entry.title}", statement, problem, hashed("owner", entry.key))
                 else:
-                    plan.findings.append(blocker(problem, target=roles.membership(entry.owner, self._rights)))
+                    plan.findings.append(
+                        blocker(Code.OWNER, problem, target=roles.membership(entry.owner, self._rights))
+                    )
 
     def _database_steps(self, plan: Plan) -> list[Step]:
-        if self._purpose is Purpose.ADD:
+        if self._purpose is Purpose.ADD or not self._scope.whole:
             return []
-        found = database.plan(self._source, self._target, self._rights, self._scope.whole, self._records)
+        is_reverse = bool(self._subscription.reverses)
+        found = database.plan(self._source, self._target, self._rights, self._records, is_reverse=is_reverse)
         plan.records += map(Record, found.keys)
         if self._purpose is Purpose.CREATE:  # no row depends on them, so only a cutover insists
             return [replace(step, optional=True) for step in found.steps]
-        plan.findings += found.findings
         return found.steps
 
-    def _ownership_findings(self, created: list[TocEntry], converging: bool) -> Iterator[Finding]:
-        for finding in roles.unassignable(self.archive, created, self._rights):
-            yield replace(finding, level="blocker") if converging else finding
+    def _hidden_mappings(self, created: list[TocEntry]) -> Iterator[Finding]:
         if any(entry.is_secret for entry in created) and (hidden := self._source.column(_HIDDEN_MAPPINGS)):
             message = f"the role cannot read the options of these user mappings on the source: {some(hidden)}"
             yield blocker(
-                message, "Connect as a superuser, or leave them out with --skip-object and create them yourself."
+                Code.SCHEMA,
+                message,
+                "Connect as a superuser, or leave them out with --skip-object and create them yourself.",
             )
 
     def omissions(self) -> Iterator[Finding]:
         """Warn of what the selected tables have on the source, and will lack on the target."""
         if titles := [entry.title for entry in self._incomplete]:
-            yield warning(f"these are left out, since they need a table that is not selected: {some(titles)}")
+            yield warning(
+                Code.LEFT_OUT, f"these are left out, since they need a table that is not selected: {some(titles)}"
+            )
         if titles := [entry.title for entry in self._closed]:
-            yield warning(f"these are left out, or they would open what a restrictive policy hides: {some(titles)}")
+            yield warning(
+                Code.LEFT_OUT, f"these are left out, or they would open what a restrictive policy hides: {some(titles)}"
+            )
 
     def remarks(self) -> Iterator[Finding]:
         """What a user should know before the move."""
@@ -446,7 +464,7 @@ class Comparison:
             yield from access.public_lost_create(self._acls)
             if names := self._source.column(_SUBSCRIPTIONS):
                 hint = "Create them on the target after the cutover, or they would apply their changes a second time."
-                yield warning(f"the source's own subscriptions are not restored: {some(names)}", hint)
+                yield warning(Code.LEFT_OUT, f"the source's own subscriptions are not restored: {some(names)}", hint)
 
     # Remembering
 
@@ -483,7 +501,7 @@ class Comparison:
         late = entry.kind in ("INDEX", "CONSTRAINT", "FK CONSTRAINT", "TRIGGER", "INDEX ATTACH")
         is_plain = late and entry.address not in self._facts.with_expressions
         may_differ = spelling.may_respell(entry) and (not is_plain or entry.table in self._scope.made_by_user)
-        unspelled = restored and may_differ and (self._purpose.converges or not self._rights.creates_databases)
+        unspelled = restored and may_differ and (self._purpose.converges or not self._has_scratch)
         digest = "" if entry.is_secret else entry.digest
         checks = sorted(set(self._checks(entry)))
         identity = self._facts.identities.get(rekeying.subject(self.archive, entry), "")
@@ -522,10 +540,6 @@ _HIDDEN_MAPPINGS = """
       AND NOT (usename = current_user OR (umuser = 0 AND pg_has_role(srvowner, 'USAGE'))) ORDER BY 1"""
 
 
-def _as_advance_warning(finding: Finding) -> Finding:
-    return replace(finding, level="warning", message=f"cutover will stop, since {finding.message}")
-
-
 def _advice(change: Change) -> tuple[str, str]:
     """Return a hint and SQL for a difference that pgsub does not remove itself."""
     entry = change.entry
@@ -545,4 +559,6 @@ def _advice(change: Change) -> tuple[str, str]:
 
 def held_back(steps: list[Step]) -> Iterator[Finding]:
     if titles := [step.title for step in steps if step.stage is Stage.CUTOVER and step.creates]:
-        yield warning(f"these would act on replicated rows, so they are held back until cutover: {some(titles)}")
+        yield warning(
+            Code.AT_CUTOVER, f"these would act on replicated rows, so they are held back until cutover: {some(titles)}"
+        )

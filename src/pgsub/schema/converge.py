@@ -5,15 +5,15 @@ created again. Each pass is followed by another comparison, until none finds any
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from psycopg import Rollback
 
+from pgsub.codes import Code
 from pgsub.db import Session
-from pgsub.errors import Refused
-from pgsub.findings import Finding, blocker, counted, raise_blockers, warning
+from pgsub.findings import Finding, accepting, blocker, blocking, counted, require_accepted, warning
 from pgsub.schema import running
 from pgsub.schema.comparison import Comparison, Plan
 from pgsub.schema.running import Failure
@@ -27,10 +27,9 @@ log = logging.getLogger(__name__)
 _PASSES = 3
 _IN_THE_WAY = ("23", "2BP01", "42701", "42804", "42809", "42P16", "42P17", "55000")
 _HOLD_SECONDS = 86400.0  # an index may take long to build
-_ACCEPT = "Remove these differences, or pass --accept-differences to move without them."
 
 
-def converge(target: Session, name: str, compare: Callable[[], Comparison], accept: bool) -> list[Finding]:
+def converge(target: Session, name: str, compare: Callable[[], Comparison], accept: Collection[Code]) -> list[Finding]:
     """Returns the differences that remain. Raises Refused if one of them counts, unless they are accepted."""
     failures: dict[str, Finding] = {}
     for passes_left in reversed(range(_PASSES + 1)):
@@ -120,11 +119,15 @@ def provide(target: Session, name: str, comparison: Comparison) -> bool:
     return bool(made)
 
 
-def rehearse(target: Session, name: str, comparison: Comparison, accept: bool) -> list[Finding]:
+def rehearse(target: Session, name: str, comparison: Comparison, accept: Collection[Code]) -> list[Finding]:
     plan = comparison.plan()
     with apply_pauses.pausing(target, name, _HOLD_SECONDS):
         failed = running.rehearse(target, plan.steps, comparison.archive)
-    coming = [warning(f"{step.problem}, which cutover carries over") for step in _immediate_steps(plan) if step.problem]
+    coming = [
+        warning(Code.AT_CUTOVER, f"{step.problem}, which cutover carries over")
+        for step in _immediate_steps(plan)
+        if step.problem
+    ]
     return require_accepted([*plan.findings, *(failure.finding for failure in failed)], accept) + coming
 
 
@@ -150,21 +153,13 @@ def _immediate_steps(plan: Plan) -> list[Step]:
 
 def _remaining_differences(plan: Plan) -> list[Finding]:
     return [
-        blocker(step.problem, target=step.shown)
+        blocker(step.code, step.problem, target=step.shown)
         for step in _immediate_steps(plan)
         if step.problem and not step.optional
     ]
 
 
-def require_accepted(findings: list[Finding], accept: bool) -> list[Finding]:
-    try:
-        raise_blockers([] if accept else findings)
-    except Refused as error:
-        raise Refused(error.message, hint=f"{error.hint} {_ACCEPT}".strip()) from None
-    return [replace(finding, level="warning") for finding in findings]
-
-
-def _run(target: Session, name: str, archive: Archive, plan: Plan, accept: bool) -> list[Failure]:
+def _run(target: Session, name: str, archive: Archive, plan: Plan, accept: Collection[Code]) -> list[Failure]:
     """Commit the plan, and queue what it holds back. If a step fails, nothing is committed."""
     now = _immediate_steps(plan)
     held = [step for step in plan.steps if step.stage is Stage.CUTOVER]
@@ -173,7 +168,7 @@ def _run(target: Session, name: str, archive: Archive, plan: Plan, accept: bool)
             _store(target, name, plan, held)
         return []
     with apply_pauses.pausing(target, name, _HOLD_SECONDS):
-        if not accept and any(finding.level == "blocker" for finding in plan.findings):
+        if blocking(accepting(plan.findings, accept)):
             failures = running.rehearse(target, plan.steps, archive)
             require_accepted([*plan.findings, *(failure.finding for failure in failures)], accept)
         return _apply_steps(target, archive, now, partial(_store, target, name, plan, held), held)

@@ -75,7 +75,9 @@ found (rank, holder, name, "column", value, expression, put, remove, address) AS
                             CASE relreplident WHEN 'f' THEN 'FULL' WHEN 'n' THEN 'NOTHING' ELSE 'DEFAULT' END) identity
     WHERE relkind <> 'f'
     -- A cutover sets the value afterwards.
-    UNION ALL SELECT 1, holder, 'options', NULL, options, NULL, format('ALTER SEQUENCE %s %s RESTART', holder, options), NULL, NULL
+    UNION ALL SELECT 1, holder, 'options', NULL, options, NULL,  -- it keeps its value, unless that is out of the new bounds
+           format('DO %L', format('BEGIN %1$s; EXCEPTION WHEN invalid_parameter_value THEN %1$s RESTART; END',
+                                  format('ALTER SEQUENCE %s %s', holder, options))), NULL, NULL
     FROM relations r JOIN pg_sequence ON seqrelid = r.oid, format(
         'AS %s INCREMENT %s MINVALUE %s MAXVALUE %s START %s CACHE %s %s', seqtypid::regtype, seqincrement, seqmin, seqmax,
         seqstart, seqcache, CASE WHEN seqcycle THEN 'CYCLE' ELSE 'NO CYCLE' END) options

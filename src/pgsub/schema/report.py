@@ -40,4 +40,4 @@ def _findings(steps: Sequence[Step]) -> Iterator[Finding]:
         )
         hint = "Its SQL may hold a password, so only cutover runs it." if any(s.secret for s in together) else ""
         level = warning if all(step.optional for step in together) else blocker
-        yield level(problem, hint, target=" ".join(step.shown for step in together).strip())
+        yield level(together[0].code, problem, hint, target=" ".join(step.shown for step in together).strip())

@@ -5,8 +5,9 @@ A missing one is reported, with the SQL that would create it. Only the package `
 
 from collections.abc import Collection, Iterator, Sequence
 
+from pgsub.codes import Code
 from pgsub.db import Session
-from pgsub.findings import Finding, blocker, some, warning
+from pgsub.findings import Finding, blocker, some
 from pgsub.schema.privileges import OWNER, PUBLIC, Acl, quoted
 from pgsub.schema.steps import Rights
 from pgsub.schema.toc import ROUTINES, VIEWS, Archive, TocEntry
@@ -14,7 +15,7 @@ from pgsub.schema.toc import ROUTINES, VIEWS, Archive, TocEntry
 _ROLES = """
     SELECT rolname AS name, oid, pg_has_role(oid, $1) AND pg_has_role(oid, 'USAGE') AS assignable,
            pg_has_role(oid, current_user, 'USAGE') AS trusted, rolsuper AS superuser,
-           rolsuper OR rolcreatedb AS creates_databases, rolname = current_user AS is_user
+           rolname = current_user AS is_user
     FROM pg_roles"""
 _IN_POLICIES = """
     SELECT pg_get_userbyid(role) FROM pg_policy, unnest(polroles) role WHERE oid = ANY ($1::oid[]) AND role <> 0
@@ -47,7 +48,6 @@ def read_rights(target: Session, entries: Sequence[TocEntry], source_acls: Seque
     return Rights(
         user.name,
         user.superuser,
-        user.creates_databases,
         {role.name: role.oid for role in roles},
         assignable,
         {role.name for role in roles if role.trusted},
@@ -85,16 +85,22 @@ def missing(
     policies = [entry.address[1] for entry in entries if entry.address[0] == _PG_POLICY]
     named = {entry.owner for entry in entries if entry.has_owner} | set(granted)
     named.update(source.column(_IN_POLICIES, policies, any(entry.is_secret for entry in entries)))
-    lacking = sorted(named - rights.roles.keys() - {PUBLIC, OWNER})
-    for role in source.rows(_DEFINITIONS, lacking) if lacking else ():
-        if role.name not in rights.roles:
-            why = "owns or is granted part of the schema" if role.name in lacking else "has a member that is needed"
+    yield from lacking(source, named - {PUBLIC, OWNER}, rights.roles, "owns or is granted part of the schema")
+
+
+def lacking(source: Session, names: Collection[str], present: Collection[str], why: str) -> Iterator[Finding]:
+    """Report those of the roles that are not `present`, after the groups that they need."""
+    absent = sorted(set(names).difference(present))
+    for role in source.rows(_DEFINITIONS, absent) if absent else ():
+        if role.name not in present:
+            reason = why if role.name in absent else "has a member that is needed"
             hint = "Give it its password too, or start with --roles." if role.logs_in else "Or start with --roles."
-            yield blocker(f"the target lacks the role {role.name}, which {why}", hint, target=role.sql)
+            message = f"the target lacks the role {role.name}, which {reason}"
+            yield blocker(Code.MISSING_ROLE, message, hint, target=role.sql)
 
 
-def unassignable(archive: Archive, entries: Sequence[TocEntry], rights: Rights) -> Iterator[Finding]:
-    """Report the objects that pgsub's role would have to keep. One that acts with its owner's rights is a blocker."""
+def unassignable(archive: Archive, entries: Sequence[TocEntry], rights: Rights) -> Iterator[tuple[Finding, bool]]:
+    """Report the objects that pgsub's role would have to keep, and whether they must not even be created so."""
     stranded = [e for e in entries if e.has_owner and e.owner in rights.roles and e.owner not in rights.assignable]
     for owner in sorted({entry.owner for entry in stranded}):
         owned = [entry for entry in stranded if entry.owner == owner]
@@ -102,12 +108,9 @@ def unassignable(archive: Archive, entries: Sequence[TocEntry], rights: Rights) 
         grant = membership(owner, rights)
         hint = "Or give them another owner on the source, or leave them out with --skip-object."
         cannot = f"{rights.user} cannot give objects to {owner} on the target"
-        if acting:
-            titles = some([entry.title for entry in acting])
-            yield blocker(f"{cannot}, and these would act with its own rights instead: {titles}", hint, target=grant)
-        else:
-            titles = some([entry.title for entry in owned])
-            yield warning(f"{cannot}, which cutover will not accept for {titles}", hint, target=grant)
+        what = "and these would act with its own rights instead" if acting else "who owns"
+        titles = some([entry.title for entry in acting or owned])
+        yield blocker(Code.OWNER, f"{cannot}, {what}: {titles}", hint, target=grant), bool(acting)
 
 
 def _acts_for_its_owner(archive: Archive, entry: TocEntry) -> bool:

@@ -4,10 +4,11 @@ Each step runs under a savepoint, so one pass finds all the failures and not onl
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from pgsub.codes import Code
 from pgsub.db import Session
-from pgsub.errors import Blocked, Error
+from pgsub.errors import UNIQUE_VIOLATION, Blocked, Error
 from pgsub.findings import Finding, blocker, warning
 from pgsub.schema.steps import Step
 from pgsub.schema.toc import TABLES, VIEWS, Archive, TocEntry
@@ -29,13 +30,17 @@ class Failure:
     def finding(self) -> Finding:
         step = self.step
         cause = f"SQLSTATE {self.error.sqlstate}" if step.secret else self.error.message
+        finding = (warning if step.optional else blocker)(step.code, f"cannot restore {step.title}: {cause}")
         if self.error.sqlstate == "42501":
-            hint = "Have an administrator run this, or give pgsub's role the right. --skip-object leaves an object out."
-            return (warning if step.optional else blocker)(
-                f"cannot restore {step.title}: {cause}", hint, target=step.shown
-            )
+            hint = "Have an administrator run this, or give pgsub's role the right."
+            skip = " --skip-object leaves an object out." if step.code is Code.SCHEMA else ""
+            return replace(finding, hint=hint + skip, side="target" if step.shown else None, sql=step.shown)
+        if step.code is Code.SETTING:
+            return replace(finding, hint="Give the target's server what it lacks, or change the source's setting.")
+        if self.error.sqlstate == UNIQUE_VIOLATION:
+            return replace(finding, hint=step_queue.DUPLICATES)
         hint = "Create what it needs on the target, change it on the source, or leave it out with --skip-object."
-        return (warning if step.optional else blocker)(f"cannot restore {step.title}: {cause}", hint)
+        return replace(finding, hint=hint)
 
 
 def attempt(target: Session, step: Step) -> Failure | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.findings import Finding, some, warning
 from pgsub.schema import catalog
@@ -41,7 +42,7 @@ class Skipped:
 
     def findings(self) -> Iterator[Finding]:
         hint = "Give the schema unless it is on the search_path, and put names with capitals in double quotes."
-        yield from (warning(f"{option} matches nothing", hint) for option in self.unmatched)
+        yield from (warning(Code.NO_MATCH, f"{option} matches nothing", hint) for option in self.unmatched)
 
 
 def read(source: Session, definition: Definition) -> Skipped:
@@ -82,4 +83,4 @@ def listing(source: Session, skipped: set[Address], dumped: Sequence[str]) -> It
     relations = source.rows(_RELATIONS) if skipped else []
     tables = [f"table {r.schema}.{r.name}" for r in relations if (PG_CLASS, r.oid) in skipped and r.kind in "rp"]
     if titles := list(dict.fromkeys([*tables, *dumped])):
-        yield warning(f"left out as asked, with what depends on them: {some(titles, 1000)}")
+        yield warning(Code.LEFT_OUT, f"left out as asked, with what depends on them: {some(titles, 1000)}")

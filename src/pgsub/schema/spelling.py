@@ -11,10 +11,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from psycopg import sql
-from psycopg.conninfo import make_conninfo
 
 from pgsub.db import Session
-from pgsub.errors import Error
+from pgsub.errors import Error, Transient
 from pgsub.schema import running
 from pgsub.schema.archive import Dumper
 from pgsub.schema.steps import Builder, Step
@@ -38,7 +37,14 @@ def scratch_name(subscription: Subscription) -> str:
 
 
 def has_scratch(target: Session) -> bool:
-    return bool(target.value("SELECT rolsuper OR rolcreatedb FROM pg_roles WHERE rolname = current_user"))
+    """Whether the role can create a database, and pg_hba.conf would let it in there. Every language names that file."""
+    if not target.value("SELECT rolsuper OR rolcreatedb FROM pg_roles WHERE rolname = current_user"):
+        return False
+    try:
+        Session(target.conninfo_of_scratch("pgsub_scratch_00000000"), "target", "pgsub scratch").close()
+    except Transient as error:
+        return "pg_hba.conf" not in error.message
+    return True
 
 
 def read_back(target: Session, name: str, archive: Archive, records: Mapping[str, Record]) -> None:
@@ -90,7 +96,7 @@ def _scratch(dumper: Dumper, target: Session, name: str) -> Iterator[Session]:
         keeper.run(sql.SQL("CREATE DATABASE {} TEMPLATE template0").format(database))
         try:
             keeper.run(sql.SQL("REVOKE ALL ON DATABASE {} FROM PUBLIC").format(database))
-            endpoints = replace(dumper.endpoints, target_conninfo=make_conninfo(target.conninfo, dbname=name))
+            endpoints = replace(dumper.endpoints, target_conninfo=keeper.conninfo_of_scratch(name))
             with endpoints.target("scratch") as scratch:
                 yield scratch
         finally:

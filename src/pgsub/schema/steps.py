@@ -7,6 +7,7 @@ and a grant that may depend on other tables' rows waits until every table is rea
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from pgsub.codes import Code
 from pgsub.schema.catalog import Facts
 from pgsub.schema.diff import Action, Change, constraint_name
 from pgsub.schema.model import Attribute
@@ -36,6 +37,7 @@ class Step:
     secret: bool = False  # its SQL is never shown or stored
     optional: bool = False  # its failure is worth a warning, and no more
     relaxes: bool = False  # it rejects no row, so it may run before the stream has caught up
+    code: Code = Code.SCHEMA  # of the finding that it becomes if it fails
 
     @property
     def queued(self) -> QueuedStep:
@@ -54,7 +56,6 @@ class Rights:
 
     user: str = "pgsub"
     superuser: bool = True
-    creates_databases: bool = True
     roles: Mapping[str, int] = field(default_factory=dict)  # all that exist, with their OIDs
     assignable: set[str] = field(default_factory=set)  # those that it can give an object to
     trusted: set[str] = field(default_factory=set)  # those that have its rights already

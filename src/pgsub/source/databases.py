@@ -8,9 +8,11 @@ from pgsub.db import Session
 from pgsub.source.selection import parse_pattern
 
 # Left out are pgsub's scratch databases, and those of managed services, which let no customer in.
-_MOVABLE = """
-    SELECT datname FROM pg_database WHERE datallowconn AND NOT datistemplate AND datconnlimit <> -2
-      AND datname !~ '^(pgsub_scratch_[0-9a-f]{8}|rdsadmin|cloudsqladmin|azure_(maintenance|sys))$' ORDER BY 1"""
+_OF_USERS = """datconnlimit <> -2
+    AND datname !~ '^(template0|pgsub_scratch_[0-9a-f]{8}|rdsadmin|cloudsqladmin|azure_(maintenance|sys))$'"""
+_MOVABLE = f"SELECT datname FROM pg_database WHERE datallowconn AND NOT datistemplate AND {_OF_USERS} ORDER BY 1"
+_UNMOVABLE = f"""SELECT datname, datallowconn FROM pg_database
+                 WHERE (datistemplate OR NOT datallowconn) AND {_OF_USERS} ORDER BY 1"""
 _PROVIDERS = {"i": "ICU", "b": "BUILTIN"}
 
 
@@ -19,11 +21,20 @@ def movable(session: Session) -> list[str]:
     return session.column(_MOVABLE)
 
 
-def selected(session: Session, excluded: Sequence[str]) -> list[str]:
+def is_excluded(name: str, excluded: Sequence[str]) -> bool:
     """A database's exact name matches too, since one such as Crm-EU would otherwise need quotes."""
+    return name in excluded or any(parse_pattern(each, 1)[0].fullmatch(name) for each in excluded if "." not in each)
+
+
+def selected(session: Session, excluded: Sequence[str]) -> list[str]:
     names = movable(session)
-    patterns = [parse_pattern(each, 1)[0] for each in excluded if each not in names and "." not in each]
-    return [name for name in names if name not in excluded and not any(each.fullmatch(name) for each in patterns)]
+    patterns = [each for each in excluded if each not in names]
+    return [name for name in names if name not in excluded and not is_excluded(name, patterns)]
+
+
+def unmovable(session: Session, excluded: Sequence[str]) -> list[tuple[str, bool]]:
+    """The templates and the closed databases that are not excluded, each with whether it takes connections."""
+    return [(name, is_open) for name, is_open in session.rows(_UNMOVABLE) if not is_excluded(name, excluded)]
 
 
 def creation(source: Session, target: Session, database: str, as_name: str) -> sql.Composable:

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from psycopg import sql
 
+from pgsub.codes import Code
 from pgsub.db import Session, commas
 from pgsub.errors import Blocked, Error
 from pgsub.findings import Finding, blocker, raise_blockers, some
@@ -90,7 +91,13 @@ def of_doubtful_identity(source: Session, name: str) -> list[int]:
 
 
 def identity_fix(table: SourceTable) -> str:
-    """Suggest FULL and never an index, since the application's writes would fail once it replaced that index."""
+    """For a table that has none. A key spares the WAL of whole old rows."""
+    if not table.spare_index:
+        return _full_identity(table)
+    return f"ALTER TABLE {table.label} REPLICA IDENTITY USING INDEX {sql.Identifier(table.spare_index).as_string()};"
+
+
+def _full_identity(table: SourceTable) -> str:
     return f"ALTER TABLE {table.label} REPLICA IDENTITY FULL;"
 
 
@@ -105,6 +112,7 @@ def check_identity(source: Session, table: SourceTable, set_identity: bool) -> l
     if unsent and full:
         return [
             blocker(
+                Code.REPLICA_IDENTITY,
                 f"{table.label} has the virtual generated column {unsent[0]} and no key as its replica identity, "
                 "so publishing it would make the application's UPDATE and DELETE on it fail",
                 "Add a primary key and set REPLICA IDENTITY DEFAULT, or leave the table out with --exclude-table.",
@@ -112,11 +120,12 @@ def check_identity(source: Session, table: SourceTable, set_identity: bool) -> l
         ]
     if unsent:
         message = f"the replica identity of {table.label} has the generated column {unsent[0]}, which is never sent"
-        return [blocker(message, source=identity_fix(table))]
+        return [blocker(Code.REPLICA_IDENTITY, message, source=identity_fix(table))]
     if table.has_identity or set_identity:
         return []
     return [
         blocker(
+            Code.REPLICA_IDENTITY,
             f"{table.label} has no replica identity, so publishing it would make the application's UPDATE and DELETE "
             "on it fail",
             "Or add a primary key, leave the table out with --exclude-table, or pass --set-replica-identity (once the "
@@ -140,13 +149,15 @@ def failing_writes(
             refusal = f"so the publication {name} makes the application's UPDATE and DELETE on it fail"
             if leaf.identity != "f" and (outside := [column for column in filtered if column not in leaf.key]):
                 yield blocker(
+                    Code.REPLICA_IDENTITY,
                     f"the row filter of {leaf.label} reads {some(outside)}, which is not in its replica identity, "
                     + refusal,
                     "Or take the filter out of the publication.",
-                    source=identity_fix(leaf),
+                    source=_full_identity(leaf),
                 )
             if listed and (leaf.identity == "f" or not set(leaf.key) <= set(listed)):
                 yield blocker(
+                    Code.REPLICA_IDENTITY,
                     f"the column list of {leaf.label} does not cover its replica identity, {refusal}",
                     "List the columns of a key, and use that key as the replica identity.",
                 )

@@ -10,6 +10,7 @@ from datetime import datetime
 from pgsub.db import Session
 from pgsub.errors import Refused
 from pgsub.protocol.lsn import Lsn
+from pgsub.source import services
 
 POSITION = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END"
 # These releases, of May 2025, have fixed the bugs that `has_decoding_bugs` describes.
@@ -125,6 +126,21 @@ def is_same(one: Session, other: Session) -> bool:
         one.run("SELECT pg_advisory_xact_lock($1, $1)", key)
         query = "SELECT true FROM pg_locks WHERE locktype = 'advisory' AND classid = $1::oid AND objid = $1::oid"
         return bool(other.value(query, key))
+
+
+def absent_synchronous_standbys(session: Session) -> str | None:
+    """The value of synchronous_standby_names, if no standby is there to confirm a commit."""
+    query = "SELECT current_setting('synchronous_standby_names') WHERE NOT EXISTS (SELECT FROM pg_stat_replication)"
+    return session.value(query) or None
+
+
+def archiving(session: Session) -> tuple[str, ...] | None:
+    """How the server archives its WAL, or None if it does not. The commands are hidden from some roles."""
+    if session.value("SHOW archive_mode") == "off" or services.of(session):  # which gives each server its own
+        return None
+    query = "SELECT setting FROM pg_settings WHERE name IN ('archive_command', 'archive_library') ORDER BY name"
+    ways = tuple(session.column(query))
+    return None if ways and not any(way and way not in ("true", "/bin/true", ":") for way in ways) else ways
 
 
 def synchronous_match(source: Session, applications: list[str]) -> str | None:

@@ -1,6 +1,7 @@
 """Recognizes managed services, which have no superuser and no ALTER SYSTEM, so that hints name their own way."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 from pgsub.db import Session
 from pgsub.findings import Finding
@@ -48,6 +49,14 @@ _SERVICES = {
         "-- Create the role {} through Neon's console, CLI or API instead, which lets it replicate.",
     ),
 }
+_OWN_ROLES = {
+    "rds_superuser": r"rds(_\w+|\w*admin|topmgr|writeforwarduser)",
+    "cloudsqlsuperuser": r"cloudsql\w+",
+    "alloydbsuperuser": r"alloydb\w+",
+    "azure_pg_admin": r"azure(su|_pg_admin|_superuser)|replication",
+    "supabase_admin": r"supabase_\w+|pgbouncer|dashboard_user",
+    "neon_superuser": r"neon_(superuser|service)|cloud_admin",
+}
 
 
 def of(session: Session) -> Service | None:
@@ -59,16 +68,23 @@ def of(session: Session) -> Service | None:
     return None
 
 
+def own_roles(session: Session) -> set[str]:
+    """The roles that belong to the service, and not to its customer."""
+    names = session.column("SELECT rolname FROM pg_roles WHERE rolname <> session_user")
+    patterns = [pattern for role, pattern in _OWN_ROLES.items() if role in names]
+    return {name for name in names if any(re.fullmatch(pattern, name) for pattern in patterns)}
+
+
 def setting(session: Session, finding: Finding, name: str, value: str, *, restarts: bool = False) -> Finding:
     """Add to a finding the fix that changes a setting of the server. `value` must be quoted for SQL already."""
     if service := of(session):
         way = service.decoding if name == "wal_level" else f"Set {name} to {value} through {service.settings}."
         if name in service.fixed:
-            return Finding(finding.level, finding.message, f"{service.name} does not let you set {name}.")
-        return Finding(finding.level, finding.message, f"On {service.name}: {way} {finding.hint}".strip())
+            return replace(finding, hint=f"{service.name} does not let you set {name}.")
+        return replace(finding, hint=f"On {service.name}: {way} {finding.hint}".strip())
     statement = f"ALTER SYSTEM SET {name} = {value};" + ("" if restarts else " SELECT pg_reload_conf();")
     hint = f"Then restart that server. {finding.hint}".strip() if restarts else finding.hint
-    return Finding(finding.level, finding.message, hint, session.side, statement)
+    return replace(finding, hint=hint, side=session.side, sql=statement)
 
 
 def replication_grant(session: Session, role: str) -> str:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from psycopg import sql
 
+from pgsub.codes import Code
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Error, Refused, Transient
 from pgsub.findings import Finding, warning
@@ -97,7 +98,9 @@ def elsewhere(source: Session, name: str) -> Finding | None:
     if name in read(source, name):
         return None
     hint = f"If a standby was read from, run there afterwards: SELECT pg_drop_replication_slot('{name}');"
-    return warning(f"the slot {name} is not on this server, and keeps WAL wherever it is left", hint)
+    return warning(
+        Code.SLOT_LEFT_BEHIND, f"the slot {name} is not on this server, and keeps WAL wherever it is left", hint
+    )
 
 
 def absent_standbys(source: Session) -> list[str]:

@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime
 
+from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.findings import Finding
 from pgsub.source import fingerprint
@@ -63,7 +64,8 @@ def look(source: Session, target: Session, name: str) -> Schemas:
 def last(target: Session, name: str) -> Outcome | None:
     query = "SELECT source, target, findings::text, began FROM pgsub.comparison WHERE subscription = $1"
     for row in target.rows(query, name):
-        differences = [Finding(**fields) for fields in json.loads(row.findings)]
+        stored = json.loads(row.findings)  # format 2 had no codes
+        differences = [Finding(**fields | {"code": Code(fields.get("code", Code.SCHEMA))}) for fields in stored]
         return Outcome(Schemas(row.source, row.target), differences, row.began)
     return None
 

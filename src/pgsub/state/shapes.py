@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 
+from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.findings import Finding, blocker
 from pgsub.source.shapes import Shape
@@ -43,6 +44,7 @@ def kept(target: Session, name: str) -> Iterator[Finding]:
         label = shape["label"]
         if shape["what"] == "kept" and target.value("SELECT to_regclass($1::text)::oid", label):
             yield blocker(
+                Code.DRIFT,
                 f"{label} has been dropped on the source, and kept on the target",
                 target=f"DROP {shape['kind']} {label};",
             )
@@ -50,4 +52,4 @@ def kept(target: Session, name: str) -> Iterator[Finding]:
                    WHERE attrelid = to_regclass($1::text) AND attname = ANY ($2)"""
         for column in target.column(query, label, shape["kept"]) if shape.get("kept") else ():
             message = f"column {column} of {label} has been dropped on the source, and kept on the target"
-            yield blocker(message, target=f"ALTER TABLE {label} DROP COLUMN {column};")
+            yield blocker(Code.DRIFT, message, target=f"ALTER TABLE {label} DROP COLUMN {column};")

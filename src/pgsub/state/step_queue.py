@@ -16,7 +16,7 @@ from enum import StrEnum, auto
 import psycopg
 
 from pgsub.db import Session
-from pgsub.errors import UNDEFINED, UNDEFINED_COLUMN, Blocked, Error
+from pgsub.errors import UNDEFINED, UNDEFINED_COLUMN, UNIQUE_VIOLATION, Blocked, Error
 from pgsub.target import owners, settings
 
 
@@ -53,6 +53,10 @@ OBJECTS = """
          pg_catalog.pg_identify_object(classid, objid, 0) found"""
 
 LARGE_BYTES = 16 << 20  # from here on, a table's indexes are worth building side by side
+DUPLICATES = (
+    "The target has this key twice. If the source has too, its index is corrupt or sorts otherwise: delete one of the "
+    "rows on both sides, and REINDEX there. If not, delete the target's own row. pgsub then goes on."
+)
 _GONE = (*UNDEFINED, UNDEFINED_COLUMN)
 _NOT_GRANTED = ("01006", "01007")
 _EXISTS_ALREADY = ("42P06", "42P07", "42710", "42723")
@@ -139,7 +143,8 @@ def run(target: Session, name: str, queued: QueuedStep) -> None:
             # Nothing is left to do if a user has created the object by hand, or dropped the one to validate.
             if exists != validating:
                 return
-        raise error.within(f"cannot {'validate' if validating else 'create'} {queued.title}") from None
+        hint = DUPLICATES if error.sqlstate == UNIQUE_VIOLATION else ""
+        raise error.within(f"cannot {'validate' if validating else 'create'} {queued.title}", hint) from None
 
 
 def run_definition(target: Session, statement: str, owner: int | None = None) -> None:

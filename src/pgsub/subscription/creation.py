@@ -114,10 +114,12 @@ def as_meant(endpoints: Endpoints, source: Session, target: Session, given: Defi
     return builtin.definition_for(source, target, given) if given.adopt else given
 
 
-def _require_no_blocker(findings: list[Finding]) -> None:
+def _require_no_blocker(findings: list[Finding], for_cutover: list[Finding]) -> None:
     raise_blockers(findings)
     for finding in summarized(findings):
         log.warning("%s", finding)
+    for finding in summarized(for_cutover):
+        log.warning("cutover will stop, since %s", finding)
 
 
 def create(
@@ -126,16 +128,16 @@ def create(
     definition = as_meant(endpoints, source, target, definition)
     if definition.from_clone:
         start = clone.survey(endpoints, source, target, definition, set_identity)
-        _require_no_blocker(start.planned.findings)
+        _require_no_blocker(start.planned.findings, list(clone.hazards(source, target)))
         return clone.create(source, target, start)
     subscription, planned = survey(endpoints, source, target, definition, set_identity)
     if definition.brings_roles:
-        raise_blockers([*plan.but_for_roles(planned.findings), *roles.foresee(source, [target], endpoints.name)])
+        raise_blockers([*plan.but_for_roles(planned.findings), *roles.foresee(source, target)])
         for finding in summarized(roles.bring(source, [target], endpoints.name)):
             log.warning("%s", finding)
         if plan.but_for_roles(planned.findings) != planned.findings:  # that plan has left their objects out
             subscription, planned = survey(endpoints, source, target, definition, set_identity)
-    _require_no_blocker(planned.findings)
+    _require_no_blocker(planned.findings, planned.schema.for_cutover)
     try:
         store_new(target, subscription, planned)
     except Refused:

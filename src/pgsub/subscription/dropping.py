@@ -26,6 +26,7 @@ class Dropped:
     name: str
     never_created: list[str]  # the SQL of objects that the target was still to get
     fenced: bool = False  # whether the database that was left still refuses writes
+    fenced_side: str = ""  # which that is: source or target
 
 
 def drop(
@@ -75,7 +76,8 @@ def drop(
     with target.atomic(durable=True):
         layout.forget(target, name)
     statements = [f"{queued.validation};" if queued.stage == Stage.VALIDATE else queued.statement for queued in pending]
-    return Dropped(name, statements, bool(source and fence.is_permanent(source, name)))
+    side = next((each.side for each in (source, target) if each and fence.is_permanent(each, name)), "")
+    return Dropped(name, statements, bool(side), side)
 
 
 def _clear_source(source: Session, subscription: Subscription, lift_fence: bool) -> None:

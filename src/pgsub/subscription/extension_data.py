@@ -19,6 +19,7 @@ from typing import Any
 from psycopg import sql
 
 from pgsub import dialect
+from pgsub.codes import Code
 from pgsub.db import Session, commas, identifiers
 from pgsub.errors import Blocked, Error
 from pgsub.findings import Finding, blocker
@@ -109,7 +110,7 @@ class ExtensionData:
                 self.write()
         except Blocked as error:
             self._pairs = []
-            return [blocker(error.message)]
+            return [blocker(Code.EXTENSION_DATA, error.message)]
         return []
 
     def write(self) -> None:
@@ -166,7 +167,7 @@ def _unreadable(side: _Side) -> Finding:
     where = side.session.side
     grant = {where: f"GRANT SELECT ON {table.label} TO {table.role};"}
     message = f"the role cannot read all rows of {table.label} on the {where}, which belongs to an extension"
-    return blocker(message, "If it has row security, the role needs BYPASSRLS too.", **grant)
+    return blocker(Code.EXTENSION_DATA, message, "If it has row security, the role needs BYPASSRLS too.", **grant)
 
 
 def _delete(copy: _Side, hashes: list[bytes]) -> None:

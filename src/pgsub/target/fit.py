@@ -9,6 +9,7 @@ from enum import Enum, auto
 
 from psycopg.postgres import types as builtin
 
+from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.findings import Finding, blocker, warning
 from pgsub.source.catalog import SourceTable
@@ -77,7 +78,9 @@ def too_large(source: Session, table: SourceTable, target: TargetTable) -> Itera
             rows = table.label if table.kind == "p" else f"ONLY {table.label}"
             if source.value(f"SELECT true FROM {rows} WHERE NOT ({within}) AND {table.row_filter or 'true'} LIMIT 1"):
                 message = f"column {column.label} of {target.label} is {found.type} on the target, and the source has"
-                yield blocker(f"{message} integers that would be rounded", target=fixes.retype(column, target))
+                yield blocker(
+                    Code.COLUMN, f"{message} integers that would be rounded", target=fixes.retype(column, target)
+                )
 
 
 def loss(type_oid: int, typmod: int, column: Column) -> Loss | None:
@@ -119,20 +122,28 @@ def check_columns(source: Session, table: SourceTable, target: TargetTable) -> I
         if column.name not in table.published:
             if column.generated and found and not found.generated:
                 yield blocker(
+                    Code.COLUMN,
                     f"{where} is generated on the source and not on the target, and the source does not send it",
                     "Make it a generated column on the target too.",
                 )
         elif found is None:
             hint = "" if _name(column.type_oid) else f"First create the type {column.type}, if the target lacks it."
             yield blocker(
-                f"the target lacks {where}", hint, target=fixes.add_column(source, table.relid, column, target)
+                Code.COLUMN,
+                f"the target lacks {where}",
+                hint,
+                target=fixes.add_column(source, table.relid, column, target),
             )
         elif found.generated and not column.generated:
             message = f"{where} is generated on the target, so it cannot take the source's values"
-            yield blocker(message, target=fixes.drop_expression(column, target))
+            yield blocker(Code.COLUMN, message, target=fixes.drop_expression(column, target))
         elif lost := loss(column.base_oid, column.typmod, found):
             message = f"{where} is {found.type} on the target and {column.type} on the source"
             if lost is Loss.SILENT:
-                yield blocker(f"{message}, so values would be rounded or cut", target=fixes.retype(column, target))
+                yield blocker(
+                    Code.COLUMN, f"{message}, so values would be rounded or cut", target=fixes.retype(column, target)
+                )
             else:
-                yield warning(f"{message}, so some values may not fit", target=fixes.retype(column, target))
+                yield warning(
+                    Code.COLUMN, f"{message}, so some values may not fit", target=fixes.retype(column, target)
+                )

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from psycopg import sql
 
+from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.errors import FENCED, Blocked, Error
 from pgsub.findings import Finding, raise_blockers, some
@@ -107,7 +108,7 @@ def access(session: Session, relid: int) -> Access:
     if owner.can_read and not owner.assumable:
         hint += f" Or: GRANT {owner.label} TO {owner.user};"
     fix = " ".join(f"ALTER FUNCTION {label} SECURITY DEFINER;" for label in labels)
-    return Access(refusal=Finding("blocker", message, hint, session.side, fix))
+    return Access(refusal=Finding("blocker", Code.OWNERS_CODE, message, hint, session.side, fix))
 
 
 def _is_planned(session: Session, label: str) -> bool:

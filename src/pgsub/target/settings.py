@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from psycopg import sql
 
+from pgsub.codes import Code
 from pgsub.db import Session, commas
 from pgsub.errors import Blocked
 from pgsub.findings import Finding, blocker
@@ -21,7 +22,8 @@ FOR_EXPRESSIONS = ("TimeZone", "lc_monetary", "lc_numeric", "lc_time", "default_
 # These matter only inside users' functions.
 FOR_FUNCTIONS = (*FOR_EXPRESSIONS, "search_path", "DateStyle", "IntervalStyle", "bytea_output")
 
-_LISTS = ("search_path", "temp_tablespaces", "session_preload_libraries", "local_preload_libraries")
+_LIBRARIES = {"session_preload_libraries": "", "local_preload_libraries": "$libdir/plugins/"}
+_LISTS = ("search_path", "temp_tablespaces", *_LIBRARIES)
 _CURRENT = "SELECT name, setting FROM pg_catalog.pg_settings WHERE name = ANY ($1)"
 # reset_val is as old as the session, and pgsub may have run ALTER DATABASE ... SET since. So the catalog comes first.
 _DEFAULTS = """
@@ -98,6 +100,7 @@ def money_findings(target: Session) -> Iterator[Finding]:
     if used:
         fix = "SELECT format('ALTER DATABASE %I SET lc_monetary = %L;', current_database(), $1::text)"
         yield blocker(
+            Code.CURRENCY,
             f"the source keeps money in {used} under lc_monetary {locale}, and the target's currency has another "
             "number of decimals, so every amount would change",
             "The target's server must have that locale. Then restart any runner.",
@@ -130,11 +133,18 @@ def differences(wanted: Mapping[str, str], present: Mapping[str, str]) -> dict[s
     return {name: value for name, value in wanted.items() if value != present[name]}
 
 
-def assignment(name: str, value: str | None) -> sql.Composable:
-    """The SET or RESET clause of ALTER ROLE and ALTER DATABASE, for a value as pg_db_role_setting has it."""
+def alteration(whose: sql.Composable, name: str, value: str | None) -> sql.Composable:
+    """Compose ALTER ROLE or ALTER DATABASE, for a value as pg_db_role_setting has it.
+
+    A library that cannot be preloaded would end every new session, so the statement first loads it.
+    """
     setting = sql.Identifier(*name.split("."))
     if value is None:
-        return sql.SQL("RESET {}").format(setting)
+        return sql.SQL("ALTER {} RESET {}").format(whose, setting)
     words = re.findall(r'"(?:[^"]|"")*"|[^\s,]+', value) if name in _LISTS else []
     values = [word[1:-1].replace('""', '"') if word.startswith('"') else word for word in words] or [value]
-    return sql.SQL("SET {} TO {}").format(setting, commas(map(sql.Literal, values)))
+    statement = sql.SQL("ALTER {} SET {} TO {}").format(whose, setting, commas(map(sql.Literal, values)))
+    if name not in _LIBRARIES or not any(values):
+        return statement
+    loads = [sql.SQL("LOAD {}; ").format(each if "/" in each else _LIBRARIES[name] + each) for each in values]
+    return sql.SQL("DO {}").format(sql.SQL("BEGIN {}{}; END").format(sql.Composed(loads), statement).as_string())

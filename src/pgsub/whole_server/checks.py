@@ -10,15 +10,16 @@ from dataclasses import replace
 from functools import partial
 
 from psycopg import sql
-from psycopg.conninfo import make_conninfo
 
-from pgsub import conninfos, roles
+from pgsub import roles
+from pgsub.codes import Code
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Blocked, Error
-from pgsub.findings import Finding, blocker, counted, some, warning
-from pgsub.migrate import check
+from pgsub.findings import Finding, accepting, blocker, counted, some, warning
+from pgsub.migrate import check, readiness
 from pgsub.migrate.check import Check
 from pgsub.migrate.side_by_side import side_by_side
+from pgsub.phases import Phase
 from pgsub.planning import checks
 from pgsub.schema import spelling
 from pgsub.source import databases, server, services
@@ -31,9 +32,17 @@ _STREAMING = 3
 _CUTOVER = 3
 _JOB = 3
 _AT_ONCE = 2
+_OF_THE_SERVER = (
+    Code.CAPACITY,
+    Code.DECODING,
+    Code.SYNCHRONOUS_STANDBY,
+    Code.VERSION,
+    Code.WAL_ARCHIVE,
+    Code.WAL_RETENTION,
+)
 
 
-def check_all(whole: Server, given: Definition, set_identity: bool, failover: bool, jobs: int) -> Check:
+def check_all(whole: Server, given: Definition, request: check.Request, jobs: int) -> Check:
     endpoints = whole.endpoints
     with endpoints.source("check") as source, whole.target("check") as target:
         if findings := [*checks.versions(source, target), *_same_server(source, target)]:
@@ -46,17 +55,27 @@ def check_all(whole: Server, given: Definition, set_identity: bool, failover: bo
         reserved = whole.reservations() if definition.from_clone else {}
         if definition.from_clone and not (members or reserved):
             return check.result(
-                [blocker("the source has no reservation", "Run pgsub reserve, then take the clone.")], 0
+                [blocker(Code.START, "the source has no reservation", "Run pgsub reserve, then take the clone.")], 0
             )
         findings += free_slots(source, len(set(names) - members.keys() - reserved.keys()), jobs)
         findings += _free_connections(source, target, len(names), len(names) - len(members), jobs)
         present = set(target.column("SELECT datname FROM pg_database"))
-        if (lacking := set(names) - present) and (refusal := list(_may_create_databases(target, sorted(lacking)))):
+        if (lacking := sorted(set(names) - present)) and (refusal := list(_may_create_databases(target, lacking))):
             findings += refusal
             names = [name for name in names if name in present]
         with ExitStack() as stack:
             keepers = [stack.enter_context(each.target("check")) for each in whole.of(list(members))]
-            findings += roles.foresee(source, keepers or [target], endpoints.name)
+            same_names = {name: name for name in names}
+            move = readiness.Move(endpoints, definition, source, keepers or [target], same_names, is_new=not members)
+            if request.only_for_run:
+                findings += roles.foresee(source, target)
+            elif not any(member.reverses or member.cutover is Phase.DONE for member in members.values()):
+                findings += accepting(readiness.of_server(move, rehearse=True), request.accepted)
+        if (lacking := sorted(set(names) - present)) and not spelling.has_scratch(target):
+            message = f"pg_hba.conf allows no scratch database, so these are checked once they exist: {some(lacking)}"
+            findings.append(warning(Code.SERVER, message))
+        else:
+            lacking = []
 
     def check_one(database: Endpoints) -> Check:
         try:
@@ -65,16 +84,20 @@ def check_all(whole: Server, given: Definition, set_identity: bool, failover: bo
                 _with_a_target(database, source, whole, present) as reachable,
                 reachable.target("check") as target,
             ):
-                return check.check(reachable, source, target, definition, set_identity, failover)
+                return check.check(reachable, source, target, definition, request)
         except Error as error:
-            return Check(False, 0, [blocker(error.message, error.hint or "Or leave it out with --exclude-database.")])
+            return Check(
+                False,
+                0,
+                [blocker(Code.SERVER, error.message, error.hint or "Or leave it out with --exclude-database.")],
+            )
 
-    each = whole.of(names)
+    each = whole.of([name for name in names if name not in lacking])
     results = side_by_side([(database, partial(check_one, database)) for database in each], _AT_ONCE)
     for database, result in zip(each, results, strict=True):
-        findings += (one if one.sql.startswith("ALTER SYSTEM") else database.placed(one) for one in result.findings)
+        findings += (one if one.code in _OF_THE_SERVER else database.placed(one) for one in result.findings)
     if not names:
-        findings.append(blocker("no database is left to move"))
+        findings.append(blocker(Code.START, "no database is left to move"))
     return check.result(findings, sum(result.tables for result in results))
 
 
@@ -92,8 +115,7 @@ def _with_a_target(database: Endpoints, source: Session, whole: Server, present:
             raise error.within("the target cannot create it", hint) from None
         try:
             keeper.run(sql.SQL("REVOKE ALL ON DATABASE {} FROM PUBLIC").format(sql.Identifier(name)))
-            given = conninfos.parse(database.target_conninfo, "target")
-            yield replace(database, target_conninfo=make_conninfo(**given | {"dbname": name}))
+            yield replace(database, target_conninfo=keeper.conninfo_of_scratch(name))
         finally:
             with suppress(Error):
                 spelling.drop_scratch(keeper, [name])
@@ -101,21 +123,23 @@ def _with_a_target(database: Endpoints, source: Session, whole: Server, present:
 
 def _same_server(source: Session, target: Session) -> Iterator[Finding]:
     if server.is_same(source, target):
-        yield blocker("the source and the target are the same server", "Give --target another server.")
+        yield blocker(Code.SERVER, "the source and the target are the same server", "Give --target another server.")
 
 
 def _unmatched(source: Session, patterns: Sequence[str]) -> Iterator[Finding]:
-    names = databases.movable(source)
+    names = source.column("SELECT datname FROM pg_database")
     for pattern in patterns:
-        if databases.selected(source, [pattern]) == names:
-            yield warning(f"--exclude-database {pattern} matches no database")
+        if not any(databases.is_excluded(name, [pattern]) for name in names):
+            yield warning(Code.NO_MATCH, f"--exclude-database {pattern} matches no database")
 
 
 def _may_create_databases(target: Session, names: list[str]) -> Iterator[Finding]:
     query = "SELECT quote_ident(rolname) FROM pg_roles WHERE rolname = user AND NOT (rolsuper OR rolcreatedb)"
     if user := target.value(query):
         yield blocker(
-            f"the role {user} cannot create these databases: {some(names)}", target=f"ALTER ROLE {user} CREATEDB;"
+            Code.PRIVILEGE,
+            f"the role {user} cannot create these databases: {some(names)}",
+            target=f"ALTER ROLE {user} CREATEDB;",
         )
 
 
@@ -128,7 +152,9 @@ def free_slots(source: Session, new: int, jobs: int) -> Iterator[Finding]:
         ("max_wal_senders", room.walsenders, "walsenders"),
     ):
         if new and free < new + 1:
-            lack = blocker(f"{setting} on the source leaves {free} free {what}, and {subject} need {new + 1}")
+            lack = blocker(
+                Code.CAPACITY, f"{setting} on the source leaves {free} free {what}, and {subject} need {new + 1}"
+            )
             enough = int(source.value(f"SHOW {setting}")) - free + new + jobs + 4
             yield services.setting(source, lack, setting, str(enough), restarts=True)
 
@@ -143,7 +169,10 @@ def _free_connections(source: Session, target: Session, total: int, new: int, jo
             level, needed, purpose = (
                 (blocker, streaming, "stream") if free < streaming else (warning, cutover, "cut over")
             )
-            lack = level(f"the {session.side} has {free} free connections, and {subject} need {needed} to {purpose}")
+            lack = level(
+                Code.CAPACITY,
+                f"the {session.side} has {free} free connections, and {subject} need {needed} to {purpose}",
+            )
             enough = int(session.value("SHOW max_connections")) + cutover - free + 10
             lack = replace(
                 lack, hint="Or raise the limit of the role or the database, if that is what stands in the way."

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from pgsub import roles
+from pgsub.codes import Code
 from pgsub.db import Endpoints, Reconnecting
 from pgsub.errors import Error
 from pgsub.findings import blocker, raise_blockers
@@ -81,7 +82,9 @@ def verify_all(
     members = server.require_members()
     databases = server.of(list(members))
     tables = []
-    schema = [blocker(f"the database {name} is not subscribed") for name in server.unsubscribed(members)]
+    schema = [
+        blocker(Code.UNSUBSCRIBED, f"the database {name} is not subscribed") for name in server.unsubscribed(members)
+    ]
     is_equal = not schema
     lsn = ""
     for number, endpoints in enumerate(databases):
@@ -114,4 +117,5 @@ def drop_all(server: Server, target_only: bool, lift_fence: bool) -> Dropped | N
         if result.never_created
         for line in (f"-- In the database {' '.join(database.split())}:", *result.never_created)
     ]
-    return Dropped(server.endpoints.name, left, any(each.fenced for each in dropped.values())) if dropped else None
+    side = max((each.fenced_side for each in dropped.values()), default="")
+    return Dropped(server.endpoints.name, left, bool(side), side) if dropped else None

@@ -95,6 +95,8 @@ def start(
         try:
             server.require_identity(source(), subscription.source)
             raise_blockers(list(checks.on_every_run(endpoints, source(), target)))
+            for finding in checks.absent_standby(target):  # which may be back in a moment
+                log.warning("%s", finding)
             if feeds.any_exist(source(), besides=subscription):
                 rels = store.read_rels(target, name).values()
                 raise_blockers(list(feeds.circles(source(), target, subscription, rels)))

@@ -6,6 +6,7 @@ others. So such a table has to be empty, unless its rows are known to come from 
 
 from psycopg import sql
 
+from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.findings import Finding, blocker
 from pgsub.state import left_behind
@@ -42,10 +43,12 @@ def obstacle(target: Session, subscription: Subscription, rel: Rel, table: Targe
     message = f"{table.label} on the target is not empty, and no key keeps the copy from doubling its rows"
     if not (left_behind.is_installed(target) and sharing.filled_by_others(target, subscription.name, rel)):
         hint = "To keep rows that are not the source's, move them aside until the table is ready."
-        return blocker(message, hint, target=removal(rel, table))
+        return blocker(Code.TARGET_ROWS, message, hint, target=removal(rel, table))
     if left_behind.contains(target, subscription.source, rel.label, table.oid):
         earlier = f"It has rows from an earlier copy of {rel.label}, among those of other tables."
-        return blocker(message, f"{earlier} Remove those tables too, empty it, and add them all again.")
+        return blocker(
+            Code.TARGET_ROWS, message, f"{earlier} Remove those tables too, empty it, and add them all again."
+        )
     return None
 
 

@@ -6,6 +6,7 @@ if the target has not crashed in between, which `state/unlogged.py` keeps track 
 
 from collections.abc import Iterator, Sequence
 
+from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.findings import Finding, blocker
 from pgsub.state import unlogged as stored
@@ -16,7 +17,7 @@ def refusals(target: Session, rels: Sequence[Rel]) -> Iterator[Finding]:
     targets = {rel.target for rel in rels}
     for label in sorted({label for name, label in stored.tables(target) if name in targets}):
         message = f"{label} on the target is unlogged, so a crash would empty it"
-        yield blocker(message, target=f"ALTER TABLE {label} SET LOGGED;")
+        yield blocker(Code.TARGET_TABLE, message, target=f"ALTER TABLE {label} SET LOGGED;")
 
 
 def faults(target: Session, subscription: Subscription, rels: dict[int, Rel]) -> Iterator[Finding]:
@@ -24,7 +25,11 @@ def faults(target: Session, subscription: Subscription, rels: dict[int, Rel]) ->
     yield from refusals(target, list(rels.values()))
     for rel in (rels[relid] for relid in stored.emptied(target, subscription.name) if relid in rels):
         message = f"the target has crashed while its table for {rel.label} was unlogged, which has lost its rows"
-        yield blocker(message, f"Once it is logged, copy it again: {subscription.command(f'resync {rel.argument}')}")
+        yield blocker(
+            Code.TARGET_TABLE,
+            message,
+            f"Once it is logged, copy it again: {subscription.command(f'resync {rel.argument}')}",
+        )
 
 
 def watch(target: Session, name: str) -> None:

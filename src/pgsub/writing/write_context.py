@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from psycopg import sql
 from psycopg.postgres import types as builtin
 
+from pgsub.codes import Code
 from pgsub.db import Session, set_config
 from pgsub.findings import Finding, blocker
 from pgsub.state.store import Rel
@@ -112,12 +113,14 @@ def owner_findings(target: Session, table: TargetTable, sent: Collection[str]) -
     code = f"a write to {table.label} on the target runs code of its owner {owner.label}"
     if not owner.assumable:
         yield blocker(
+            Code.OWNERS_CODE,
             f"{code}, which would have the rights of {user}",
             "pgsub then runs it with the owner's rights.",
             target=f"GRANT {owner.label} TO {user};",
         )
     if lacking:
         yield blocker(
+            Code.OWNERS_CODE,
             f"{code}, and it takes a temporary table to run that with the owner's rights",
             target=f"GRANT TEMPORARY ON DATABASE {database} TO {', '.join(lacking)};",
         )

@@ -12,6 +12,7 @@ from typing import Self
 
 from psycopg import sql
 
+from pgsub.codes import Code
 from pgsub.db import Endpoints, Session, commas, identifiers
 from pgsub.errors import Blocked, Error
 from pgsub.findings import Finding, blocker, raise_blockers, some
@@ -53,6 +54,7 @@ def unsilenced_finding(target: Session, table: TargetTable) -> Finding:
     if target.major < 15:
         fix = f"ALTER ROLE {role} IN DATABASE {database} SET session_replication_role = replica;"
     return blocker(
+        Code.PRIVILEGE,
         f"{table.label} on the target has triggers or foreign keys that {role} cannot silence, and they would act a "
         f"second time on replicated changes: {some(table.unsilenced)}",
         "That takes an administrator. Or drop them until cutover.",

@@ -7,6 +7,7 @@ can write. So the old slot has every change up to the fence, the new one every l
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.errors import LOCK_NOT_AVAILABLE, Error, Refused
 from pgsub.findings import Finding, blocker, some, warning
@@ -34,15 +35,16 @@ def of_others(source: Session) -> list[Slot]:
     )
 
 
-def left_behind(source: Session) -> Iterator[Finding]:
-    """For `check`: name the source's other readers. A subscriber that is connected is named with its slot."""
-    for slot in of_others(source):
+def left_behind(source: Session, besides: Sequence[str]) -> Iterator[Finding]:
+    """Name the source's other readers. A subscriber that is connected is named with its slot."""
+    for slot in (slot for slot in of_others(source) if slot.name not in besides):
         reader = source.value(
             """SELECT nullif(application_name, '') FROM pg_replication_slots JOIN pg_stat_activity ON pid = active_pid
                WHERE slot_name = $1""",
             slot.name,
         )
         yield warning(
+            Code.SLOT_LEFT_BEHIND,
             f"the slot {slot.name} ({slot.plugin}{f', read by {reader}' if reader else ''}) stays behind on the source",
             f"To let its reader go on from the target: pgsub cutover --carry-slot {slot.name}",
         )
@@ -62,18 +64,24 @@ def obstacles(target: Session, carried: Sequence[Slot]) -> Iterator[Finding]:
     if not carried:
         return
     if level := server.too_low_wal_level(target):
-        too_low = blocker(f"no slot can be carried, since wal_level on the target is {level}")
+        too_low = blocker(Code.CARRIED_SLOT, f"no slot can be carried, since wal_level on the target is {level}")
         yield services.setting(target, too_low, "wal_level", "logical", restarts=True)
         return
     if server.room(target).slots < len(carried):
-        yield blocker("the target has too few free slots for --carry-slot", "Raise its max_replication_slots.")
+        yield blocker(
+            Code.CARRIED_SLOT, "the target has too few free slots for --carry-slot", "Raise its max_replication_slots."
+        )
         return
     for slot in carried:
         if slot.name in slots.read(target, slot.name):
             drop = f"SELECT pg_drop_replication_slot('{slot.name}');"
-            yield blocker(f"the target has a slot {slot.name} already", "If nobody needs it.", target=drop)
+            yield blocker(
+                Code.CARRIED_SLOT, f"the target has a slot {slot.name} already", "If nobody needs it.", target=drop
+            )
         elif error := _trial(target, slot):
-            yield blocker(f"the slot {slot.name} cannot be made with the plugin {slot.plugin}: {error.message}")
+            yield blocker(
+                Code.CARRIED_SLOT, f"the slot {slot.name} cannot be made with the plugin {slot.plugin}: {error.message}"
+            )
 
 
 def _trial(target: Session, slot: Slot) -> Error | None:

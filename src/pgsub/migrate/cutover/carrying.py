@@ -5,12 +5,14 @@ caught up, so that a new constraint meets the rows that the source has checked i
 """
 
 import logging
+from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 
 from pgsub import drift
+from pgsub.codes import Code
 from pgsub.db import Endpoints, Session
-from pgsub.errors import Blocked, Refused
+from pgsub.errors import Blocked
 from pgsub.findings import Finding, raise_blockers
 from pgsub.planning import plan, scope
 from pgsub.schema import converge
@@ -81,11 +83,11 @@ class Carrier:
         if not target.value(left, [rel.target_oid for rel in gone]):
             tables.remove_gone(target, self._subscription, gone)
 
-    def converge(self, *, accept: bool, rehearse: bool) -> tuple[drift.Comparison, list[Finding]]:
+    def converge(self, *, accept: Collection[Code], rehearse: bool) -> tuple[drift.Comparison, list[Finding]]:
         """Carry the rest of the schema over. Returns the tables as they are now, and the remaining differences."""
         with self._target() as target:
             found = drift.compare(self._source, target, self._subscription)
-            raise_blockers([*found.drift, *drift.unsubscribed(found, self._subscription)], Refused)
+            raise_blockers([*found.drift, *drift.unsubscribed(found, self._subscription)])
             name = self._subscription.name
             compare = partial(self._compare, target)
             if rehearse:

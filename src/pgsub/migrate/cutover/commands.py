@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
+from pgsub.codes import Code
 from pgsub.db import Endpoints, Reconnecting, Session
 from pgsub.errors import Blocked, Error, Refused, Transient
 from pgsub.findings import Finding, warning
@@ -76,7 +77,8 @@ def roll_back(databases: Sequence[Endpoints], options: Options, on_result: OnRes
             raise
         message = f"the fence is lifted, but the stream may stand still: {error.message}"
         result = Cutover(
-            "undone", warnings=[warning(message, "Once that is over, run rollback again."), *(of_pools or ())]
+            "undone",
+            warnings=[warning(Code.TIDYING, message, "Once that is over, run rollback again."), *(of_pools or ())],
         )
     if isinstance(result, Cutover):
         on_result(result)
@@ -125,7 +127,7 @@ def _undo(
         if (record := pauses.read(target, name)) and not record.ended:
             message = "PgBouncer's pools may be paused or lead to the target, which stays fenced"
             result.warnings = result.warnings or [
-                warning(message, "Run rollback with --pgbouncer and --switch-command.")
+                warning(Code.POOLER, message, "Run rollback with --pgbouncer and --switch-command.")
             ]
         else:
             pauses.forget(target, name)

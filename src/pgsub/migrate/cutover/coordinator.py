@@ -8,22 +8,24 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from datetime import UTC, datetime
 from functools import cache, partial
 
 from pgsub import phases, roles
+from pgsub.codes import Code
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Blocked, Error, Refused, Transient, explain
 from pgsub.failpoints import Failpoint
-from pgsub.findings import Finding, some, warning
+from pgsub.findings import Finding, blocker, require_accepted, some, warning
+from pgsub.migrate import readiness
 from pgsub.migrate.cutover import carried_slots, recovery, runner, tidying, undoing
 from pgsub.migrate.cutover.database import DatabaseCutover, SchemaChanged
 from pgsub.migrate.cutover.group import Group
-from pgsub.migrate.cutover.options import Cutover, Options
+from pgsub.migrate.cutover.options import Cutover, Database, Options
 from pgsub.migrate.cutover.pause import Pause
 from pgsub.migrate.cutover.switch import Switch
 from pgsub.migrate.cutover.watchdog import Watchdog
 from pgsub.phases import Phase, Standing
-from pgsub.schema import converge
 from pgsub.source import databases as source_databases
 from pgsub.source import server
 from pgsub.state import pauses, store, subscriptions
@@ -37,6 +39,18 @@ _PREPARED_AT_ONCE = 4  # each takes several connections, and a pg_dump on both s
 _INSIST_SECONDS = 40.0  # for so long the command waits for a server after the decision. Then its watchdog goes on.
 
 Connected = tuple[Endpoints, Session, Session]  # with its source and its target
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def _described(sessions: Sequence[Session]) -> Database:
+    info = sessions[0].conn.info
+    version = info.parameter_status("server_version") or ""
+    return Database(
+        info.host, info.port, info.dbname * (len(sessions) == 1), version, server.identity(sessions[0]).system
+    )
 
 
 class Coordinator:
@@ -55,10 +69,13 @@ class Coordinator:
         sources, targets = zip(*self._pairs, strict=True)
         self._switch = Switch.between(options, sources, targets, is_rollback=bool(self._subscription.reverses))
         self._watchdog: Watchdog
-        self._result = Cutover("rehearsed" if options.rehearse else "done")
+        self._result = Cutover("rehearsed" if options.rehearse else "done", started_at=_now())
+        self._result.source, self._result.target = _described(sources), _described(targets)
         self._limited_by = "--max-pause"
         self._step_under_way = "starting the cutover"
         self._switch_problems: list[Finding] = []
+        self._judged: readiness.Move | None = None
+        self._roles_seen = ""
 
     @property
     def _waiting_for(self) -> str:
@@ -148,7 +165,11 @@ class Coordinator:
                 hint="Give it the same --pgbouncer and --switch-command. To move them yourself: --switch-command true",
             )
         self._warn(
-            warning("the cutover has run a --switch-command, and this rollback has none", "Move the clients back.")
+            warning(
+                Code.POOLER,
+                "the cutover has run a --switch-command, and this rollback has none",
+                "Move the clients back.",
+            )
         )
 
     def _cut_over(self, stack: ExitStack) -> None:
@@ -172,6 +193,7 @@ class Coordinator:
 
     def _report(self) -> None:
         result = self._result
+        result.finished_at = _now()
         result.warnings = list(dict.fromkeys([*result.warnings, *self._switch_problems, *self._group.warnings]))
         self._on_result(result)
 
@@ -235,8 +257,7 @@ class Coordinator:
     def _prepare(self) -> None:
         with self._step("prepare", "preparing, while the application still writes"):
             self._require_every_database()
-            findings = self._bring_roles(everything=True) if not self._options.rehearse else []
-            self._result.warnings += converge.require_accepted(findings, self._options.accept_differences)
+            self._result.warnings += require_accepted(self._of_the_server(), self._options.accepted)
             self._group.each(DatabaseCutover.prepare, _PREPARED_AT_ONCE)
             self._group.each(DatabaseCutover.require_verified, 1)
             self._group.each(DatabaseCutover.await_target_writers)
@@ -264,29 +285,51 @@ class Coordinator:
         recent = subscriptions.databases_since_last_change(new, self._subscription.name)
         wanted = source_databases.selected(new, self._subscription.definition.exclude_databases)
         lacking = sorted(set(recent).intersection(wanted).difference(source_databases.movable(old)))
-        if lacking and not self._options.accept_differences:
-            raise Refused(
-                f"the new server has databases that the old one lacks, and that would stay behind: {some(lacking)}",
-                hint="Move each back by itself with pgsub migrate, or pass --accept-differences to leave them.",
+        if lacking:
+            message = (
+                f"the new server has databases that the old one lacks, and that would stay behind: {some(lacking)}"
             )
+            left = blocker(Code.DATABASE_LEFT_OUT, message, "Move each back by itself with pgsub migrate.")
+            self._result.warnings += require_accepted([left], self._options.accepted)
 
-    def _bring_roles(self, *, everything: bool) -> list[Finding]:
-        """The fence does not keep roles from changing, so this runs again in the pause."""
+    def _of_the_server(self) -> list[Finding]:
+        """The way back is not held up by what the move has left."""
+        first = self._all[0]
+        targets = [each.target for each in self._all]
+        self._roles_seen = roles.digest(first.source)
+        if self._subscription.reverses:
+            return [] if self._options.rehearse else self._follow_roles()
+        names = {each.source.conn.info.dbname: each.target.conn.info.dbname for each in self._all}
+        tables = first.tables_if_partial() if len(self._all) == 1 else None
+        self._judged = readiness.Move(
+            first.endpoints, self._subscription.definition, first.source, targets, names, tables
+        )
+        return readiness.of_server(self._judged, rehearse=self._options.rehearse)
+
+    def _follow_roles(self) -> list[Finding]:
         if not self._subscription.definition.brings_roles:
             return []
-        targets = [each.target for each in self._all]
-        everything &= not self._subscription.reverses
-        return roles.bring(self._all[0].source, targets, self._subscription.name, everything=everything)
+        return roles.bring(self._all[0].source, [each.target for each in self._all], self._name)
+
+    def _require_same_roles(self) -> None:
+        """No fence keeps roles from changing."""
+        if roles.digest(self._all[0].source) != self._roles_seen:
+            findings = [*self._follow_roles(), *(readiness.of_roles(self._judged) if self._judged else ())]
+            self._result.warnings += require_accepted(findings, self._options.accepted)
 
     def _rehearse(self) -> None:
         """Time the steps of the pause. Nothing is fenced, and the target's last transaction never commits."""
         self._prepare()
+        self._limit_pause()
         began = time.monotonic()
         with self._step("drain", "timing the drain"):
             self._group.each(lambda database: waiting.catch_up(database.endpoints))
         with self._step("finish", "timing the target's last transaction"):
             self._group.each(DatabaseCutover.rehearse_finish)
         self._result.pause_seconds = round(time.monotonic() - began, 3)
+        if self._result.pause_seconds > self._pause.limit:
+            message = f"the pause would last longer than the {self._pause.limit:g} s that {self._limited_by} allows"
+            self._result.warnings.append(warning(Code.SLOW, message))
 
     # The pause
 
@@ -330,6 +373,7 @@ class Coordinator:
         )
         self._pause.check()
         self._pause.begin()
+        self._result.paused_at = _now()
         if self._switch.has_pooler:
             with self._step("pools", "pausing the pools, which waits for their open transactions"):
                 self._switch.pause(self._pause.check)
@@ -341,7 +385,10 @@ class Coordinator:
 
     def _drain(self) -> None:
         with self._step("drain", "draining the stream"):
-            self._group.each(partial(DatabaseCutover.drain, goal=server.now(self._all[0].source)))
+            goal = server.now(self._all[0].source)
+            self._group.each(partial(DatabaseCutover.drain, goal=goal))
+            self._result.source_lsn = str(goal)
+            self._result.target_lsn = str(server.position(self._all[0].target))
         Failpoint.CUTOVER_DRAINED.reach()
 
     def _close(self) -> None:
@@ -356,7 +403,7 @@ class Coordinator:
 
     def _finish(self) -> None:
         """Steps 6 to 8: finish the targets, make the fences permanent, and commit the targets."""
-        converge.require_accepted(self._bring_roles(everything=False), self._options.accept_differences)
+        self._require_same_roles()
         self._group.each(DatabaseCutover.finish)
         Failpoint.CUTOVER_FINISHING.reach()
         self._look_again()

@@ -10,8 +10,8 @@ from psycopg import sql
 from pgsub import drift
 from pgsub.db import Endpoints, Session, wire_encoding
 from pgsub.errors import Error, Transient
-from pgsub.findings import Finding, raise_blockers, some
-from pgsub.migrate import reverse, verify, whole_move
+from pgsub.findings import Finding, require_accepted, some
+from pgsub.migrate import readiness, reverse, verify, whole_move
 from pgsub.migrate.cutover import carried_slots, fencing, switch, undoing
 from pgsub.migrate.cutover.carrying import Carrier
 from pgsub.migrate.cutover.fences import SourceFence, TargetFence
@@ -21,7 +21,6 @@ from pgsub.migrate.cutover.pause import Pause
 from pgsub.migrate.reverse import checks as reverse_checks
 from pgsub.phases import Phase
 from pgsub.protocol.lsn import Lsn
-from pgsub.schema import converge
 from pgsub.source import fingerprint, revoked, server, slots, writers
 from pgsub.source.fence_triggers import Cover
 from pgsub.state import apply_pauses, pauses, store, subscriptions
@@ -163,25 +162,39 @@ class DatabaseCutover:
         tables = [*self.writer.describe(rels).values(), *finisher.unlogged_on_target]
         on_target, findings = fencing.on_target(self.target, tables, is_needed=bool(options.pgbouncers))
         findings += finisher.findings
-        findings += fencing.obstacles(source, self.subscription, rels, [each.table for each in on_source])
         findings += carried_slots.obstacles(self.target, self.slots_to_carry)
-        acceptable = [*finisher.differences, *(fencing.open_large_objects(source) if self._whole else ())]
-        acceptable += fencing.read_only_target(source, self.target, self.subscription)
+        findings += self._readiness(comparison, on_source)
         if options.reverse:
             findings += self.reverse.survey(comparison, finisher.moving, options.set_replica_identity)
         if self.subscription.reverses:
-            acceptable += reverse_checks.values_left_out(source, rels)
+            findings += reverse_checks.values_left_out(source, rels)
         elif options.reverse:
-            acceptable += reverse_checks.crossing_keys(source, [each.table.relid for each in on_source])
-        raise_blockers(findings)
-        findings += differences
-        findings += converge.require_accepted(acceptable, options.accept_differences)
+            findings += reverse_checks.crossing_keys(source, [each.table.relid for each in on_source])
+        findings = [*require_accepted(findings, options.accepted), *differences]
         findings += filter(None, [slots.elsewhere(source, self.subscription.slot)])
         findings += switch.renumbered_types(source, self.target) if options.pgbouncers else ()
         if not options.rehearse:
             self._install_fences(on_source, on_target)
         self.warnings = findings + finisher.beforehand(options.rehearse)
         waiting.catch_up(self.endpoints)
+
+    def _readiness(self, comparison: drift.Comparison, covers: list[Cover]) -> Iterator[Finding]:
+        return readiness.of_database(
+            self.source,
+            self.target,
+            self.subscription,
+            list(comparison.rels.values()),
+            [each.table for each in covers],
+            closes=fencing.is_whole(self.subscription, comparison),
+            carries_settings=comparison.selected.whole,
+            carried_slot_names=self._options.carry_slots,
+        )
+
+    def tables_if_partial(self) -> list[int] | None:
+        comparison = drift.compare(self.source, self.target, self.subscription) if self.subscription.partial else None
+        if not comparison or fencing.is_whole(self.subscription, comparison):
+            return None
+        return [each.table.relid for each in fencing.on_source(self.source, comparison)]
 
     def require_verified(self) -> None:
         """A clone that has started from a wrong position lacks rows, and nothing else would show that."""
@@ -215,7 +228,7 @@ class DatabaseCutover:
             # Adding a table alters pgsub's own publication. Whatever else has changed meanwhile is compared next.
             self._schema = fingerprint.Watch(self.source)
             waiting.catch_up(self.endpoints, compare=self.source.major == 10)  # whose stream hides a TRUNCATE
-        return carrier.converge(accept=options.accept_differences, rehearse=options.rehearse)
+        return carrier.converge(accept=options.accepted, rehearse=options.rehearse)
 
     def _install_fences(self, on_source: list[Cover], on_target: list[Cover] | None) -> None:
         """Install the fences, which let writes pass so far, and all of the reverse subscription but its slot."""

@@ -11,6 +11,7 @@ from functools import partial
 
 from psycopg import sql
 
+from pgsub.codes import Code
 from pgsub.db import Endpoints, Reconnecting, Session
 from pgsub.errors import Error, Refused, Transient
 from pgsub.findings import Finding, some, warning
@@ -180,7 +181,7 @@ class Sessions:
             self._ended.append(earlier := read_only.EarlierSessions(session, databases))
             if roles := earlier.end():
                 message = f"the role may not end the open sessions of {some(roles)} on the database that has {fate}"
-                self.warnings.append(warning(message, hint))
+                self.warnings.append(warning(Code.OPEN_SESSIONS, message, hint))
 
     def end_stragglers(self) -> None:
         for earlier in self._ended:

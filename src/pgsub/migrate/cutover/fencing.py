@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from psycopg import sql
 
 from pgsub import drift
+from pgsub.codes import Code
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Refused, Transient
 from pgsub.findings import Finding, blocker, some, warning
@@ -67,7 +68,8 @@ def on_target(
     level = blocker if is_needed else warning
     hint = "" if is_needed else "Until the cutover is done, nothing then refuses a client that writes there."
     findings = [
-        level(message, hint, target=fix) for message, fix in _lacking_rights(target, [each.table for each in covers])
+        level(Code.FENCE, message, hint, target=fix)
+        for message, fix in _lacking_rights(target, [each.table for each in covers])
     ]
     return ([each for each in covers if each.table.owned] if _may_create(target) else None), findings
 
@@ -90,22 +92,26 @@ def obstacles(
     source: Session, subscription: Subscription, rels: Iterable[Rel], tables: list[SourceTable]
 ) -> Iterator[Finding]:
     if server.is_standby(source):
-        yield blocker("the source is a standby, which cannot be fenced", "Give --source the primary.")
+        yield blocker(Code.FENCE, "the source is a standby, which cannot be fenced", "Give --source the primary.")
     if filtered := [rel.label for rel in rels if rel.source.row_filter]:
         yield blocker(
+            Code.ROW_FILTER,
             f"a row filter leaves rows behind, and the fence would refuse writes to those too: {some(filtered)}",
             "Stop the writes to the rows that move yourself, run pgsub wait, and then pgsub drop.",
         )
     for feed in feeds.into(source, tables, besides=subscription):
-        yield blocker(f"the source's own {feed.title} would write past the fence", feed.hint, source=feed.disabling)
+        yield blocker(
+            Code.FENCE, f"the source's own {feed.title} would write past the fence", feed.hint, source=feed.disabling
+        )
     for other in fence_triggers.other_fences(source, subscription.name, [table.relid for table in tables]):
         if fence.is_permanent(source, other):
             yield blocker(
+                Code.FENCE,
                 f"the source's tables are fenced by the move named {other}, so another database takes their writes",
                 f"Unless that move has been given up: pgsub drop --lift-fence --name {other}",
             )
     yield from writing_login_triggers(source, tables)
-    yield from (blocker(message, source=fix) for message, fix in _lacking_rights(source, tables))
+    yield from (blocker(Code.FENCE, message, source=fix) for message, fix in _lacking_rights(source, tables))
 
 
 def _can_close_large_objects(source: Session) -> bool:
@@ -120,6 +126,7 @@ def open_large_objects(source: Session) -> Iterator[Finding]:
     """For a whole database. This is a difference that the user may accept."""
     if has_large_objects(source) and not _can_close_large_objects(source):
         yield blocker(
+            Code.OPEN_LARGE_OBJECTS,
             "the role cannot keep the source from acknowledging writes to large objects after the cutover",
             f"That takes a superuser{', or the owner of the database' * (source.major >= 16)}.",
         )
@@ -131,6 +138,7 @@ def read_only_target(source: Session, target: Session, subscription: Subscriptio
     if is_guarded and not read_only.is_set(source):
         database = sql.Identifier(target.conn.info.dbname).as_string()
         yield blocker(
+            Code.READ_ONLY,
             "default_transaction_read_only is on in the target, so the application could not write there",
             "The cutover fences the target until it is done.",
             target=f"ALTER DATABASE {database} SET default_transaction_read_only = off;",
@@ -149,12 +157,14 @@ def left_open(source: Session) -> Iterator[Finding]:
     if not read_only.can_set(source):
         what = "sequences" if fence.can_refuse_ddl(source) else "schema changes, sequences"
         yield warning(
+            Code.OPEN_SESSIONS,
             f"the role is no superuser and does not own the source, so a cutover cannot fence {what} and large objects",
             "It finds the changes that are made before it is done, and later ones are lost.",
             source=f"GRANT {owner} TO {user};",
         )
     elif not may_signal:
         yield warning(
+            Code.OPEN_SESSIONS,
             "the role is no superuser, so a cutover can end only its own roles' sessions on the source",
             "Others cannot write to its tables, but can draw from its sequences until they disconnect.",
             source=f"GRANT pg_signal_backend TO {user};",
@@ -184,6 +194,7 @@ def writing_login_triggers(source: Session, fenced: list[SourceTable]) -> Iterat
         names_a_table = "execute" in words or any(_words(table.name) <= words for table in fenced)
         if names_a_table and words & _WRITING_WORDS:
             yield blocker(
+                Code.LOGIN_TRIGGER,
                 f"the login trigger {trigger.name} may write to a table, so the fence would lock everyone out",
                 source=f"ALTER EVENT TRIGGER {trigger.name} DISABLE;",
             )

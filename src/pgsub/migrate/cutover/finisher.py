@@ -5,11 +5,13 @@ what has changed since. It does so in one transaction, so a cutover that fails l
 target. Sequences are the exception, since no rollback undoes setval.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from psycopg import sql
 
 from pgsub import drift
+from pgsub.codes import Code
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Transient
 from pgsub.findings import Finding, some
@@ -64,8 +66,11 @@ class Finisher:
         self.unlogged_on_target = [table for _, table in self._unlogged.pairs]
         self._views = MaterializedViews(source, writer, subscription.definition.mapping, self._whole)
         self.findings = [*self._sequences.findings, *self._unlogged.findings]
-        self.differences = [*self._extensions.findings, *self._extensions.rehearse()]  # which a user may accept
-        (self.differences if subscription.reverses else self.findings).extend(self._objects.collisions(writer))
+        self.findings += [*self._extensions.findings, *self._extensions.rehearse()]
+        code = (
+            Code.VALUES_LEFT_OUT if subscription.reverses else Code.LARGE_OBJECT
+        )  # The old database may keep its own.
+        self.findings += (replace(each, code=code) for each in self._objects.collisions(writer))
         self._mapped = bool(subscription.definition.mapping)
         self._all_views = self._views.labels
         self._refreshes: dict[str, str] = {}

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
 
+from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.errors import Blocked, Error, Refused, Transient
 from pgsub.findings import Finding, some, warning
@@ -152,7 +153,9 @@ class Switch:
                     (shared := Console(address)).open()
                 except Transient as error:
                     hint = "With so_reuseport, give --pgbouncer the socket of every process."
-                    yield warning(f"cannot tell whether {console.label} shares its port: {error.message}", hint)
+                    yield warning(
+                        Code.POOLER, f"cannot tell whether {console.label} shares its port: {error.message}", hint
+                    )
                 else:
                     self._consoles[address] = shared
                     self.state.consoles[address] = Pools()
@@ -218,7 +221,9 @@ class Switch:
                 {pool.name for pool in found if _is_on(state.new, pool) and not _is_on(state.old, pool)}
             ):
                 message = f"--switch-command has also switched pools whose databases have not moved: {some(names)}"
-                yield warning(message, f"Give each an entry of its own in {console.label}, to the {state.old.word}.")
+                yield warning(
+                    Code.POOLER, message, f"Give each an entry of its own in {console.label}, to the {state.old.word}."
+                )
 
     def finish(self) -> list[Finding]:
         """Once the cutover is done: let the clients go to the new databases. Returns what has gone wrong."""
@@ -228,7 +233,9 @@ class Switch:
             if state.command and (not self.has_pooler or any(self._elsewhere(state.new))):
                 self._point_at_new(never)
         except Error as error:
-            findings.append(warning(error.message, "The cutover is done, so clients that stay behind cannot write."))
+            findings.append(
+                warning(Code.POOLER, error.message, "The cutover is done, so clients that stay behind cannot write.")
+            )
         findings += self._resume(state.new)
         state.has_finished = True
         state.has_succeeded = bool(state.command) and not findings
@@ -248,7 +255,9 @@ class Switch:
                 self._run(state.old, never)
             except Error as error:
                 hint = f"See that PgBouncer's configuration file points at the {state.old.word}."
-                findings.append(warning(f"to switch back, {error.message}", hint if self.has_pooler else ""))
+                findings.append(
+                    warning(Code.POOLER, f"to switch back, {error.message}", hint if self.has_pooler else "")
+                )
             if not self._are_all_on(state.old):
                 with suppress(Error):  # whatever goes wrong here shows below
                     self._reload(never)
@@ -268,7 +277,9 @@ class Switch:
             try:
                 findings += self._resume_at(console, pools, side)
             except Error as error:
-                findings.append(warning(f"pools may still be paused: {error.message}", "RESUME them on the console."))
+                findings.append(
+                    warning(Code.POOLER, f"pools may still be paused: {error.message}", "RESUME them on the console.")
+                )
         self.state.has_paused = bool(findings)
         return findings
 
@@ -284,6 +295,7 @@ class Switch:
         console.resume([name for name in pools.names if name not in wrong])
         return [
             warning(
+                Code.POOLER,
                 f"the pool {name} of {console.label} {'stays paused, since it ' * pool.paused}leads to {pool.shown}",
                 f"Point it at the {side.word}, then RELOAD and RESUME it.",
             )
@@ -323,6 +335,7 @@ def renumbered_types(old: Session, new: Session) -> Iterator[Finding]:
     here, there = ({label: oid for oid, label in side.rows(query)} for side in (old, new))
     if labels := sorted(label for label in here.keys() & there.keys() if here[label] != there[label]):
         yield warning(
+            Code.POOLER,
             f"these types have other OIDs after the switch, and the pooler's clients stay connected: {some(labels)}",
             "If a driver sends such a type by its OID, have that application connect again.",
         )

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 
+from pgsub.codes import Code
 from pgsub.db import SILENCE_MS, Endpoints, Session
 from pgsub.errors import FENCED, Error
 from pgsub.findings import Finding, some, warning
@@ -41,9 +42,9 @@ def tidy_up(databases: Sequence[Endpoints]) -> Iterator[Finding]:
                     try:
                         yield from map(endpoints.placed, step(endpoints, subscription))
                     except Error as error:
-                        yield endpoints.placed(warning(error.message, _AGAIN))
+                        yield endpoints.placed(warning(Code.TIDYING, error.message, _AGAIN))
     except Error as error:
-        yield warning(error.message, _AGAIN)
+        yield warning(Code.TIDYING, error.message, _AGAIN)
 
 
 def release(source: Session, subscription: Subscription) -> None:
@@ -75,7 +76,11 @@ def remove_target_fence(endpoints: Endpoints, subscription: Subscription) -> lis
         uncover = partial(fence_triggers.uncover, target, name)
         if locked := publishing.unless_locked(fence_triggers.tables(target, name), uncover):
             labels = some([table.label for table in locked])
-            return [warning(f"these tables stay locked, and keep an idle trigger of the fence: {labels}", _AGAIN)]
+            return [
+                warning(
+                    Code.TIDYING, f"these tables stay locked, and keep an idle trigger of the fence: {labels}", _AGAIN
+                )
+            ]
         fence.forget(target, name)
     return []
 
@@ -96,7 +101,7 @@ def validate(endpoints: Endpoints, subscription: Subscription) -> Iterator[Findi
                 with target.atomic(), event_triggers.allowing_for(target):
                     step_queue.run(target, subscription.name, queued)
             except Error as error:
-                yield warning(error.message, target=f"{queued.validation};")
+                yield warning(Code.TIDYING, error.message, target=f"{queued.validation};")
 
 
 def name_broken_keys(endpoints: Endpoints, subscription: Subscription) -> list[Finding]:

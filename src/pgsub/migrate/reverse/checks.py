@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from psycopg import sql
 
+from pgsub.codes import Code
 from pgsub.db import Session, Side
 from pgsub.findings import Finding, blocker, warning
 from pgsub.migrate.cutover import fencing
@@ -42,16 +43,18 @@ _CROSSING = """
 
 def from_the_other_side(finding: Finding, lead: str = NO_REVERSE) -> Finding:
     """Restate a finding of the reverse subscription for a user who thinks in the forward direction."""
+    code = Code.REVERSE if finding.level == "blocker" else finding.code  # which nothing lets pass
     message = f"{lead}, for which the new database is the source and the old one the target: {finding.message}"
-    return replace(finding, message=message, side=_OTHER.get(finding.side or ""))
+    return replace(finding, code=code, message=message, side=_OTHER.get(finding.side or ""))
 
 
 def hazards(old: Session, new: Session, rels: list[Rel], lead: str = NO_REVERSE) -> Iterator[Finding]:
     """Find what is harmless for an ordinary subscription, and not for a reverse one. `lead` opens each blocker."""
     for found in (*_acting_twice(old, rels), *state_published(old, "source")):
-        yield replace(found, level="blocker", message=f"{lead}: {found.message}")
+        yield replace(found, level="blocker", code=Code.REVERSE, message=f"{lead}: {found.message}")
     if old.server_encoding not in (new.server_encoding, "UTF8", "SQL_ASCII"):
         yield warning(
+            Code.ENCODING,
             f"the reverse subscription stops at a character that the source's encoding {old.server_encoding} lacks",
             "Write no such character to the target while you may want to roll back.",
         )
@@ -64,6 +67,7 @@ def crossing_keys(old: Session, moving: list[int]) -> Iterator[Finding]:
     """
     for key in old.rows(_CROSSING, moving):
         yield blocker(
+            Code.CROSSING_KEY,
             f"the foreign key {key.name} of {key.label} to {key.referenced} joins a table that moves with one "
             "that stays, so changes that come back with --reverse could break it",
             "Or move both tables.",
@@ -77,6 +81,7 @@ def broken_keys(old: Session, moved: list[int]) -> Iterator[Finding]:
         orphans = f"FROM {key.rows} c WHERE {key.is_set} AND NOT EXISTS (SELECT FROM {key.parents} p WHERE {key.joins})"
         if old.value(sql.SQL(f"SELECT true {orphans} LIMIT 1")):
             yield warning(
+                Code.CROSSING_KEY,
                 f"rows of {key.label} break its foreign key {key.name}, and have no row in {key.referenced}",
                 f"To list them on the old database: SELECT * {orphans};",
             )
@@ -91,15 +96,20 @@ def values_left_out(new: Session, rels: Iterable[Rel]) -> Iterator[Finding]:
             message = f"column {name} of {rel.label} has not moved, so its values on the source do not come back"
             query = sql.SQL("SELECT true FROM ONLY {} WHERE pg_catalog.num_nonnulls({}) = 1 LIMIT 1")
             if name in filled:  # nothing tells what the application has written from what the copy has left
-                yield warning(message)
+                yield warning(Code.VALUES_LEFT_OUT, message)
             elif new.value(query.format(rel.source.identifier, sql.Identifier(name))):
-                yield blocker(message, "Save them, and set them to NULL there.")
+                yield blocker(Code.VALUES_LEFT_OUT, message, "Save them, and set them to NULL there.")
 
 
 def logins(new: Session, tables: list[SourceTable]) -> Iterator[Finding]:
     """Warn of login triggers that write. The new database needs them while in use, so only `rollback` is refused."""
     for found in fencing.writing_login_triggers(new, tables):
-        yield warning(f"rollback will be refused while {found.message}", "Only before a rollback.", target=found.sql)
+        yield warning(
+            Code.LOGIN_TRIGGER,
+            f"rollback will be refused while {found.message}",
+            "Only before a rollback.",
+            target=found.sql,
+        )
 
 
 def _acting_twice(old: Session, rels: list[Rel]) -> Iterator[Finding]:
@@ -116,7 +126,7 @@ def _acting_twice(old: Session, rels: list[Rel]) -> Iterator[Finding]:
         [relid for rel in rels for relid in rel.source.leaves.values()],
     ):
         message = f"the {kind.lower()} {name} of {label} is ENABLE ALWAYS, so it would act again on rows that come back"
-        yield blocker(message, source=f"ALTER TABLE {label} ENABLE {kind} {name};")
+        yield blocker(Code.REVERSE, message, source=f"ALTER TABLE {label} ENABLE {kind} {name};")
 
 
 def foresee(old: Session, new: Session, rels: list[Rel]) -> Iterator[Finding]:
@@ -132,15 +142,19 @@ def foresee(old: Session, new: Session, rels: list[Rel]) -> Iterator[Finding]:
 def decoding(new: Session) -> Iterator[Finding]:
     """Check that the new database allows logical decoding."""
     if level := server.too_low_wal_level(new):
-        too_low = blocker(f"wal_level on the {new.side} is {level}")
+        too_low = blocker(Code.REVERSE, f"wal_level on the {new.side} is {level}")
         yield services.setting(new, too_low, "wal_level", "logical", restarts=True)
     query = "SELECT quote_ident(rolname) FROM pg_roles WHERE rolname = user AND NOT (rolsuper OR rolreplication)"
     if (user := new.value(query)) and not slots.may_use(new):
-        yield blocker(f"{user} may not replicate from the {new.side}", target=services.replication_grant(new, user))
+        yield blocker(
+            Code.REVERSE, f"{user} may not replicate from the {new.side}", target=services.replication_grant(new, user)
+        )
     room = server.room(new)
     if min(room.slots, room.walsenders) < 1:
         yield blocker(
-            f"the {new.side} has no free slot or walsender", "Raise max_replication_slots and max_wal_senders."
+            Code.REVERSE,
+            f"the {new.side} has no free slot or walsender",
+            "Raise max_replication_slots and max_wal_senders.",
         )
 
 
@@ -150,7 +164,9 @@ def _silencing(old: Session, rels: list[Rel]) -> Iterator[Finding]:
         tables = describe(old, map(_old_name, rels), replica=False)
         if table := next((table for table in tables.values() if table.unsilenced), None):
             message = f"the role cannot silence the source's triggers and foreign keys, as on {table.label}"
-            yield blocker(message, "That takes an administrator.", source=unsilenced_finding(old, table).sql)
+            yield blocker(
+                Code.REVERSE, message, "That takes an administrator.", source=unsilenced_finding(old, table).sql
+            )
 
 
 def _columns(old: Session, new: Session, rels: list[Rel]) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pgsub import drift
+from pgsub.codes import Code
 from pgsub.db import Endpoints
 from pgsub.findings import Finding, blocker
 from pgsub.migrate.reverse import checks
@@ -55,7 +56,7 @@ class NextAttempt:
         with self._endpoints.source("cutover") as old, self._endpoints.target("cutover") as new:
             first = store.find(new, name)
             if not first or first.id != self._reverse.reverses:
-                return [blocker(f"{_NO_NEXT}, since the first subscription has been dropped")]
+                return [blocker(Code.REVERSE, f"{_NO_NEXT}, since the first subscription has been dropped")]
             identifier = hashlib.sha256(first.id.encode()).hexdigest()[:8]
             definition = replace(first.definition, from_clone=False, clone_lsn="", adopt="")
             following = first.has_ddl_triggers and ddl_triggers.can_install(old, name)
@@ -83,7 +84,11 @@ class NextAttempt:
             if definition.follow_ddl:
                 planned.shapes = plan.shapes_to_follow(read_shapes(old), selected, [table.relid for table in tables])
             findings = [*planned.findings, *checks.decoding(old)]
-        return [replace(each, message=f"{_NO_NEXT}: {each.message}") for each in findings if each.level == "blocker"]
+        return [
+            replace(each, code=Code.REVERSE, message=f"{_NO_NEXT}: {each.message}")
+            for each in findings
+            if each.level == "blocker"
+        ]
 
     def prepare(self) -> None:
         """Create everything but the slot. The state comes first, so that `discard` finds the rest."""

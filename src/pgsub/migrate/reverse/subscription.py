@@ -9,6 +9,7 @@ from collections import Counter
 from dataclasses import replace
 
 from pgsub import drift, roles
+from pgsub.codes import Code
 from pgsub.conninfos import without_secrets
 from pgsub.db import Endpoints
 from pgsub.errors import Blocked
@@ -54,7 +55,7 @@ class ReverseSubscription:
         with self._endpoints.source("cutover") as source, self._endpoints.target("cutover") as target:
             if store.find(target, self._forward.name) and not store.find_reverse(target, self._forward):
                 message = f"the source has a subscription named {self._forward.name} of its own"
-                return [blocker(f"{NO_REVERSE}: {message}", "Drop that one first.")]
+                return [blocker(Code.REVERSE, f"{NO_REVERSE}: {message}", "Drop that one first.")]
             catalog = read_tables(source)
             present = {(t.schema, t.name): t for t in catalog.values()}
             arrived = [old for old in moving if mapping.of(*old) in present]
@@ -62,9 +63,11 @@ class ReverseSubscription:
             try:
                 sharing.require_unshared(source, self._forward.name, rels)
             except Blocked as error:
-                return [blocker(f"{NO_REVERSE}: {error.message}")]
+                return [blocker(Code.REVERSE, f"{NO_REVERSE}: {error.message}")]
             if merged := next((table for table, count in arrivals.items() if count > 1), None):
-                return [blocker(f"{NO_REVERSE}: the rows of several tables are merged in {'.'.join(merged)}")]
+                return [
+                    blocker(Code.REVERSE, f"{NO_REVERSE}: the rows of several tables are merged in {'.'.join(merged)}")
+                ]
             targets = {rel.target for rel in rels} | {table for table in arrivals if present[table].unlogged}
             kept = with_partitions({t.relid for t in catalog.values() if (t.schema, t.name) in targets}, catalog)
             definition = selection.of_reverse(source, target, self._forward, selected, catalog, kept)
@@ -74,7 +77,7 @@ class ReverseSubscription:
             left = selection.left_columns(rels, catalog)
             if left and given.follow_ddl:
                 message = "--follow-ddl would also alter the old database's columns that the publication leaves out"
-                return [blocker(f"{NO_REVERSE}: {message}")]
+                return [blocker(Code.REVERSE, f"{NO_REVERSE}: {message}")]
             definition = replace(
                 definition,
                 left_columns=left,

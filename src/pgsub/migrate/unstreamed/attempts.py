@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from psycopg import sql
 
+from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.errors import Error
 from pgsub.findings import Finding, warning
@@ -17,4 +18,6 @@ def attempt(target: Session, statement: sql.Composable, what: str) -> Iterator[F
     except Error as error:
         if target.lost:
             raise
-        yield warning(f"cannot set {what}: {error.message}", target=statement.as_string() + ";")
+        yield warning(
+            Code.LARGE_OBJECT_ACCESS, f"cannot set {what}: {error.message}", target=statement.as_string() + ";"
+        )

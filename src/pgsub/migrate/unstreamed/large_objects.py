@@ -11,6 +11,7 @@ from typing import Any
 from psycopg import sql
 
 from pgsub import dialect
+from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.findings import Finding, blocker, some
 from pgsub.migrate.unstreamed.attempts import attempt
@@ -61,7 +62,7 @@ class LargeObjects:
         if differing := sorted(set(self._source.rows(digests, shared)) - set(target.rows(digests, shared))):
             message = f"both sides have these large objects, and they differ: {some([str(r.oid) for r in differing])}"
             self.spared.update(row.oid for row in differing)
-            yield blocker(message, "Remove each with lo_unlink on the side where it is stale.")
+            yield blocker(Code.LARGE_OBJECT, message, "Remove each with lo_unlink on the side where it is stale.")
 
     def changes(self, target: Session, states: dict[int, Any]) -> dict[int, Any]:
         """The objects that have changed since they were last written. One that the source has deleted maps to None."""

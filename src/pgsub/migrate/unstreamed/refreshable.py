@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.findings import Finding, warning
 from pgsub.source.catalog import USER_SCHEMA
@@ -62,11 +63,13 @@ def foresee(source: Session, target: Session) -> Iterator[Finding]:
         cause = f"cutover may fail, since 17 and later refresh {view.label} with no search path, and"
         strings = re.findall(r"'((?:[^']|'')*)'", view.text) if _RUNS_A_STRING.search(view.text) else []
         if name := _unqualified(" ".join(strings), names):
-            yield warning(f"{cause} a query in it names {name} without its schema", "Add the schema on the source.")
+            yield warning(
+                Code.SCHEMA, f"{cause} a query in it names {name} without its schema", "Add the schema on the source."
+            )
         for function in _reached([functions[oid] for oid in view.calls or () if oid in functions], by_name):
             if name := _unqualified(function.text, names):
                 fix = f"ALTER FUNCTION {function.label} SET search_path = {path};"
-                yield warning(f"{cause} {function.label} names {name} without its schema", source=fix)
+                yield warning(Code.SCHEMA, f"{cause} {function.label} names {name} without its schema", source=fix)
 
 
 def _reached(called: list[Any], by_name: dict[str, list[Any]]) -> list[Any]:

@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.findings import Finding, blocker
 from pgsub.migrate.unstreamed.sequence_values import State, Watcher
@@ -86,18 +87,26 @@ class Sequences:
             counterparts = _counterparts(by_name.get(mapped(row.schema, row.name)), uses, by_use, whole)
             if counterparts and row.allowed and not row.reachable and row.persistent:
                 fix = f"GRANT USAGE ON SCHEMA {row.namespace} TO {source.value('SELECT quote_ident(user)')};"
-                self.findings.append(blocker(f"the role cannot reach the sequence {row.label}", source=fix))
+                self.findings.append(
+                    blocker(Code.PRIVILEGE, f"the role cannot reach the sequence {row.label}", source=fix)
+                )
             elif counterparts and row.allowed:
                 readable.append((row, counterparts))
             elif counterparts:
                 fix = f"GRANT SELECT ON SEQUENCE {row.label} TO {source.value('SELECT quote_ident(user)')};"
-                self.findings.append(blocker(f"the role cannot read the sequence {row.label}", source=fix))
+                self.findings.append(
+                    blocker(Code.PRIVILEGE, f"the role cannot read the sequence {row.label}", source=fix)
+                )
             elif whole and not row.owned and not subscription.reverses:  # or the new database had it before
                 fix = f"CREATE SEQUENCE {row.label} {row.bounds} {row.steps};"
-                self.findings.append(blocker(f"the target lacks the sequence {row.label}", target=fix))
+                self.findings.append(
+                    blocker(Code.MISSING_SEQUENCE, f"the target lacks the sequence {row.label}", target=fix)
+                )
             for counterpart in (each for each in counterparts if not each.allowed):
                 fix = f"GRANT UPDATE ON SEQUENCE {counterpart.label} TO {target.value('SELECT quote_ident(user)')};"
-                self.findings.append(blocker(f"the role cannot set the sequence {counterpart.label}", target=fix))
+                self.findings.append(
+                    blocker(Code.PRIVILEGE, f"the role cannot set the sequence {counterpart.label}", target=fix)
+                )
         reachable = [(row, counterparts) for row, counterparts in readable if row.reachable]
         self._on_source = Watcher(source, {row.oid: row.label for row, _ in reachable})
         self._on_target = Watcher(
@@ -116,9 +125,11 @@ class Sequences:
             for counterpart in counterparts:
                 if counterpart.least <= value <= counterpart.most:
                     continue
-                fix = f"ALTER SEQUENCE {counterpart.label} {row.bounds} {row.steps} RESTART;"
+                fix = f"ALTER SEQUENCE {counterpart.label} {row.bounds} {row.steps} RESTART {value};"
                 yield blocker(
-                    f"the target's sequence {counterpart.label} cannot hold the value of {row.label}", target=fix
+                    Code.SEQUENCE,
+                    f"the target's sequence {counterpart.label} cannot hold the value of {row.label}",
+                    target=fix,
                 )
 
     def write_all(self) -> None:

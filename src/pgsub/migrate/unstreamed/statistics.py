@@ -6,6 +6,7 @@ view or an unlogged table only after the application has planned its first queri
 
 from collections.abc import Iterator
 
+from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.errors import Error
 from pgsub.findings import Finding, warning
@@ -49,5 +50,7 @@ def _analyze(target: Session, labels: list[str]) -> Iterator[Finding]:
         except Error as error:
             if target.lost:
                 raise
-            yield warning(f"the planner has no statistics of {label}: {error.message}", target=f"ANALYZE {label};")
+            yield warning(
+                Code.SLOW, f"the planner has no statistics of {label}: {error.message}", target=f"ANALYZE {label};"
+            )
     target.set(**known.pinned, lock_timeout="0")

@@ -6,10 +6,11 @@ Nothing tells which of their rows have changed. So they are copied whole during 
 from contextlib import closing
 from functools import partial
 
+from pgsub.codes import Code
 from pgsub.copy.chunks import Chunk
 from pgsub.copy.pipe import CopyPipe, Job
 from pgsub.db import Endpoints, Session
-from pgsub.findings import warning
+from pgsub.findings import blocker
 from pgsub.planning import checks
 from pgsub.source import publication
 from pgsub.source.catalog import SourceTable
@@ -38,7 +39,9 @@ class UnloggedTables:
         self.findings += [each for rel, table in self.pairs for each in too_large(source, rel.source, table)]
         self.findings += [checks.lacking_privileges(writer, table) for _, table in self.pairs if table.lacking]
         self.findings += [
-            warning(f"the target has no table for the unlogged {rel.label}, so its rows stay behind")
+            blocker(
+                Code.UNLOGGED_ROWS, f"the target has no table for the unlogged {rel.label}, so its rows stay behind"
+            )
             for rel in rels
             if rel.target not in targets
         ]

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pgsub.codes import Code
 from pgsub.db import Session, set_config
 from pgsub.errors import LOCK_NOT_AVAILABLE, Error
 from pgsub.findings import Finding, warning
@@ -64,7 +65,7 @@ class MaterializedViews:
             for label in self.labels:
                 if spent + (seconds := self._refresh(label)) > QUICK_SECONDS:
                     message = f"{label} took {seconds:.1f} s to refresh, so it is as of just before the pause"
-                    findings.append(warning(message))
+                    findings.append(warning(Code.STALE_VIEW, message))
                 elif not (to_be_undone and findings):
                     quick.append(label)
                     spent += seconds

@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 
 from psycopg import sql
 
+from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.errors import Blocked, Refused, Transient, Usage
 from pgsub.failpoints import Failpoint
@@ -70,7 +71,9 @@ def unmatched(target: Session, pattern: str) -> Iterator[Finding]:
     names = target.column("SELECT subname FROM pg_subscription ORDER BY 1")
     if not _matching(names, pattern):
         yield blocker(
-            f"--adopt {pattern} matches no built-in subscription", f"The target has: {some(names) or 'none'}."
+            Code.START,
+            f"--adopt {pattern} matches no built-in subscription",
+            f"The target has: {some(names) or 'none'}.",
         )
 
 
@@ -82,7 +85,7 @@ def competitors(source: Session, target: Session, rels: Sequence[Rel], adopted: 
     for oid, name in target.rows(query, adopted, own_slots):
         if shared := sorted(".".join(table) for table in tables & _table_states(target, oid).keys()):
             message = f"the built-in subscription {name} brings these tables already: {some(shared)}"
-            yield blocker(message, "Take it over with --adopt, or disable it.")
+            yield blocker(Code.START, message, "Take it over with --adopt, or disable it.")
 
 
 def _sends_everything(source: Session, publications: Sequence[str]) -> bool:

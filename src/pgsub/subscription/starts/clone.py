@@ -12,10 +12,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from pgsub import roles
+from pgsub.codes import Code
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Refused
 from pgsub.failpoints import Failpoint
-from pgsub.findings import Finding, counted, some, warning
+from pgsub.findings import Finding, blocker, counted, some, warning
 from pgsub.planning import checks, plan
 from pgsub.protocol.lsn import Lsn
 from pgsub.source import publication, server
@@ -59,7 +60,11 @@ def survey(endpoints: Endpoints, source: Session, clone: Session, given: Definit
     without_copy = replace(subscription, definition=replace(definition, no_copy_data=True))
     planned = plan.route(clone, clone, without_copy, selected, tables, (), set_identity)
     planned.rels = [replace(rel, created=True, target_oid=rel.relid) for rel in planned.rels]
-    planned.findings = [*checks.on_every_run(endpoints, source, clone), *planned.findings, *collations(source, clone)]
+    planned.findings = [
+        *checks.on_every_run(endpoints, source, clone),
+        *checks.absent_standby(clone),
+        *planned.findings,
+    ]
     if definition.follow_ddl:
         planned.shapes = plan.shapes_to_follow(read_shapes(clone), selected, selected.published_tables)
     here, there = (publication.members(side, subscription.slot) for side in (source, clone))
@@ -67,7 +72,9 @@ def survey(endpoints: Endpoints, source: Session, clone: Session, given: Definit
     still_there = set(source.column("SELECT oid FROM pg_class WHERE oid = ANY ($1::oid[])", list(there)))
     ready = {relid for relid, row in there.items() if here.get(relid) == row or relid not in still_there}
     if later := [rel.label for rel in planned.rels if rel.relid not in ready]:
-        planned.findings.append(warning(f"these tables are not in the reservation, so they are copied: {some(later)}"))
+        planned.findings.append(
+            warning(Code.START, f"these tables are not in the reservation, so they are copied: {some(later)}")
+        )
     return Start(subscription, planned, position, ready)
 
 
@@ -149,7 +156,20 @@ _BY_LOCALE = """(SELECT max(pg_collation_actual_version(c.oid)) FROM pg_collatio
                  AND lower(replace(collcollate, '-', '')) = lower(replace(datcollate, '-', '')))"""
 
 
-def collations(source: Session, clone: Session) -> Iterator[Finding]:
+def hazards(source: Session, clone: Session) -> Iterator[Finding]:
+    """What a clone has from its source, and must not have once it is a server of its own."""
+    yield from _collations(source, clone)
+    if (ways := server.archiving(source)) and server.archiving(clone) == ways:
+        yield blocker(
+            Code.WAL_ARCHIVE,
+            "the clone has the source's command to archive WAL. In one archive, its timeline would lead the source's "
+            "standbys and restores astray",
+            "Give it an archive of its own, and remove what it has written to the source's. If the same command "
+            "writes elsewhere on its machine, accept this.",
+        )
+
+
+def _collations(source: Session, clone: Session) -> Iterator[Finding]:
     """A clone's indexes were sorted by the source's library. Under another one, they may fail to find rows."""
     here, there = (
         dict(
@@ -163,7 +183,8 @@ def collations(source: Session, clone: Session) -> Iterator[Finding]:
     )
     for name in sorted(here.keys() & there.keys()):
         if here[name] and there[name] and here[name] != there[name]:
-            yield warning(
+            yield blocker(
+                Code.COLLATION_VERSION,
                 f"the collation {name} has version {here[name]} on the source and {there[name]} on the target",
-                "The target's indexes on text were built under the source's. REINDEX them, unless that has been done.",
+                "The target's indexes on text were built under the source's. REINDEX them, and then accept this.",
             )

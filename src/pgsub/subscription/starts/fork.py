@@ -27,7 +27,10 @@ from pgsub.target import reads
 from pgsub.target.catalog import TableName, describe
 
 _FIRST_LOOK_BACK = 1 << 20
-_HINT = "Pass --clone-lsn if you know where its first recovery has ended. Otherwise take a new clone."
+_HINT = (
+    "Pass --clone-lsn if you know where its first recovery has ended, or the last checkpoint of a stopped source. "
+    "Otherwise take a new clone."
+)
 
 
 def position(endpoints: Endpoints, source: Session, clone: Session, reserved: Subscription, given: str) -> Lsn:
@@ -41,7 +44,7 @@ def position(endpoints: Endpoints, source: Session, clone: Session, reserved: Su
         else:
             message = f"--clone-lsn is {given}, and the clone's timeline begins at {promoted_at}"
             raise Refused(message, hint="Leave it out.")
-    found = promoted_at or (Lsn.parse(given) if given else _by_recovery(clone))
+    found = promoted_at or (Lsn.parse(given) if given else _by_recovery(clone) or _by_shutdown(source, clone))
     if found is None:
         raise Refused("the clone has been restarted, so the position at which its recovery ended is gone", hint=_HINT)
     _require_usable(endpoints, source, clone, reserved, found)
@@ -88,6 +91,15 @@ def _by_recovery(clone: Session) -> Lsn | None:
     found: Lsn | None = clone.value(
         f"SELECT {'aurora_volume_logical_start_lsn' if on_aurora else 'pg_last_wal_replay_lsn'}()"
     )
+    return found
+
+
+def _by_shutdown(source: Session, clone: Session) -> Lsn | None:
+    """A copy of a stopped server needs no recovery. Until its first checkpoint, it has the source's last one."""
+    query = (
+        "SELECT checkpoint_lsn FROM pg_control_checkpoint() WHERE checkpoint_lsn = redo_lsn AND checkpoint_time <= $1"
+    )
+    found: Lsn | None = clone.value(query, server.started(source))
     return found
 
 

@@ -5,6 +5,7 @@ import logging
 from psycopg import sql
 
 from pgsub.db import Session
+from pgsub.errors import Error
 from pgsub.protocol.lsn import Lsn
 from pgsub.source import slots
 from pgsub.source.event_triggers import run_ddl
@@ -50,12 +51,22 @@ def end_prepared_transactions(clone: Session) -> None:
 
 
 def drop_slots(clone: Session, forked_at: Lsn) -> None:
-    """A disk snapshot has the source's slots, which nobody reads here, and which would keep WAL for ever."""
-    query = """SELECT slot_name FROM pg_replication_slots
-               WHERE NOT active AND restart_lsn <= $1 AND coalesce(database = current_database(), true)"""
-    for slot in clone.column(query, forked_at):
+    """A disk snapshot has the source's slots, which nobody reads here, and which would keep WAL for ever.
+
+    Those of pgsub in other databases are left to their own subscriptions. Any other goes, if the role can drop it.
+    """
+    query = """SELECT slot_name, database FROM pg_replication_slots WHERE NOT active AND restart_lsn <= $1
+                 AND (coalesce(database = current_database(), true) OR NOT starts_with(slot_name, 'pgsub_'))"""
+    for slot, database in clone.rows(query, forked_at):
         log.info("dropping the slot %s, which the clone has inherited", slot)
-        slots.drop(clone, slot)
+        if database in (None, clone.conn.info.dbname):
+            slots.drop(clone, slot)
+            continue
+        try:
+            with clone.endpoints.of_database(database).target("setup") as elsewhere:
+                slots.drop(elsewhere, slot)
+        except Error as error:
+            log.warning("the slot %s of the database %s keeps the clone's WAL: %s", slot, database, error.message)
 
 
 def detach_subscriptions(clone: Session) -> None:

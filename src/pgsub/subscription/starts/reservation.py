@@ -12,10 +12,11 @@ from dataclasses import asdict, dataclass, replace
 
 from psycopg import sql
 
+from pgsub.codes import Code
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Refused, Usage
 from pgsub.failpoints import Failpoint
-from pgsub.findings import Finding, raise_blockers, summarized
+from pgsub.findings import Finding, raise_blockers, summarized, warning
 from pgsub.planning import checks, plan
 from pgsub.source import ddl_triggers, publication, server, slots
 from pgsub.source.event_triggers import run_ddl
@@ -70,6 +71,10 @@ def survey(
         findings += checks.for_a_new_slot(endpoints, source, subscription)
         following = definition.follow_ddl and ddl_triggers.can_install(source, endpoints.name)
         subscription = replace(subscription, failover=failover, has_ddl_triggers=following)
+    if server.archiving(source) is not None:
+        message = "the source archives its WAL, and a clone with its configuration would write into the same archive"
+        hint = "Turn archive_mode off on the clone, or give it an archive of its own, before it is promoted."
+        findings.append(warning(Code.WAL_ARCHIVE, message, hint))
     findings += checks.failover(source) if failover else ()
     selected = plan.select(source, subscription, strict=True)
     tables = list(selected.published_tables.values())

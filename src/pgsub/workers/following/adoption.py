@@ -8,6 +8,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
+from pgsub.codes import Code
 from pgsub.findings import Finding, blocker, summarized
 from pgsub.planning import plan
 from pgsub.planning.scope import Selection
@@ -88,7 +89,7 @@ def _obstacles(context: Context, table: SourceTable, known: Mapping[int, Shape])
     for kept in (each for each in known.values() if (each["what"], each["label"]) == ("kept", table.label)):
         if context.writer.value("SELECT to_regclass($1::text)::oid", table.label):
             message = f"the new table {table.label} waits, since the target has kept a dropped one of that name"
-            yield blocker(message, "Or rename it.", target=f"DROP {kept['kind']} {table.label};")
+            yield blocker(Code.TARGET_TABLE, message, "Or rename it.", target=f"DROP {kept['kind']} {table.label};")
         else:
             shapes.delete(context.writer, context.name, kept["oid"])
 

@@ -18,6 +18,7 @@ from functools import partial
 from typing import TypeVar
 
 from pgsub import roles
+from pgsub.codes import Code
 from pgsub.db import Reconnecting
 from pgsub.errors import LOCK_NOT_AVAILABLE, Blocked, Transient
 from pgsub.findings import Finding, blocker, raise_blockers, summarized
@@ -257,7 +258,7 @@ class Reconciler:
                 raise _CatalogChanged
             if comparison.busy:  # the waiting table may need an object that is postponed until they are ready
                 raise Transient(f"{min(labels)} waits for other tables to be ready")
-            return differences or [blocker(f"the target has no table for {min(labels)}")]
+            return differences or [blocker(Code.TARGET_TABLE, f"the target has no table for {min(labels)}")]
         return []
 
     def _compare(self, catalog: _Catalog, waiting: set[int]) -> tuple[Schemas, Comparison]:
