@@ -1,4 +1,5 @@
 import itertools
+import signal
 import subprocess
 import tempfile
 from collections import defaultdict
@@ -17,6 +18,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
 numbers = itertools.count()
 TRANSLATED = Path("/usr/lib/postgresql/15/bin")  # Debian's build. Those from conda-forge speak English alone.
 

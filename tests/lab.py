@@ -47,6 +47,10 @@ def until(condition, what="the condition", seconds=90):
     return found
 
 
+def codes(findings):
+    return sorted(each.code for each in findings)
+
+
 def kill_with_watchdog(process):
     """Kills a cutover, and the children that would otherwise end its pause."""
     process.send_signal(signal.SIGSTOP)

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import psycopg
 import pytest
-from lab import until
+from lab import codes, until
 from test_fence import killed_alone
 from test_schema import PAGILA_WRITES, as_plain_role, load_pagila, needs_datasets
 
@@ -168,7 +168,8 @@ def test_held_back_triggers_and_foreign_keys_come_with_cutover(lab):
     keys = "SELECT count(*) FROM pg_constraint WHERE contype = 'f' AND convalidated"
     assert lab.target.value(keys) == 0 and lab.api.verify().equal
     told = []
-    assert lab.api.cutover(on_result=lambda done: told.append((done.outcome, lab.target.value(keys)))).warnings == []
+    done = lab.api.cutover(on_result=lambda done: told.append((done.outcome, lab.target.value(keys))))
+    assert codes(done.warnings) == ["open_sessions"]
     assert told == [("done", 0)]  # so the application need not wait for the validation
     assert lab.target.value(keys) == lab.source.value(keys)
 
@@ -195,7 +196,7 @@ def test_what_is_held_back_keeps_up_with_schema_changes(lab, following):
     if following:
         lab.wait()
         until(lambda: lab.problems() == "")
-    assert lab.api.cutover().warnings == []
+    assert codes(lab.api.cutover().warnings) == ["open_sessions"]
     for query in (
         "SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE contype = 'f' AND conrelid = 'v'::regclass",
         "SELECT tgname, proacl::text FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid WHERE tgname = 'g'",
@@ -261,7 +262,7 @@ class Application(threading.Thread):
                             self.acknowledged += conn.execute(PAGILA_WRITES[0] + " RETURNING rental_id").fetchone()
                             conn.execute(PAGILA_WRITES[1])
                     except psycopg.Error as error:
-                        self.errors.append(error)
+                        self.errors += [error] if error.sqlstate or not conn.closed else []
 
     def writes_more(self):
         seen = len(self.acknowledged)

@@ -1,7 +1,7 @@
 """The target is what a dump and restore of the source would give. pg_dump is the judge."""
 
 import pytest
-from lab import until
+from lab import codes, until
 from test_schema import as_plain_role
 
 import pgsub
@@ -106,7 +106,7 @@ def test_a_role_without_a_scratch_database_raises_no_false_alarm_and_misses_noth
     lab.start()
     lab.target.sql("CREATE OR REPLACE VIEW v AS SELECT id FROM t WHERE kind IN ('x')")
     assert [each.message for each in lab.api.verify().schema] == ["view public.v differs on the target"]
-    assert lab.api.cutover().warnings == []
+    assert codes(lab.api.cutover().warnings) == ["open_sessions"]
     lab.assert_same_database()
 
 

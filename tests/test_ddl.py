@@ -7,7 +7,7 @@ import pytest
 import sqlalchemy as sa
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
-from lab import until
+from lab import codes, until
 from test_schema import as_plain_role
 
 pytestmark = pytest.mark.long(keep_one_in=2)
@@ -396,7 +396,7 @@ def test_a_plain_role_follows_deferred_checks_and_the_foreign_keys_that_it_holds
         "ALTER TABLE t RENAME up TO parent",
         "ALTER TABLE t RENAME TO tree",
     )
-    assert lab.api.cutover().warnings == []
+    assert codes(lab.api.cutover().warnings) == ["open_sessions"]
     keys = "SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE contype = 'f'"
     assert lab.target.rows(keys) == lab.source.rows(keys)
 

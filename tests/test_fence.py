@@ -313,7 +313,7 @@ def test_a_login_trigger_that_writes_is_found(lab):
         """CREATE FUNCTION login() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN PERFORM public.visit(); END';
            CREATE EVENT TRIGGER audit ON login EXECUTE FUNCTION login()""",
     )
-    assert "login trigger audit" in lab.cli("check").stdout
+    assert "login trigger audit" in lab.cli("check", code=3).stdout
     assert "ALTER EVENT TRIGGER audit DISABLE;" in lab.cli("cutover", "--yes", code=3).stderr
     lab.source.sql(audit.format("EXECUTE 'DEL' || 'ETE FROM public.cache'"))
     assert "lock everyone out" in lab.cli("cutover", "--yes", code=3).stderr and takes_writes(lab.source)

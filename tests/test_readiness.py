@@ -10,6 +10,7 @@ import psycopg
 import pytest
 from lab import INSIST, Db
 from test_fence import held_at, takes_writes
+from test_schema import as_plain_role
 
 import pgsub
 from pgsub.sandbox import processes
@@ -291,3 +292,59 @@ def test_an_encoding_that_python_lacks_moves(make_lab):
     lab.cli("run", "--endpos", "now")
     with psycopg.connect(lab.target.conninfo, client_encoding="UTF8") as target:
         assert target.execute(f"SELECT text = {word} FROM word").fetchall() == [(True,)]
+
+
+def test_a_role_setting_that_cannot_be_carried_stops_a_cutover_and_no_replica(apart):
+    lab = apart()
+    lab.both("CREATE ROLE app LOGIN")
+    as_plain_role(lab, "mover")
+    lab.source.sql("ALTER TABLE item OWNER TO mover; ALTER ROLE app SET search_path = live")
+    lab.start("--follow-ddl")
+    assert lab.api.verify().equal
+    found = lab.api.check()
+    assert blockers(found) == ["setting"] and "--accept setting" in lab.cli("cutover", "--yes", code=3).stderr
+    follow(lab, found)
+    lab.api.cutover()
+    with lab.target.connect("app") as moved:
+        assert moved.execute("SHOW search_path").fetchone() == ("live",)
+
+
+def test_check_refuses_a_later_object_that_a_cutover_could_not_create(lab):
+    lab.source.sql(ITEM)
+    lab.start()
+    lab.target.sql("CREATE TABLE late ()")
+    lab.source.sql("CREATE TYPE late AS ENUM ()")
+    assert blockers(lab.api.check()) == ["schema"]
+    lab.cli("cutover", "--yes", code=3)
+
+
+def test_a_grant_on_a_tablespace_is_brought(apart):
+    lab = apart()
+    for db in lab.source, lab.target:
+        db.sql("SET allow_in_place_tablespaces = on", "CREATE TABLESPACE quick LOCATION ''")
+    lab.source.sql("CREATE ROLE app LOGIN; GRANT CREATE ON TABLESPACE quick TO app")
+    lab.api.migrate(roles=True)
+    assert lab.target.value("SELECT has_tablespace_privilege('app', 'quick', 'CREATE')")
+
+
+def test_a_role_that_has_created_tables_in_public_still_can(apart):
+    lab = apart(14)
+    lab.both("CREATE ROLE app LOGIN; CREATE ROLE other LOGIN")
+    lab.source.sql("CREATE TABLE own (id int PRIMARY KEY)", user="app")
+    lab.api.migrate()
+    lab.target.sql("CREATE TABLE next ()", user="app")
+    assert not lab.target.value("SELECT has_schema_privilege('other', 'public', 'CREATE')")
+
+
+def test_a_unique_index_that_cannot_be_built_gets_advice_that_leads_on(lab):
+    lab.source.sql(
+        """CREATE TABLE person (id int PRIMARY KEY, mail text); INSERT INTO person VALUES (1, 'a'), (2, 'a');
+           CREATE FUNCTION folded(text, int) RETURNS text IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN $1 || $2; END';
+           CREATE UNIQUE INDEX one_mail ON person (folded(mail, id))""",
+        "CREATE OR REPLACE FUNCTION folded(text, int) RETURNS text IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN $1; END'",
+    )
+    lab.run()
+    assert "delete one of the rows on both sides" in lab.blocked().hint
+    lab.both("DELETE FROM person WHERE id = 2")
+    lab.source.sql("REINDEX INDEX one_mail")
+    lab.assert_equal()

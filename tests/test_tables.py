@@ -117,7 +117,7 @@ def test_an_identity_that_pgsub_sets_is_full_and_goes_when_nothing_needs_it(make
     lab.start("--set-replica-identity", "--follow-ddl")
     for name in ("public.bare_a", "public.bare_b"):
         assert name in said and "REPLICA IDENTITY FULL" in said
-        assert f"{name}: set REPLICA IDENTITY FULL" in lab.log
+        assert "to REPLICA IDENTITY FULL" in lab.log and name in lab.log
     assert [table.key for table in lab.api.verify().tables if table.name == "public.bare_a"] == [["id"]]
     lab.source.sql("CREATE UNIQUE INDEX new ON bare_a (id); DROP INDEX old", "UPDATE bare_a SET v = 1")
     lab.source.sql("CREATE PUBLICATION theirs FOR TABLE bare_c")

@@ -27,7 +27,7 @@ def test_sequences_go_by_the_columns_that_they_feed_and_parents_are_fenced(lab):
         "CREATE SEQUENCE order_no; SELECT setval('order_no', 5000)",
     )
     lab.start("--table", "t")
-    lab.api.cutover()
+    lab.api.cutover(accept=["read_only"])
     assert lab.target.rows("INSERT INTO t (v) VALUES (2) RETURNING id, nextval('order_no')") == [(2, 5001)]
     with pytest.raises(psycopg.errors.ReadOnlySqlTransaction, match="fenced"):
         lab.source.sql("SET default_transaction_read_only = off", "UPDATE parent SET v = 2")
@@ -157,7 +157,7 @@ def test_an_application_that_keeps_drawing_keys_does_not_keep_the_cutover_from_f
 
 def test_what_is_set_and_granted_outside_the_schema_is_carried_or_reported(lab):
     name = lab.source.name
-    lab.both(f"CREATE ROLE web_{name}")
+    lab.both(f"CREATE ROLE web_{name} LOGIN")
     lab.source.sql(
         T + f"ALTER ROLE web_{name} SET search_path = app, public; CREATE ROLE absent_{name}",
         f"GRANT CREATE ON DATABASE {name} TO web_{name}; REVOKE CONNECT ON DATABASE {name} FROM PUBLIC",
@@ -166,19 +166,19 @@ def test_what_is_set_and_granted_outside_the_schema_is_carried_or_reported(lab):
     )
     lab.target.sql("SELECT lo_from_bytea(7, 'own')")
     lab.start()
-    with pytest.raises(pgsub.Blocked, match="they differ: 7"):
+    with pytest.raises(pgsub.Blocked, match=f"lacks the role absent_{name}"):
         lab.api.cutover()
+    with pytest.raises(pgsub.Blocked, match="they differ: 7"):
+        lab.api.cutover(accept=["missing_role"])
     lab.target.sql("SELECT lo_unlink(7)")
-    warnings = lab.api.cutover().warnings
+    warnings = lab.api.cutover(accept=["missing_role"]).warnings
     lab.source.sql(INSIST, f"ALTER ROLE web_{name} RESET ALL")  # which other tests on this server would see
-    said = {
-        part: each for each in warnings for part in ("large object 7", "search_path", "app.key") if part in each.message
-    }
-    assert len(said) == 3
+    assert any("large object 7" in each.message for each in warnings)
     may = f"SELECT has_database_privilege('web_{name}', current_database(), unnest(ARRAY['CREATE', 'CONNECT']))"
     assert lab.target.column(may) == [True, False]
     assert lab.target.value(f"SELECT has_largeobject_privilege('web_{name}', 7, 'SELECT')")
-    assert f'ALTER ROLE "web_{name}" SET' in said["search_path"].sql
+    settings = "SELECT unnest(setconfig) FROM pg_db_role_setting WHERE setrole = %s::regrole ORDER BY 1"
+    assert lab.target.column(settings, f"web_{name}") == ["app.key=hunter2", "search_path=app, public"]
     assert "hunter2" not in str(warnings)
 
 

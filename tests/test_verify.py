@@ -357,7 +357,7 @@ def test_a_value_in_another_type_is_equal_only_if_nothing_is_lost(lab):
         if lossy:
             lab.source.sql(f"INSERT INTO t (id, c{n}) VALUES ({100 + n}, '{lossy}')")
     rounding = [n for n, pair in enumerate(PAIRS) if pair[3] and pair[1].startswith(("float", "date"))]
-    blockers = [each for each in lab.api.check().findings if each.level == "blocker"]
+    blockers = [each for each in lab.api.check().findings if (each.level, each.code) == ("blocker", "column")]
     assert sorted(each.message.split()[1] for each in blockers) == sorted(f"c{n}" for n in rounding)
     lab.target.sql(*(each.sql for each in blockers))
     lab.cli("run", "--endpos", "now")

@@ -19,6 +19,7 @@ from pgsub.migrate.unstreamed import refreshable
 from pgsub.migrate.unstreamed.sequences import Sequences
 from pgsub.phases import Phase
 from pgsub.planning import checks, feeds, plan, scope
+from pgsub.schema import converge
 from pgsub.source import ddl_triggers, fence, publication, server
 from pgsub.source.catalog import SourceTable, read_tables
 from pgsub.source.selection import Definition
@@ -132,10 +133,10 @@ def _existing(
     moving = {(rel.source.schema, rel.source.name) for rel in rels}
     later = [*drift.unsubscribed(comparison, subscription)]
     later += Sequences(source, target, subscription, moving, selected.whole).findings
-    is_changing = comparison.drift or later or subscription.definition.follow_ddl  # whose runner reports differences
+    is_changing = comparison.drift or later or comparison.unfollowed
     if not is_changing and all(rel.state is State.READY for rel in rels):
         compared = scope.compare(endpoints, source, target, subscription, selected, rels)
-        later += blocking(compared.plan().findings)
+        later += converge.foresee(target, compared)
         later = plan.but_for_roles(later) if subscription.definition.brings_roles else later
     fenced = [each.table for each in fencing.on_source(source, comparison)]
     closes = fencing.is_whole(subscription, comparison)

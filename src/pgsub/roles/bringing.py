@@ -61,6 +61,8 @@ def bring(source: Session, targets: Sequence[Session], name: str, *, everything:
                 one = _Pass(source, target, name, wanted, records.read(target, name), everything)
                 findings += one.run()
                 records.store(target, name, one.records.values())
+            if one.created:
+                log.info("created these roles: %s", some(one.created))
     return findings
 
 
@@ -103,6 +105,7 @@ class _Pass:
         self._providers = services.own_roles(source)
         self._createrole_has_changed = source.major < 16 <= target.major
         self.records = stored
+        self.created: list[str] = []
         self._present = catalog.read(target)
         self._user = target.value("SELECT current_user::text")
         self._findings: list[Finding] = []
@@ -179,7 +182,7 @@ class _Pass:
         if not is_anothers and self._apply(
             role.name, [Change("existence", sql.SQL("CREATE ROLE {}").format(identifier))]
         ):
-            log.info("created the role %s", role.name)
+            self.created.append(role.name)
             self.records[role.oid] = Record(role.oid, role.name, kept=False)
             self._present[role.name] = diff.as_created(role.name)
             if not self._present[self._user].attributes["SUPERUSER"]:  # or it could not give the role its objects

@@ -216,17 +216,29 @@ class Planner:
         return role == self._rights.user or role not in (PUBLIC, OWNER, *self._sides.source_roles)
 
 
-def public_lost_create(sides: Sides) -> Iterator[Finding]:
-    """Warn if everyone may create in the schema public only on the source, as was the default before version 15."""
+def _public_schemas(sides: Sides) -> tuple[Acl, Acl] | None:
+    """The schema public of each side, if all may create in it only on the source, as they could before version 15."""
     right = Grant(PUBLIC, "CREATE")
     here, there = (
         next((a for a in acls if a.key == ("", "SCHEMA", '"public"')), None) for acls in (sides.source, sides.target)
     )
-    if here and there and right in here.grants & here.initial and right not in there.grants:
-        message = "every role may create in the schema public on the source, and since 15 only the database's owner may"
+    return (here, there) if here and there and right in here.grants & here.initial - there.grants else None
+
+
+def with_creators(sides: Sides, creators: Collection[str]) -> Sides:
+    """Let the roles that have created objects in the schema public go on doing so, or their next migration fails."""
+    if not (found := _public_schemas(sides)) or not found[1].manageable:
+        return sides
+    public = replace(found[0], grants=found[0].grants | {Grant(role, "CREATE") for role in creators})
+    return replace(sides, source=[public if acl is found[0] else acl for acl in sides.source])
+
+
+def public_lost_create(sides: Sides) -> Iterator[Finding]:
+    if found := _public_schemas(sides):
+        who = "the database's owner, and the roles that own something there," if found[1].manageable else "its owner"
         yield warning(
             Code.PUBLIC_SCHEMA,
-            message,
+            f"every role may create in the schema public on the source, and only {who} may on the target",
             "That matters if the application creates tables as another role.",
             target="GRANT CREATE ON SCHEMA public TO PUBLIC;",
         )

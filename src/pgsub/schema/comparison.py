@@ -87,6 +87,8 @@ class Comparison:
         if purpose.converges and subscription.definition.follow_ddl:
             self._records = rekeying.rekeyed(self._stored, self._present, catalog.identities(target))
         self._acls = access.Sides(self._read_acls(source), self._read_acls(target), set(source.column(_ROLE_NAMES)))
+        if scope.schemas is None and source.major < 15:
+            self._acls = access.with_creators(self._acls, self._creators_in_public())
         self._rights = roles.read_rights(target, self.wanted, self._acls.source)
         self.wanted = [entry for entry in self.wanted if self._is_restorable(entry)]
         self._known = self._judge()
@@ -170,6 +172,10 @@ class Comparison:
             return acls
         fenced = revoked.functions(session)
         return [acl for acl in acls if acl.address not in fenced]
+
+    def _creators_in_public(self) -> list[str]:
+        owners = {entry.owner for entry in self.wanted if entry.schema == "public" and entry.has_owner}
+        return self._source.column(_NO_DATABASE_OWNERS, list(owners))
 
     def _is_restorable(self, entry: TocEntry) -> bool:
         """False for an object that the target has in a way of its own, which is not pgsub's to change."""
@@ -433,6 +439,8 @@ class Comparison:
         plan.records += map(Record, found.keys)
         if self._purpose is Purpose.CREATE:  # no row depends on them, so only a cutover insists
             return [replace(step, optional=True) for step in found.steps]
+        if self._purpose is Purpose.FOLLOW:
+            return [replace(step, optional=step.optional or step.from_server) for step in found.steps]
         return found.steps
 
     def _hidden_mappings(self, created: list[TocEntry]) -> Iterator[Finding]:
@@ -530,6 +538,8 @@ _LOCKED = """SELECT relation FROM pg_locks JOIN pg_database d ON d.oid = databas
              WHERE mode = 'AccessExclusiveLock' AND relation IS NOT NULL AND datname = current_database()"""
 _TEMPORARY = "SELECT tableoid, oid FROM pg_namespace WHERE starts_with(nspname, 'pg_temp_')"
 _ROLE_NAMES = "SELECT rolname FROM pg_roles"
+_NO_DATABASE_OWNERS = """SELECT rolname FROM pg_roles r JOIN pg_database ON datname = current_database()
+                         WHERE rolname = ANY ($1) AND rolcanlogin AND NOT pg_has_role(r.oid, datdba, 'USAGE')"""
 _AS_PACKAGED = """SELECT obj_description(e.oid, 'pg_extension') = comment
                   FROM pg_extension e JOIN pg_available_extensions ON name = extname WHERE name = $1"""
 _SUBSCRIPTIONS = """SELECT subname FROM pg_subscription JOIN pg_database d ON d.oid = subdbid

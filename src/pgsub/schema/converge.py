@@ -131,6 +131,17 @@ def rehearse(target: Session, name: str, comparison: Comparison, accept: Collect
     return require_accepted([*plan.findings, *(failure.finding for failure in failed)], accept) + coming
 
 
+def foresee(target: Session, comparison: Comparison) -> list[Finding]:
+    """The blockers that show without holding the stream. Only the steps that change no existing object are tried."""
+    plan = comparison.plan()
+    archive = comparison.archive
+    lacking = [entry for entry in comparison.wanted if not comparison.is_present(entry)]
+    with_tables = archive.with_dependents(entry for entry in lacking if entry.table)
+    apart = {entry.key for entry in lacking} - {entry.key for entry in with_tables}
+    steps = [step for step in plan.steps if step.creates in apart or step.code is Code.SETTING]
+    return blocking([*plan.findings, *(failure.finding for failure in running.rehearse(target, steps, archive))])
+
+
 def relax(target: Session, comparison: Comparison) -> None:
     """Try to unblock the stream: run the steps that let the target take more rows, or that a table may need."""
     for step in _immediate_steps(comparison.plan()):

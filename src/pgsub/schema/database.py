@@ -44,7 +44,7 @@ def plan(source: Session, target: Session, rights: Rights, recorded: Collection[
         present = there.in_database.get(setting)
         if is_reverse and present is None and defaults.is_same(setting, here, there):
             continue  # the old database has it from where the move has taken it
-        step = setting.step(properties.name, value)
+        step = replace(setting.step(properties.name, value), from_server=setting not in here.in_database)
         is_the_users = present is not None and setting.key not in recorded and setting not in here.in_database
         if is_the_users and not _cannot_wait(source, setting):
             found.steps.append(replace(step, stage=Stage.CUTOVER))  # a replica keeps it

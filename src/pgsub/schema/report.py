@@ -39,5 +39,5 @@ def _findings(steps: Sequence[Step]) -> Iterator[Finding]:
             or f"{together[0].title} must be created again"
         )
         hint = "Its SQL may hold a password, so only cutover runs it." if any(s.secret for s in together) else ""
-        level = warning if all(step.optional for step in together) else blocker
+        level = warning if all(step.optional or step.from_server for step in together) else blocker
         yield level(together[0].code, problem, hint, target=" ".join(step.shown for step in together).strip())

@@ -36,6 +36,7 @@ class Step:
     owner: int | None = None  # the role to run it as
     secret: bool = False  # its SQL is never shown or stored
     optional: bool = False  # its failure is worth a warning, and no more
+    from_server: bool = False  # it is no part of the source's database, so only a cutover insists on it
     relaxes: bool = False  # it rejects no row, so it may run before the stream has caught up
     code: Code = Code.SCHEMA  # of the finding that it becomes if it fails
 

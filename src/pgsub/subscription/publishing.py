@@ -9,6 +9,7 @@ from functools import partial
 from pgsub.copy import together
 from pgsub.db import Endpoints, Session
 from pgsub.errors import LOCK_NOT_AVAILABLE, Error
+from pgsub.findings import some
 from pgsub.protocol.lsn import Lsn
 from pgsub.source import ddl_triggers, identities, publication, server, slots
 from pgsub.source.catalog import SourceTable
@@ -58,14 +59,14 @@ def publish(source: Session, name: str, table: SourceTable, set_identity: bool, 
 
 def give_identity(source: Session, name: str, table: SourceTable) -> None:
     if identities.give(source, name, table):
-        log.info("%s: set REPLICA IDENTITY FULL", table.label)
+        log.debug("%s: set REPLICA IDENTITY FULL", table.label)  # a warning has told of it
 
 
 def take_identity_back(source: Session, name: str, table: SourceTable) -> None:
     if relying := identities.take_back(source, name, table):
         log.info("%s: keeps REPLICA IDENTITY FULL, which the publication %s needs", table.label, relying)
     else:
-        log.info("%s: has its former replica identity again", table.label)
+        log.debug("%s: has its former replica identity again", table.label)
 
 
 def until_lock_is_free(
@@ -125,6 +126,9 @@ def _take_identities_back(source: Session, name: str) -> None:
 
     FULL only costs WAL. So a table that stays locked keeps it, rather than hold up a drop or a cutover.
     """
-    for table in unless_locked(identities.to_take_back(source, name), partial(take_identity_back, source, name)):
+    tables = identities.to_take_back(source, name)
+    if tables:
+        log.info("taking REPLICA IDENTITY FULL back: %s", some([table.label for table in tables], 3))
+    for table in unless_locked(tables, partial(take_identity_back, source, name)):
         undo = identities.statement(table, identities.altered(source, name).get(table.relid, "DEFAULT"))
         log.warning("%s stays locked, and keeps REPLICA IDENTITY FULL. To undo that later: %s", table.label, undo)

@@ -85,7 +85,8 @@ class Judge:
             yield blocker(Code.PASSWORD, f"the role {name} has no password on the target", how)
         elif not (is_known_here or is_known_there) and name in self.made:
             message = f"the password of the role {name} cannot be read on the source, so it has not been brought"
-            yield blocker(Code.PASSWORD, message, f"{how} pgsub cannot see that either, so then accept this.")
+            when = "The role is there once pgsub has begun to copy. pgsub cannot see a password, so accept this."
+            yield blocker(Code.PASSWORD, message, f"{how} {when}")
         elif is_known_here and is_known_there and are_other_passwords(here.password, there.password):
             yield blocker(Code.PASSWORD, f"the role {name} has another password on the target", how)
         elif password and password.startswith("md5"):
