@@ -1,5 +1,6 @@
 """After `done` the application logs in, may do the same and gets the same answers, or pgsub has stopped first."""
 
+import json
 import os
 import pty
 import re
@@ -348,3 +349,63 @@ def test_a_unique_index_that_cannot_be_built_gets_advice_that_leads_on(lab):
     lab.both("DELETE FROM person WHERE id = 2")
     lab.source.sql("REINDEX INDEX one_mail")
     lab.assert_equal()
+
+
+def test_the_settings_of_the_role_that_pgsub_logs_in_as_come_too(apart):
+    lab = apart(16)
+    lab.source.sql("ALTER ROLE postgres SET DateStyle = 'ISO, DMY'")
+    lab.api.migrate()
+    with psycopg.connect(lab.target.conninfo) as conn:
+        assert conn.execute("SELECT extract(month FROM '03/04/2027'::date)::int").fetchone() == (4,)
+
+
+def test_a_plain_role_finds_the_servers_settings_that_the_schema_reads(apart, monkeypatch):
+    lab = apart(16, TimeZone="Asia/Tokyo", **{"app.region": "eu"})
+    lab.source.sql("DROP TABLE item")
+    as_plain_role(lab, "mover")
+    lab.source.psql(
+        f"{ITEM} CREATE FUNCTION region() RETURNS text LANGUAGE sql AS $$ SELECT current_setting('app.region') $$",
+        "mover",
+    )
+    said = lab.cli("migrate", "--yes", "--json", code=3)
+    blocked = json.loads(said.stdout)
+    assert blocked["outcome"] == "blocked" and [each["code"] for each in blocked["findings"]] == ["setting"]
+    assert "app.region" in said.stderr and "[setting]" in said.stderr
+
+
+def test_a_role_of_the_target_may_have_no_more_rights_and_no_more_limits(apart):
+    lab = apart()
+    lab.source.sql("CREATE ROLE app LOGIN; GRANT ALL ON item TO app")
+    lab.target.sql(
+        "CREATE ROLE app LOGIN CREATEROLE CONNECTION LIMIT 0; ALTER ROLE app SET default_transaction_read_only = on"
+    )
+    found = lab.api.check()
+    assert blockers(found) == ["read_only", "role", "role"]
+    follow(lab, found)
+    assert lab.api.check().ok
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "code"),
+    [
+        ("all app all trust", "all app all scram-sha-256", "password"),
+        ("all app all scram-sha-256", "all app all trust", "login"),
+        ("all app all reject", "all app all scram-sha-256", "login"),
+    ],
+)
+def test_the_targets_rules_let_in_whom_the_sources_do(apart, old, new, code):
+    lab = apart()
+    lab.source.sql("CREATE ROLE app LOGIN; GRANT ALL ON item TO app")
+    for db, rule in ((lab.source, old), (lab.target, new)):
+        (db.server.data / "pg_hba.conf").write_text(
+            f"host {rule}\nhost all postgres all trust\nlocal all postgres trust\n"
+        )
+        db.sql("SELECT pg_reload_conf()")
+    assert blockers(lab.api.check(roles=True)) == [code]
+
+
+def test_a_rehearsal_refuses_a_switch_command_that_is_not_there(lab):
+    lab.source.sql(ITEM)
+    lab.start()
+    with pytest.raises(pgsub.Blocked, match="not found"):
+        lab.api.cutover(rehearse=True, switch_command="/no/such/script --now")

@@ -6,7 +6,8 @@ show that it cannot hold one. Every other error is told in pgsub's own words.
 """
 
 import re
-from typing import Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 import psycopg
 from psycopg.errors import Diagnostic
@@ -19,6 +20,7 @@ class Error(Exception):
     constraint: str | None = None  # The name of the violated constraint.
     side: str | None = None  # The server whose connection has failed: "source" or "target".
     routine: str | None = None  # The function in the server's source code that has raised the error.
+    findings: Sequence[Any] = ()  # The blockers that have stopped a cutover, a rollback or migrate.
 
     def __init__(self, message: str, detail: str = "", hint: str = "", sqlstate: str = "") -> None:
         super().__init__(message, detail, hint, sqlstate)
@@ -33,7 +35,9 @@ class Error(Exception):
 
     def within(self, place: str, hint: str = "") -> Self:
         """The same error, saying where it happened."""
-        return type(self)(f"{place}: {self.message}", self.detail, self.hint or hint, self.sqlstate)
+        placed = type(self)(f"{place}: {self.message}", self.detail, self.hint or hint, self.sqlstate)
+        placed.findings = self.findings
+        return placed
 
 
 class Transient(Error):

@@ -72,7 +72,12 @@ def accepting(findings: Iterable[Finding], accepted: Collection[Code]) -> list[F
 def require_accepted(findings: Iterable[Finding], accepted: Collection[Code]) -> list[Finding]:
     """Raise unless every blocker is of an accepted kind. Returns the findings, all of which are warnings then."""
     found = accepting(findings, accepted)
-    raise_blockers(found, hint=how_to_accept(found))
+    try:
+        coded = [replace(each, message=f"{each.message} [{each.code}]") for each in found]
+        raise_blockers(coded, hint=how_to_accept(found))
+    except Refused as error:
+        error.findings = blocking(found)
+        raise
     return found
 
 

@@ -15,6 +15,8 @@ def main() -> None:
     if sys.argv[1:2] == ["run"]:  # `run` exits 0 when it is stopped, even before it has begun
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: os._exit(0))
+    for variable in ("PGTZ", "PGDATESTYLE"):  # pgsub sets both itself, and they would hide the servers' own values
+        os.environ.pop(variable, None)
     # Collecting garbage among the modules, and taking them apart at exit, would add half again to a short command.
     gc.set_threshold(200_000)
     from pgsub.cli.commands import execute

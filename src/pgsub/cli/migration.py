@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import asdict
 from itertools import groupby
 from typing import Annotated, Any
 
@@ -215,7 +216,12 @@ def _move(call: Callable[..., Cutover], destination: str, as_json: bool, **keywo
         output.result(result, "\n".join([*_findings(result.warnings), *steps, *_ending(result, destination)]), as_json)
         logged = output.lines_logged()
 
-    result = call(on_result=tell, **keywords)
+    try:
+        result = call(on_result=tell, **keywords)
+    except Error as error:
+        if as_json and error.findings:
+            output.result({"outcome": "blocked", "findings": list(map(asdict, error.findings))}, "", as_json)
+        raise
     if output.lines_logged() > logged + _LINES_TO_SPARE and not as_json:
         output.note("\n".join(_ending(result, destination)))
 

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from pgsub.codes import Code
 from pgsub.db import Endpoints
 from pgsub.errors import Blocked, Error, Transient, explain
-from pgsub.findings import Finding, how_to_accept, raise_blockers, some, summarized
+from pgsub.findings import Finding, require_accepted, some, summarized
 from pgsub.migrate.cutover.carrying import Carrier
 from pgsub.migrate.verify import TableVerdict
 from pgsub.state import store
@@ -88,7 +88,7 @@ def _receive(runner: Connection) -> Error | None:
 def require_ready(findings: Sequence[Finding]) -> list[str]:
     """Raise the blockers of a check, and log and return its warnings. The cutover carries drift over, or refuses it."""
     findings = [finding for finding in findings if finding.code is not Code.DRIFT]
-    raise_blockers(findings, hint=how_to_accept(findings))
+    require_accepted(findings, ())
     for finding in summarized(findings):
         log.warning("%s", finding)
     return [str(finding) for finding in summarized([replace(each, database="") for each in findings])]

@@ -42,6 +42,18 @@ _IN_FILES = "SELECT lower(name), setting FROM pg_file_settings WHERE applied ORD
 # An application's own settings, and those of libraries that a session loads for itself.
 _CUSTOM = """SELECT name, setting FROM pg_file_settings WHERE applied AND strpos(name, '.') > 0
                AND strpos(current_setting('shared_preload_libraries'), split_part(name, '.', 1)) = 0 ORDER BY seqno"""
+# A role that cannot read the files can still ask for a setting by name: for one that a function or a policy reads, or
+# by which a common extension's operators answer.
+_CUSTOM_BY_NAME = r"""
+    SELECT name, current_setting(name, true) AS value FROM (
+        SELECT (regexp_matches(body, $$current_setting\s*\(\s*'(\w+\.[\w.]+)'$$, 'gi'))[1] FROM (
+            SELECT prosrc FROM pg_proc WHERE oid >= 16384 AND pronamespace::regnamespace::text !~ '^pgsub'
+            UNION ALL SELECT concat(pg_get_expr(polqual, polrelid), pg_get_expr(polwithcheck, polrelid)) FROM pg_policy
+        ) code (body)
+        UNION SELECT unnest(ARRAY['pg_trgm.similarity_threshold', 'pg_trgm.word_similarity_threshold',
+            'pg_trgm.strict_word_similarity_threshold', 'hnsw.ef_search', 'ivfflat.probes'])) names (name)
+    WHERE current_setting(name, true) <> '' AND name !~ '^pgsub\.'
+      AND name NOT IN (SELECT name FROM pg_settings WHERE source = 'default')"""
 
 
 @dataclass(frozen=True)
@@ -87,18 +99,23 @@ class Defaults:
     def _read_server(self, session: Session) -> None:
         may_read_files = session.value(_MAY_READ_FILES)
         in_files = dict(session.rows(_IN_FILES)) if may_read_files else {}
-        self.of_server |= dict(session.rows(_CUSTOM)) if may_read_files else {}
+        for name, value in session.rows(_CUSTOM if may_read_files else _CUSTOM_BY_NAME):
+            if may_read_files or not self._is_stored_for_this_session(name):
+                self.of_server[name] = value
         options = session.conn.info.options.lower()
         query = "SELECT name, reset_val, boot_val FROM pg_settings WHERE name = ANY ($1)"
         for name, value, built_in in session.rows(query, list(ANSWERS)):
-            is_stored = any(self._stored(Setting(role, name)) is not None for role in (self.user, ""))
-            if is_stored or name.lower() in options or os.environ.get(_BY_VARIABLE.get(name, "")):
+            is_sent = name.lower() in options or os.environ.get(_BY_VARIABLE.get(name, ""))
+            if is_sent or self._is_stored_for_this_session(name):
                 if not may_read_files:
                     continue
                 value = in_files.get(name.lower(), built_in)
             self.of_server[name] = value
             if value == built_in:
                 self.built_in.add(name)
+
+    def _is_stored_for_this_session(self, name: str) -> bool:
+        return any(self._stored(Setting(role, name)) is not None for role in (self.user, ""))
 
     def _stored(self, setting: Setting) -> str | None:
         return self.in_database.get(setting, self.everywhere.get(setting))
@@ -144,9 +161,11 @@ def wanted(here: Defaults, there: Defaults, roles: Collection[str], recorded: Co
 
 def _from_outside(here: Defaults, there: Defaults, roles: Collection[str]) -> Iterator[Setting]:
     """The settings that the source's sessions get from somewhere other than their database."""
-    others = set(roles) - {here.user, there.user}
-    yield from (setting for setting in here.everywhere if setting.role in ("", *others))
-    yield from (setting for setting in there.everywhere if setting.role in others and setting.name in ANSWERS)
+    others = {"", *roles} - {here.user, there.user}
+    yield from (setting for setting in here.everywhere if setting.role in others)
+    # The application may log in as pgsub's own role, whose other settings may be meant for the move alone.
+    of_roles = (setting for setting in (*here.everywhere, *there.everywhere) if setting.role in roles)
+    yield from (setting for setting in of_roles if setting.name in ANSWERS)
     for name in here.of_server:
         setting = Setting("", name)
         is_unconfigured = name in here.built_in & there.built_in and there.value(setting) == there.of_server[name]

@@ -18,7 +18,7 @@ from pgsub.errors import Blocked, Error, Refused, Transient, explain
 from pgsub.failpoints import Failpoint
 from pgsub.findings import Finding, blocker, require_accepted, some, warning
 from pgsub.migrate import readiness
-from pgsub.migrate.cutover import carried_slots, recovery, runner, tidying, undoing
+from pgsub.migrate.cutover import carried_slots, recovery, runner, switch_command, tidying, undoing
 from pgsub.migrate.cutover.database import DatabaseCutover, SchemaChanged
 from pgsub.migrate.cutover.group import Group
 from pgsub.migrate.cutover.options import Cutover, Database, Options
@@ -142,6 +142,7 @@ class Coordinator:
                 hint=f"Lift it, with the --target of that move: {self._subscription.command('drop --lift-fence')}",
             )
         self._require_same_switch()
+        switch_command.require_runnable(self._options.switch_command or "")
         self._switch.survey(strict=True)
         slots = carried_slots.find([each.source for each in self._all], self._options.carry_slots)
         for database, own in zip(self._all, slots, strict=True):

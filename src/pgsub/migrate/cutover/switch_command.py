@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import subprocess
 import tempfile
@@ -9,11 +10,25 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from pgsub.errors import Blocked
+from pgsub.errors import Blocked, Refused, one_line
 
 log = logging.getLogger(__name__)
 
 SECONDS = 60.0  # Outside the pause, the command may take this long.
+
+
+def require_runnable(command: str) -> None:
+    """Find the mistakes that show without running the command: its syntax, and a first program that is not there."""
+    first_word = re.match(r"\s*([\w./+-]+)(\s|$)", command)
+    probe = 'sh -n -c "$1" && { test -z "$2" || command -v "$2" >/dev/null || { echo "$2: not found" >&2; false; }; }'
+    done = subprocess.run(
+        ["sh", "-c", probe, "sh", command, first_word[1] if first_word else ""],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode:
+        raise Refused(f"--switch-command cannot be run: {one_line(done.stderr)}")
 
 
 def run(

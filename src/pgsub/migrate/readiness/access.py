@@ -1,17 +1,18 @@
 """Judges whether the application's roles can log in on the target, and may do there what they may on the source."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from psycopg import sql
 
 from pgsub.codes import Code
-from pgsub.findings import Finding, blocker, warning
-from pgsub.migrate.readiness.host_rules import HostRules
+from pgsub.findings import Finding, blocker, some, warning
+from pgsub.migrate.readiness.host_rules import Admission, HostRules
 from pgsub.roles.catalog import Role, groups_of
 from pgsub.roles.diff import are_other_passwords
 
 _DECIDING = ("LOGIN", "SUPERUSER", "BYPASSRLS")
+_WIDENING = ("CREATEROLE", "CREATEDB", "REPLICATION")
 _BY_PASSWORD = {"md5", "scram-sha-256", "password"}
 
 
@@ -36,6 +37,8 @@ class Judge:
             if here.attributes.get("LOGIN") and here.valid_until != there.valid_until:
                 message = f"the password of the role {here.name} expires at another time on the target"
                 yield blocker(Code.ROLE, message, target=_alter(here, "VALID UNTIL {}", here.valid_until or "infinity"))
+            yield from _more_rights(here, there)
+            yield from _more_limits(here, there)
 
     def memberships(self, major: int) -> Iterator[Finding]:
         """Those in the groups that have access to what moves. A role of the target alone is the target's affair."""
@@ -61,18 +64,43 @@ class Judge:
                     message = f"the role {here.name} {state} {group} on the target"
                     yield blocker(Code.MEMBERSHIP, message, target=sql.SQL(grant).format(*names).as_string())
 
-    def logins(self, old: HostRules, new: HostRules, databases: dict[str, str]) -> Iterator[Finding]:
-        """`databases` has the target's name for each of the source's."""
+    def logins(
+        self, old: HostRules, new: HostRules, databases: dict[str, str], users_of: Mapping[str, Collection[str]]
+    ) -> Iterator[Finding]:
+        """`databases` has the target's name for each of the source's, and `users_of` the users of each."""
+        unseen = []
         for here, there in self._pairs({*self.users, *self.made}):
-            name = here.name
-            if not here.attributes.get("LOGIN") or old.methods(name, groups_of(name, self.wanted), databases) == set():
+            if not here.attributes.get("LOGIN"):
                 continue
-            methods = new.methods(name, groups_of(name, self.present), databases.values())
-            if methods == set():
-                message = f"no rule of the target's pg_hba.conf lets the role {name} in"
-                yield blocker(Code.LOGIN, message, "Add one, and reload the configuration.")
-            elif methods is None or methods & _BY_PASSWORD:
-                yield from self._password(here, there, methods)
+            name = here.name
+            used = [[database] for database, users in users_of.items() if name in users]
+            for some_databases in used or [list(databases)]:
+                before = old.admission(name, groups_of(name, self.wanted), some_databases)
+                after = new.admission(name, groups_of(name, self.present), [databases[d] for d in some_databases])
+                place = f" to the database {some_databases[0]}" if used and len(databases) > 1 else ""
+                yield from self._login(here, there, before, after, place)
+            if there.version is None and name not in self.made:
+                unseen.append(name)
+        if unseen:
+            message = f"pgsub cannot see whether these roles have their passwords on the target: {some(unseen)}"
+            yield warning(Code.PASSWORD, message, "Log in there as each before the cutover.")
+
+    def _login(
+        self, here: Role, there: Role, before: Admission | None, after: Admission | None, place: str
+    ) -> Iterator[Finding]:
+        name = here.name
+        if before and after and name in self.users:
+            yield from _easier_login(name, before, after)
+        if before and not before.methods:
+            return
+        if after and not after.methods:
+            message = f"no rule of the target's pg_hba.conf lets the role {name} in{place}"
+            yield blocker(Code.LOGIN, message, "Add one, and reload the configuration.")
+        elif _comes_to_need_a_password(here, there, before, after):
+            message = f"the role {name} has no password, and the target's pg_hba.conf asks for one"
+            yield blocker(Code.PASSWORD, message, "Give it one, or give the target the source's rule for it.")
+        elif not after or after.methods & _BY_PASSWORD:
+            yield from self._password(here, there, after.methods if after else None)
 
     def _password(self, here: Role, there: Role, methods: set[str] | None) -> Iterator[Finding]:
         name = here.name
@@ -97,6 +125,41 @@ class Judge:
             elif "scram-sha-256" in methods:
                 message = f"the role {name} has an MD5 password, and the target's pg_hba.conf asks for scram-sha-256"
                 yield blocker(Code.PASSWORD, message, f"{anew if name in self.made else how} Or allow md5 there.")
+
+
+def _more_rights(here: Role, there: Role) -> Iterator[Finding]:
+    if gained := [word for word in _WIDENING if there.attributes.get(word) and not here.attributes.get(word)]:
+        message = f"the role {here.name} has {some(gained)} on the target, and not on the source"
+        yield blocker(Code.ROLE, message, target=_alter(here, " ".join(f"NO{word}" for word in gained)))
+
+
+def _more_limits(here: Role, there: Role) -> Iterator[Finding]:
+    if there.connections >= 0 and not 0 <= here.connections <= there.connections:
+        message = f"the role {here.name} has a lower connection limit on the target"
+        yield blocker(Code.ROLE, message, target=_alter(here, f"CONNECTION LIMIT {here.connections:d}"))
+    if _is_read_only(there) and not _is_read_only(here):
+        message = f"the role {here.name} has default_transaction_read_only on the target, and not on the source"
+        yield blocker(Code.READ_ONLY, message, target=_alter(here, "RESET default_transaction_read_only"))
+
+
+def _is_read_only(role: Role) -> bool:
+    return role.settings.get("default_transaction_read_only", "").lower() in ("on", "true", "yes", "1")
+
+
+def _comes_to_need_a_password(here: Role, there: Role, before: Admission | None, after: Admission | None) -> bool:
+    """Whether a role that logs in by other means has no password for the target's rules."""
+    if not (before and after) or here.password or there.password or there.version is None:
+        return False
+    return bool(before.methods - _BY_PASSWORD) and after.methods <= _BY_PASSWORD
+
+
+def _easier_login(name: str, before: Admission, after: Admission) -> Iterator[Finding]:
+    hint = "Give the target the source's rule for it, and reload the configuration."
+    if before.is_rejected and after.methods:
+        yield blocker(Code.LOGIN, f"the source's pg_hba.conf rejects the role {name}, and the target's does not", hint)
+    elif "trust" in after.methods - before.methods:
+        message = f"the target's pg_hba.conf trusts whoever logs in as {name}, and the source's does not"
+        yield blocker(Code.LOGIN, message, hint) if after.is_remote else warning(Code.WIDER_ACCESS, message, hint)
 
 
 def _alter(role: Role, clause: str, *values: str) -> str:

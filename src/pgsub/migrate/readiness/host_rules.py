@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from pgsub.db import Session
 
@@ -14,12 +14,20 @@ _RULES = (
 _LOOPBACK = ("127.0.0.1", "::1", "localhost", "samehost")
 
 
+class Admission(NamedTuple):
+    """How a role's clients are let into a database."""
+
+    methods: set[str]  # empty if they are not
+    is_remote: bool  # whether these are the rules for other hosts
+    is_rejected: bool  # whether a rule keeps them out in so many words
+
+
 class HostRules:
     def __init__(self, session: Session) -> None:
         self._rules = session.rows(_RULES) if session.value(_MAY_READ) else None
 
-    def methods(self, role: str, groups: Collection[str], databases: Collection[str]) -> set[str] | None:
-        """The methods by which the role's clients would be let in, or None if the rules cannot be read.
+    def admission(self, role: str, groups: Collection[str], databases: Collection[str]) -> Admission | None:
+        """Returns None if the rules cannot be read.
 
         Nothing tells where the clients are. So the rules for other hosts count, if there are any for the role.
         """
@@ -37,7 +45,9 @@ class HostRules:
         rules = [rule for rule in first.values() if rule.auth_method != "reject"]
         by_tcp = [rule for rule in rules if rule.type != "local"]
         remote = [rule for rule in by_tcp if rule.address not in _LOOPBACK]
-        return {rule.auth_method for rule in remote or by_tcp or rules}
+        return Admission(
+            {rule.auth_method for rule in remote or by_tcp or rules}, bool(remote), bool(first) and not rules
+        )
 
 
 def _matches(word: str, name: str) -> bool:

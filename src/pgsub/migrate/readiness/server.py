@@ -46,9 +46,12 @@ class Move:
     tables: list[int] | None = None  # the source's, if others stay
     is_new: bool = field(default=False, kw_only=True)  # whether there is no subscription yet
 
+    def users_by_database(self) -> dict[str, set[str]]:
+        providers = services.own_roles(self.source)
+        return {name: set(self.source.column(_USERS, [name], self.tables)) - providers for name in self.databases}
+
     def users(self) -> set[str]:
-        found = set(self.source.column(_USERS, list(self.databases), self.tables))
-        return found - services.own_roles(self.source)
+        return set[str]().union(*self.users_by_database().values())
 
 
 def of_server(move: Move, *, rehearse: bool) -> list[Finding]:
@@ -59,7 +62,7 @@ def of_server(move: Move, *, rehearse: bool) -> list[Finding]:
     findings = [*settings.tuning(source, target), *server_objects.tablespaces(source, target, move.databases)]
     findings += _databases_left_out(move) if move.definition.all_databases else ()
     if brings and move.is_new and move.definition.from_clone:  # whose roles will all follow the source's
-        return findings
+        return findings + [each for each in of_roles(move) if each.code is Code.LOGIN]
     try:
         statements = server_objects.lacking(move.endpoints, source, target)
     except Refused as error:
@@ -85,7 +88,8 @@ def of_roles(move: Move, created: set[str] | None = None) -> list[Finding]:
     """This part is quick, and is asked again in the pause if a role has changed."""
     source, target = move.source, move.targets[0]
     wanted, present = catalog.movable(source), catalog.read(target)
-    users = move.users()
+    users_of = move.users_by_database()
+    users = set[str]().union(*users_of.values())
     exempt = {*source.column(_OWN), *target.column(_OWN)}
     made = roles.followed(move.targets, move.endpoints.name).union(created or ())
     if move.definition.from_clone:  # those that it has inherited have their passwords
@@ -100,7 +104,7 @@ def of_roles(move: Move, created: set[str] | None = None) -> list[Finding]:
         ),
         *judge.attributes(),
         *judge.memberships(target.major),
-        *judge.logins(HostRules(source), HostRules(target), move.databases),
+        *judge.logins(HostRules(source), HostRules(target), move.databases, users_of),
     ]
 
 
