@@ -68,7 +68,7 @@ def catching_up(commits: int, *flags: str) -> float:
     """The runner's CPU seconds, after it was held while another database of the source committed."""
     with subscribed(*flags) as (here, database, subscriber, runner):
         endpoints = Endpoints(here.source.conninfo("work"), here.target.conninfo(database), "default")
-        with endpoints.target("bench") as target, apply_pauses.pausing(target, "default", 600):
+        with endpoints.target("bench") as target, apply_pauses.pausing(target.state, 600):
             here.sql(here.source, "postgres", "CREATE TABLE other (n int)", *["INSERT INTO other VALUES (1)"] * commits)
             before = runner_cpu(runner)
         subscriber.wait()

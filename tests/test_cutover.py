@@ -298,6 +298,7 @@ def test_pagila_moves_from_14_to_18_and_back_under_live_writes(make_lab, role):
     finally:
         application.over = True
         application.join()
+        lab.source.sql(INSIST, f"ALTER ROLE {role} RESET ALL")  # which other tests on this server would see
     assert application.errors == []
     assert (
         lab.source.column("SELECT rental_id FROM rental WHERE rental_id > 16049 ORDER BY 1") == application.acknowledged

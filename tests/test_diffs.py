@@ -5,10 +5,9 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pgsub.schema import model, privileges, selection, skipping
+from pgsub.schema import privileges, selection, skipping
 from pgsub.schema.catalog import Facts
 from pgsub.schema.diff import Action, Diff, Knowledge
-from pgsub.schema.model import Attribute
 from pgsub.schema.privileges import OWNER, PUBLIC, Acl, Grant
 from pgsub.schema.selection import Scope
 from pgsub.schema.steps import Builder, Rights
@@ -118,27 +117,6 @@ def test_patterns_name_an_object_by_its_schema_or_its_table():
 def test_an_undo_is_not_misled_by_a_name():
     comment = TocEntry(1, "COMMENT", "s", "x", """COMMENT ON TABLE "s"." IS " IS ' IS ';""")
     assert comment.undo == 'COMMENT ON TABLE "s"." IS " IS NULL;'
-
-
-def test_a_tables_attributes():
-    def table(*attributes):
-        return {each.name: each for each in attributes}
-
-    column, own = Attribute("column a", "integer", column="a"), Attribute("column own", "text", column="own")
-    default = Attribute("default of column a", "", "SET DEFAULT 1", column="a", expression="1")
-    former, users = (Attribute(f"check {name}", "", "ADD", "DROP") for name in ("former", "users"))
-    present = table(
-        column,
-        replace(default, expression="2"),
-        own,
-        replace(default, name="default of own", column="own"),
-        former,
-        users,
-    )
-    assert model.diff(present, table(column, default), ["former"]) == model.Alteration(
-        [former], [default], [], ["column own", "check users"]
-    )
-    assert model.diff(present, table(replace(column, value="text"), default)).impossible == ["column a"]
 
 
 def test_privileges_are_revoked_whole_and_granted_in_the_grantors_order():

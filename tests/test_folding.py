@@ -13,9 +13,9 @@ from pgsub.apply.pipeline import Pipeline
 from pgsub.apply.policy import Policy, Rejection
 from pgsub.db import Endpoints
 from pgsub.errors import Blocked
+from pgsub.model.reading import read_tables
 from pgsub.protocol import loop
 from pgsub.protocol import pgoutput as pg
-from pgsub.source.catalog import read_tables
 from pgsub.state.store import Rel
 from pgsub.target.catalog import TableName
 from pgsub.writing.writer import Writer

@@ -96,6 +96,18 @@ def test_its_event_triggers_are_followed_and_dropped(lab, release):
     assert_same_schema(lab)
 
 
+def test_check_and_status_leave_its_state_as_it_is(lab, release, format_):
+    lab.source.sql(TABLE)
+    with release():
+        lab.cli("run", "--no-loop", "--endpos", "now")
+    lab.source.sql("ALTER TABLE t ADD later int")
+    assert "lacks column later" in lab.problems()
+    assert any("lacks column later" in finding.message for finding in lab.api.check().findings)
+    assert lab.target.value("TABLE pgsub.format") == format_
+    lab.cli("migrate", "--yes")
+    assert lab.target.rows("INSERT INTO t (later) VALUES (7) RETURNING id, later") == [(3, 7)]
+
+
 def test_its_conflict_is_shown_and_resolved(lab, release):
     lab.source.sql(TABLE)
     with release():

@@ -51,11 +51,14 @@ def test_only_an_owner_that_reads_every_table_reads_the_state(lab):
     assert rights(lab.source, "favoured") == []
 
 
-def test_any_command_migrates_the_state_and_closes_it(lab):
+def test_a_command_that_writes_migrates_the_state_and_closes_it(lab):
     lab.target.sql("CREATE ROLE early_reader", DEFAULTS.format("early_reader"), "CREATE SCHEMA pgsub")
     lab.target.sql((files("pgsub.state") / "format_1.sql").read_text(), "INSERT INTO pgsub.format VALUES (1)")
     assert rights(lab.target, "early_reader")
     assert "no subscription" in lab.cli("status", code=3).stderr
+    lab.cli("check")
+    assert lab.target.value("TABLE pgsub.format") == 1
+    assert "no subscription" in lab.cli("refresh", code=3).stderr
     assert lab.target.value("TABLE pgsub.format") == 3 and rights(lab.target, "early_reader") == []
 
 

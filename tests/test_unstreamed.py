@@ -160,7 +160,7 @@ def test_what_is_set_and_granted_outside_the_schema_is_carried_or_reported(lab):
     lab.both(f"CREATE ROLE web_{name} LOGIN")
     lab.source.sql(
         T + f"ALTER ROLE web_{name} SET search_path = app, public; CREATE ROLE absent_{name}",
-        f"GRANT CREATE ON DATABASE {name} TO web_{name}; REVOKE CONNECT ON DATABASE {name} FROM PUBLIC",
+        f"GRANT CREATE, CONNECT ON DATABASE {name} TO web_{name}; REVOKE CONNECT ON DATABASE {name} FROM PUBLIC",
         f"SELECT lo_from_bytea(7, 'new'); ALTER LARGE OBJECT 7 OWNER TO absent_{name}",
         f"GRANT SELECT ON LARGE OBJECT 7 TO web_{name}; ALTER ROLE web_{name} SET app.key = hunter2",
     )
@@ -175,7 +175,8 @@ def test_what_is_set_and_granted_outside_the_schema_is_carried_or_reported(lab):
     lab.source.sql(INSIST, f"ALTER ROLE web_{name} RESET ALL")  # which other tests on this server would see
     assert any("large object 7" in each.message for each in warnings)
     may = f"SELECT has_database_privilege('web_{name}', current_database(), unnest(ARRAY['CREATE', 'CONNECT']))"
-    assert lab.target.column(may) == [True, False]
+    assert lab.target.column(may) == [True, True]
+    assert not lab.target.value("SELECT has_database_privilege('public', current_database(), 'CONNECT')")
     assert lab.target.value(f"SELECT has_largeobject_privilege('web_{name}', 7, 'SELECT')")
     settings = "SELECT unnest(setconfig) FROM pg_db_role_setting WHERE setrole = %s::regrole ORDER BY 1"
     assert lab.target.column(settings, f"web_{name}") == ["app.key=hunter2", "search_path=app, public"]

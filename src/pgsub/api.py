@@ -1,13 +1,14 @@
 """The library: what each command does, as typed calls."""
 
-import logging
+import copy
+import inspect
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
-from typing import Any, Literal, TypedDict, Unpack, cast
+from functools import partial, wraps
+from typing import Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack, cast, get_args
 
 from pgsub import codes
 from pgsub.apply.policy import OnConflict, OnMissing, Policy
@@ -70,9 +71,16 @@ __all__ = [
     "Verified",
 ]
 
-log = logging.getLogger(__name__)
-
 MOST_JOBS = 64
+_RUNNING_DEFAULTS = {
+    "on_conflict": "stop",
+    "on_missing": "stop",
+    "failover": False,
+    "metrics": None,
+    "read_ahead": DEFAULT_READERS,
+}
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 class Choice(TypedDict, total=False):
@@ -127,6 +135,27 @@ def _check_jobs(jobs: int) -> None:
         raise Usage(f"--jobs must be from 1 to {MOST_JOBS}")
 
 
+def _listing_keywords(method: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Give a method that ends in `**options: Unpack[...]` a signature with each keyword, for help() and for errors."""
+    signature = inspect.signature(method)
+    *named, rest = signature.parameters.values()
+    defaults = vars(Definition()) | vars(cutover_options.Options()) | _RUNNING_DEFAULTS
+    (keywords,) = get_args(rest.annotation)
+    more = (
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=defaults[name], annotation=annotation)
+        for name, annotation in keywords.__annotations__.items()
+    )
+    signature = signature.replace(parameters=[*named, *more])
+
+    @wraps(method)
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        signature.bind(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    vars(checked)["__signature__"] = signature
+    return checked
+
+
 def _among(options: Mapping[str, object], keywords: Iterable[str]) -> dict[str, Any]:
     return {keyword: options[keyword] for keyword in keywords if keyword in options}
 
@@ -160,6 +189,14 @@ class Subscriber:
         self._scope = Definition(all_databases=all_databases, exclude_databases=exclude_databases)
         self._server = Server(self._endpoints, self._scope.exclude_databases) if all_databases else None
 
+    def _reading(self) -> "Subscriber":
+        """The same subscriber, for a command that must leave a state of an older format as it is."""
+        reader = copy.copy(self)
+        reader._endpoints = replace(self._endpoints, only_reads=True)
+        reader._server = self._server and Server(reader._endpoints, self._scope.exclude_databases)
+        return reader
+
+    @_listing_keywords
     def check(
         self,
         *,
@@ -172,7 +209,7 @@ class Subscriber:
     ) -> Check:
         """Every blocker and warning that `run` and `cutover` would meet with the same arguments. Changes nothing."""
         request = Request(set_replica_identity, failover, codes.accepted(accept, accept_differences))
-        return self._check(self._definition(choice), request, jobs)
+        return self._reading()._check(self._definition(choice), request, jobs)
 
     def _check(self, definition: Definition, request: Request, jobs: int) -> Check:
         endpoints = self._endpoints
@@ -182,6 +219,7 @@ class Subscriber:
             with endpoints.source("command") as source, endpoints.target("check") as target:
                 return check.check(endpoints, source, target, definition, request)
 
+    @_listing_keywords
     def reserve(
         self, *, set_replica_identity: bool = False, failover: bool = False, **choice: Unpack[Choice]
     ) -> Reserved:
@@ -192,6 +230,7 @@ class Subscriber:
                 return reports.reserve_all(self._server, definition, set_replica_identity, failover)
             return reservation.make(self._endpoints, definition, set_replica_identity, failover)
 
+    @_listing_keywords
     def run(
         self,
         *,
@@ -280,6 +319,9 @@ class Subscriber:
 
     def status(self) -> Status:
         """Until a reservation has its target, this reports on that."""
+        return self._reading()._status()
+
+    def _status(self) -> Status:
         try:
             self._require_target()
             return reports.status_of_all(self._server) if self._server else reports.status_of(self._endpoints)
@@ -359,6 +401,7 @@ class Subscriber:
         progress = on_progress or (lambda _: None)
         return reports.verify_all(self._server, of_one, progress) if self._server else of_one(self._endpoints, progress)
 
+    @_listing_keywords
     def cutover(
         self,
         *,
@@ -374,6 +417,7 @@ class Subscriber:
         options = cutover_options.Options(rehearse=rehearse, carry_slots=carry_slots, **switching)
         return commands.cut_over(self._databases(), options, on_result or (lambda _: None))
 
+    @_listing_keywords
     def rollback(
         self, *, on_result: Callable[[Cutover], None] | None = None, **switching: Unpack[Switching]
     ) -> Cutover:
@@ -387,6 +431,7 @@ class Subscriber:
             databases = self._server.of(self._server.wanted({}))
         return commands.roll_back(databases, options, on_result or (lambda _: None))
 
+    @_listing_keywords
     def migrate(
         self,
         *,
@@ -400,52 +445,26 @@ class Subscriber:
         `confirm` is asked before the fence, while the stream goes on. The runner is forked from the calling process.
         """
         _check_jobs(jobs)
-        if unknown := options.keys() - Moving.__optional_keys__:
-            raise TypeError(f"migrate() got an unexpected keyword argument {min(unknown)!r}")
         moving = _among(options, Moving.__optional_keys__ - Running.__optional_keys__)
         running = _among(options, [*Running.__optional_keys__, "set_replica_identity"])
+        choice = cast(Choice, _among(options, Choice.__optional_keys__))
         settings = cutover_options.Options(**moving)
+        request = Request(settings.set_replica_identity, bool(options.get("failover")), settings.accepted, True)
         self._activate_next_attempt()
+        steps = whole_move.Steps(
+            check=lambda: self._check(self._definition(choice), request, jobs).findings,
+            run=lambda stop, on_ready: self.run(jobs=jobs, stop=stop, on_ready=on_ready, **running),
+            databases=self._await_databases,
+            verify=partial(self.verify, jobs=jobs),
+            confirm=confirm,
+            cut_over=lambda report: self.cutover(on_result=report, **moving),
+            drop_command=f"pgsub drop --name {self._endpoints.name}{' --all-databases' * bool(self._server)}",
+        )
         phases = [each.cutover for each in self._subscriptions()]
-        if Phase.DONE in phases:
-            return self.cutover(on_result=on_result, **moving)
-        # An interrupted cutover has been verified already, and its source may be fenced, so it goes straight on.
-        is_interrupted = any(phases)
-        told: list[str] = []
-        if not is_interrupted:
-            log.info("checking both servers")
-            request = Request(settings.set_replica_identity, bool(options.get("failover")), settings.accepted, True)
-            definition = self._definition(cast(Choice, _among(options, Choice.__optional_keys__)))
-            told = whole_move.require_ready(self._check(definition, request, jobs).findings)
-        verified = None
+        return whole_move.migrate(steps, settings, phases, on_result or (lambda _: None))
 
-        def run(stop: threading.Event, on_ready: Callable[[], None]) -> None:
-            self.run(jobs=jobs, stop=stop, on_ready=on_ready, **running)
-
-        def report(result: Cutover) -> None:
-            result.verify = verified
-            if on_result:
-                on_result(result)
-
-        with whole_move.streaming(run, told):
-            if not is_interrupted:
-                verified = self._caught_up_and_verified(jobs, settings.set_replica_identity)
-            if not (settings.rehearse or confirm()):
-                drop = f"pgsub drop --name {self._endpoints.name}{' --all-databases' * bool(self._server)}"
-                hint = f"Run this again to go on. The source keeps WAL until then, or until: {drop}"
-                raise Error("nothing has been fenced, and the stream has stopped", hint=hint)
-            return self.cutover(on_result=report, **moving)
-
-    def _caught_up_and_verified(self, jobs: int, set_identity: bool) -> Verified:
-        server = self._server
-        for endpoints in server.of(list(server.await_members(None))) if server else [self._endpoints]:
-            with endpoints.naming_errors():
-                whole_move.catch_up(endpoints, set_identity)
-        log.info("the target has caught up; comparing every row")
-        found = self.verify(jobs=jobs)
-        whole_move.require_equal_rows(found.tables)
-        log.info("all rows are equal")
-        return Verified(True, found.lsn, len(found.tables), sum(table.rows for table in found.tables))
+    def _await_databases(self) -> list[Endpoints]:
+        return self._server.of(list(self._server.await_members(None))) if self._server else [self._endpoints]
 
     def drop(self, *, target_only: bool = False, lift_fence: bool = False) -> Dropped | None:
         """Returns None if there is nothing to drop. `target_only` is for a source that is gone.
@@ -491,7 +510,7 @@ class Subscriber:
         if self._server:
             return list(self._server.members().values())
         with self._endpoints.target("command") as target:
-            return list(filter(None, [store.find(target, self._endpoints.name)]))
+            return list(filter(None, [store.find(target.state)]))
 
     def _narrating(self, doing: str) -> AbstractContextManager[None]:
         self._require_target()

@@ -20,7 +20,7 @@ from psycopg.adapt import Dumper, Loader
 from psycopg.conninfo import make_conninfo
 from psycopg.rows import class_row, namedtuple_row
 
-from pgsub import conninfos, dialect
+from pgsub import conninfos, versions
 from pgsub.errors import Error, Refused, Transient, Usage, from_database, hide_passwords, one_line
 from pgsub.findings import Finding
 from pgsub.protocol import loop
@@ -67,10 +67,15 @@ _PINNED_SINCE = {
 }
 
 
+class Undo(Exception):
+    """Leaves a block of `Session.atomic`, and rolls it back."""
+
+
 class Session:
     """One connection in autocommit. Parameters are $1, $2 and so on, so a percent sign in a name is harmless."""
 
-    endpoints: "Endpoints"  # Only a session on the target has this.
+    endpoints: "Endpoints"
+    state_schema = "pgsub"  # A command that only reads an old format gets a converted copy in pg_temp.
 
     def __init__(self, conninfo: str, side: Side, application: str, **options: str) -> None:
         self.side = side
@@ -112,6 +117,10 @@ class Session:
         """Fail whatever another thread waits for on this session, even if its server or the network is stalled."""
         with suppress(OSError, Error), self.errors(), socket.socket(fileno=socket.dup(self.pgconn.socket)) as end:
             end.shutdown(socket.SHUT_RDWR)
+
+    @property
+    def state(self) -> "State":
+        return State(self, self.endpoints.name)
 
     def other_side(self) -> "Session":
         """Open a new connection to the source, from a session on the target."""
@@ -185,12 +194,7 @@ class Session:
         self.run(set_config(settings, local=True))
 
     def encode(self, query: Query) -> bytes:
-        return (query if isinstance(query, str) else query.as_string()).encode(self.codec)
-
-    def _catalog_query(self, query: Query) -> bytes:
-        """A query that is plain text is pgsub's own. Whatever holds a user's SQL or values is composed."""
-        is_old = self.major < dialect.NATIVE_SINCE
-        return self.encode(dialect.for_version(query, self.major) if is_old and isinstance(query, str) else query)
+        return versions.filled(query if isinstance(query, str) else query.as_string(), self.major).encode(self.codec)
 
     def run(self, query: Query, *params: object) -> int:
         """Returns the number of rows affected."""
@@ -200,23 +204,21 @@ class Session:
     def rows(self, query: Query, *params: object) -> list[Any]:
         """Returns named tuples."""
         with self.errors():
-            return (
-                self.conn.cursor(row_factory=namedtuple_row)
-                .execute(self._catalog_query(query), params or None)
-                .fetchall()
-            )
+            return self.conn.cursor(row_factory=namedtuple_row).execute(self.encode(query), params or None).fetchall()
 
     def records(self, kind: type[T], query: Query, *params: object) -> list[T]:
         with self.errors():
-            return (
-                self.conn.cursor(row_factory=class_row(kind))
-                .execute(self._catalog_query(query), params or None)
-                .fetchall()
-            )
+            return self.conn.cursor(row_factory=class_row(kind)).execute(self.encode(query), params or None).fetchall()
 
     def column(self, query: Query, *params: object) -> list[Any]:
         with self.errors():
-            return [row[0] for row in self.conn.execute(self._catalog_query(query), params or None)]
+            return [row[0] for row in self.conn.execute(self.encode(query), params or None)]
+
+    def stream(self, query: Query, *params: object) -> Iterator[Any]:
+        """The first column of a large result, of which only a part is in memory at a time."""
+        with self.errors():
+            size = 100 if psycopg.capabilities.has_stream_chunked() else 1
+            yield from (row[0] for row in self.conn.cursor().stream(self.encode(query), params or None, size=size))
 
     def value(self, query: Query, *params: object) -> Any:
         """Returns the first column of the first row, or None."""
@@ -230,27 +232,25 @@ class Session:
             raise from_database(error, self.side) from None
 
     @contextmanager
-    def atomic(self, *, durable: bool = False) -> Iterator[None]:
-        """A transaction. `durable` makes its commit, and so every earlier one, wait for the disk."""
-        self.run("BEGIN; SET LOCAL synchronous_commit = on" if durable else "BEGIN")
+    def atomic(self, *, durable: bool = False, keep: bool = True) -> Iterator[None]:
+        """A transaction, or a savepoint if one is open. It is undone if the block raises, or unless `keep` is true.
+
+        `durable` makes the commit, and so every earlier one, wait for the disk. The exception `Undo` ends here.
+        """
+        is_nested = self._is_in_transaction
+        begin, end = ("SAVEPOINT pgsub", "RELEASE pgsub") if is_nested else ("BEGIN", "COMMIT")
+        self.run(f"{begin}; SET LOCAL synchronous_commit = on" if durable else begin)
         try:
-            yield
-        except BaseException:
-            self.rollback()
-            raise
-        self.run("COMMIT")
-
-    @contextmanager
-    def savepoint(self) -> Iterator[None]:
-        """Undo the block if it raises, and leave the surrounding transaction usable."""
-        with self.errors(), self.conn.transaction():
-            yield
-
-    @contextmanager
-    def rehearsal(self) -> Iterator[None]:
-        """A transaction, or a savepoint within one, that is rolled back."""
-        with self.errors(), self.conn.transaction(force_rollback=True):
-            yield
+            with self.errors():
+                yield
+            if not keep:
+                raise Undo
+        except BaseException as error:
+            self.rollback("ROLLBACK TO pgsub; RELEASE pgsub" if is_nested else "ROLLBACK")
+            if not isinstance(error, Undo):
+                raise
+        else:
+            self.run(end)
 
     @contextmanager
     def snapshot(self) -> Iterator[str]:
@@ -261,13 +261,15 @@ class Session:
         finally:
             self.rollback()
 
-    def rollback(self) -> None:
-        if not self.lost and self.pgconn.transaction_status in (
-            pq.TransactionStatus.INTRANS,
-            pq.TransactionStatus.INERROR,
-        ):
+    @property
+    def _is_in_transaction(self) -> bool:
+        is_open = (pq.TransactionStatus.INTRANS, pq.TransactionStatus.INERROR)
+        return not self.lost and self.pgconn.transaction_status in is_open
+
+    def rollback(self, statement: str = "ROLLBACK") -> None:
+        if self._is_in_transaction:
             with suppress(Error):
-                self.run("ROLLBACK")
+                self.run(statement)
 
     # The remaining methods use libpq directly, for pipelines, COPY and the replication stream.
 
@@ -330,6 +332,35 @@ class Session:
             return self.finish()
 
 
+@dataclass(frozen=True)
+class State:
+    """One subscription's rows in a database's schema pgsub. In each query, $1 is the subscription's name."""
+
+    session: Session
+    name: str
+
+    def named(self, name: str) -> "State":
+        return State(self.session, name)
+
+    def _placed(self, query: str) -> str:
+        return query.replace("pgsub.", f"{self.session.state_schema}.")
+
+    def run(self, query: str, *params: object) -> int:
+        return self.session.run(self._placed(query), self.name, *params)
+
+    def rows(self, query: str, *params: object) -> list[Any]:
+        return self.session.rows(self._placed(query), self.name, *params)
+
+    def records(self, kind: type[T], query: str, *params: object) -> list[T]:
+        return self.session.records(kind, self._placed(query), self.name, *params)
+
+    def column(self, query: str, *params: object) -> list[Any]:
+        return self.session.column(self._placed(query), self.name, *params)
+
+    def value(self, query: str, *params: object) -> Any:
+        return self.session.value(self._placed(query), self.name, *params)
+
+
 class Reconnecting:
     """A connection that is made when it is first wanted, and again after it has been lost."""
 
@@ -371,6 +402,7 @@ class Endpoints:
     target_conninfo: str = field(repr=False)
     name: str
     database: str = ""  # Its name, if it is one of a whole server's.
+    only_reads: bool = False  # The command is to change nothing, so it leaves a state of an old format as it is.
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[a-z0-9_]{1,30}", self.name):
@@ -380,13 +412,13 @@ class Endpoints:
 
     @property
     def reversed(self) -> "Endpoints":
-        return Endpoints(self.target_conninfo, self.source_conninfo, self.name, self.database)
+        return replace(self, source_conninfo=self.target_conninfo, target_conninfo=self.source_conninfo)
 
     def of_database(self, database: str) -> "Endpoints":
         """The same two servers, and the database of this name on each."""
         source = conninfos.parse(self.source_conninfo, "source") | {"dbname": database}
         target = conninfos.parse(self.target_conninfo, "target") | {"dbname": database}
-        return Endpoints(make_conninfo(**source), make_conninfo(**target), self.name, database)
+        return Endpoints(make_conninfo(**source), make_conninfo(**target), self.name, database, self.only_reads)
 
     def about(self, text: str) -> str:
         return f"in database {self.database}: {text}" if self.database else text
@@ -416,6 +448,7 @@ class Endpoints:
         A replication connection locks no table, and stays idle for as long as others use its snapshot.
         """
         session = Session(self.source_conninfo, "source", self.application(role), **options)
+        session.endpoints = self
         idle = "0" if "replication" in options else SILENCE_MS
         return session.pin(lock_timeout="2s", synchronous_commit="local", idle_in_transaction_session_timeout=idle)
 

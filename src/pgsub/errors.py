@@ -206,8 +206,3 @@ def hide_passwords(text: str) -> str:
 
 def one_line(text: str) -> str:
     return " ".join(text.split())
-
-
-def backoff(failures: int) -> float:
-    """Seconds to wait after so many failures in a row."""
-    return min(5.0, 0.1 * 2.0 ** min(failures, 6))

@@ -6,9 +6,10 @@ sends SIGKILL once, and `pause` waits until the file is removed. Either leaves `
 
 import os
 import signal
-import time
 from enum import StrEnum, auto
 from pathlib import Path
+
+from pgsub.polling import poll
 
 _FOLDER = os.environ.get("PGSUB_FAILPOINTS")
 
@@ -67,5 +68,4 @@ class Failpoint(StrEnum):
         armed.with_suffix(".hit").touch()
         if action == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
-        while action == "pause" and armed.exists():
-            time.sleep(0.01)
+        poll(lambda: action != "pause" or not armed.exists())

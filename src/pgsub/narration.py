@@ -20,7 +20,7 @@ _HOLDERS = """
         'pid ', holder, ' (user ', h.usename, ', application ' || nullif(h.application_name, ''), ')') END AS holder
     FROM pg_stat_activity own CROSS JOIN unnest(pg_blocking_pids(own.pid)) holder
     LEFT JOIN pg_stat_activity h ON h.pid = holder
-    WHERE own.datname = current_database() AND starts_with(own.application_name, $1) AND own.wait_event_type = 'Lock'
+    WHERE own.datname = current_database() AND strpos(own.application_name, $1) = 1 AND own.wait_event_type = 'Lock'
     ORDER BY 1 LIMIT 3"""
 
 

@@ -21,7 +21,7 @@ from enum import StrEnum
 from pgsub.protocol.lsn import Lsn
 
 
-class State(StrEnum):
+class TableState(StrEnum):
     """A table's state, with the codes of `pg_subscription_rel`."""
 
     INIT = "i"
@@ -35,20 +35,20 @@ class State(StrEnum):
 
 # The states from which each state may be entered. SYNCWAIT and CATCHUP last only as long as the worker does, and the
 # stored state stays FINISHEDCOPY meanwhile. INIT is entered from anywhere by a resync.
-ENTERED_FROM: dict[State, tuple[State, ...]] = {
-    State.INIT: tuple(State),
-    State.DATASYNC: (State.INIT, State.DATASYNC),
-    State.FINISHEDCOPY: (State.DATASYNC,),
-    State.SYNCWAIT: (State.FINISHEDCOPY,),
-    State.CATCHUP: (State.FINISHEDCOPY, State.SYNCWAIT),
-    State.SYNCDONE: (State.FINISHEDCOPY, State.CATCHUP),
-    State.READY: (State.SYNCDONE,),
+ENTERED_FROM: dict[TableState, tuple[TableState, ...]] = {
+    TableState.INIT: tuple(TableState),
+    TableState.DATASYNC: (TableState.INIT, TableState.DATASYNC),
+    TableState.FINISHEDCOPY: (TableState.DATASYNC,),
+    TableState.SYNCWAIT: (TableState.FINISHEDCOPY,),
+    TableState.CATCHUP: (TableState.FINISHEDCOPY, TableState.SYNCWAIT),
+    TableState.SYNCDONE: (TableState.FINISHEDCOPY, TableState.CATCHUP),
+    TableState.READY: (TableState.SYNCDONE,),
 }
 
 
-def handed_over(state: State) -> bool:
+def handed_over(state: TableState) -> bool:
     """Whether S is known, so that apply owns the table's commits from there on."""
-    return state in (State.SYNCDONE, State.READY)
+    return state in (TableState.SYNCDONE, TableState.READY)
 
 
 def offer(applied: Lsn, synced: Lsn) -> Lsn:
@@ -61,5 +61,5 @@ def owns(since: int, final_lsn: int) -> bool:
     return final_lsn >= since
 
 
-def becomes_ready(state: State, sync_lsn: Lsn, applied: Lsn) -> bool:
-    return state is State.SYNCDONE and applied >= sync_lsn
+def becomes_ready(state: TableState, sync_lsn: Lsn, applied: Lsn) -> bool:
+    return state is TableState.SYNCDONE and applied >= sync_lsn

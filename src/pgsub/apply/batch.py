@@ -4,7 +4,6 @@ This is the only stage that decides whether a change belongs to this worker. No 
 between two batches the worker may take a table over or give one up.
 """
 
-import json
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
@@ -16,6 +15,8 @@ from pgsub.apply.policy import Policy, Rejection
 from pgsub.apply.rejections import OPERATIONS, Tally, record_skipped
 from pgsub.apply.segments import Segment, SegmentWriter
 from pgsub.errors import Error
+from pgsub.model import wire
+from pgsub.model.objects import Description, SentColumns, Table
 from pgsub.protocol import loop
 from pgsub.protocol.lsn import Lsn
 from pgsub.protocol.pgoutput import (
@@ -36,9 +37,9 @@ from pgsub.protocol.pgoutput import (
 from pgsub.protocol.rows import Route, last_row
 from pgsub.protocol.walsender import unframe
 from pgsub.source.sequencer import TooEarly
-from pgsub.source.shapes import Shape
 from pgsub.source.stream import Piece, Stream
 from pgsub.state import skipped
+from pgsub.state.store import Rel
 from pgsub.sync import owns
 
 SEGMENT_MESSAGES = 100_000
@@ -72,9 +73,9 @@ class SchemaChange(Exception):
         self.final_lsn = final_lsn
 
 
-def as_description(relation: Relation, codec: str) -> Shape:
+def as_description(relation: Relation, codec: str) -> SentColumns:
     sent = [(each.name.decode(codec, "replace"), each.type_oid, each.typmod) for each in relation.attributes]
-    return Shape(what="relation", oid=relation.relid, sent=sent)
+    return SentColumns(oid=relation.relid, columns=tuple(sent))
 
 
 class Batcher:
@@ -94,7 +95,7 @@ class Batcher:
         # The engine sets these four when schema changes are followed.
         self.descriptions_relid: int | None = None  # The source's event triggers describe DDL in this table.
         self.expects: Callable[[Relation], bool] | None = None  # Tells whether a table has the known columns.
-        self.on_description: Callable[[Shape], None] | None = None  # Without it, DDL raises SchemaChange.
+        self.on_description: Callable[[Description], None] | None = None  # Without it, DDL raises SchemaChange.
         self.reading_only = False
         self._rewound: deque[Piece] = deque()
         self._start: _BatchStart | None = None
@@ -114,6 +115,12 @@ class Batcher:
         self._skips = False
         self._alone = False
         self._rejection: Rejection | None = None
+        self.written: set[int] = set()  # the tables that it has changed
+
+        # The engine takes from these two what it has dealt with.
+        self.related: set[int] = set()  # the tables that have had a Relation message
+        self.new_leaves: set[tuple[int, int]] = set()  # a published root, and an unknown partition that has sent rows
+        self._root: Rel | None = None  # The last message was this published root's Relation.
 
     @property
     def position(self) -> Lsn:
@@ -162,6 +169,7 @@ class Batcher:
         last_size = self.tally.total()
         linger = 0 if alone or last_size < LINGER_FROM else min(MOST_LINGER, last_size * LINGER_PER_CHANGE)
         self.tally = Counter()
+        self.written = set()
         self.opened = False
         self.last_begin = None
         self.witness = None
@@ -189,6 +197,8 @@ class Batcher:
             start = self._at
             self._at = loop.route(self._block, start, route)
             self._segment_bytes += self._at - start
+            if self._at > start:
+                self._root = None
             if self._at < len(self._block):
                 self._handle_other(quiet=route.room == room)
             if route.final_lsn and self._full():
@@ -253,6 +263,7 @@ class Batcher:
                 if quiet:
                     route.time = sent
             case Relation(relid):
+                self._note_relation(relid)
                 if message != self.segments.relations.get(relid):  # The source repeats it after every ANALYZE.
                     if relid in route.owned and route.owned[relid][1]:
                         self._flush()
@@ -290,6 +301,16 @@ class Batcher:
                 raise damaged()
         self._at = end
 
+    def _note_relation(self, relid: int) -> None:
+        """Before a partition's first row, the source describes the published root, and then the partition."""
+        self.related.add(relid)
+        route = self._route
+        rel = self.segments.rels.get(relid)
+        if (root := self._root) and not rel and relid not in root.source.leaves.values():
+            self.new_leaves.add((root.relid, relid))
+        is_owned = relid in route.owned and owns(route.owned[relid][0], route.final_lsn)
+        self._root = rel if rel and rel.source.is_partitioned and is_owned else None
+
     def _flush(self) -> None:
         """Write the changes that have been collected as one segment, and start the next."""
         route = self._route
@@ -321,10 +342,10 @@ class Batcher:
 
         If several descriptions of one table follow each other with no row between them, only the last is applied.
         """
-        pending: Shape | None = None
+        pending: Description | None = None
         for rows, row in segment.split(relid):
             text = last_row(row, 2)[1] if row else None
-            description = json.loads(text.decode(self._pipeline.writer.codec)) if isinstance(text, bytes) else None
+            description = wire.load(text.decode(self._pipeline.writer.codec)) if isinstance(text, bytes) else None
             describes_another = pending and description and not _replaces(description, pending)
             if pending and (rows.tables or describes_another):
                 self._describe(pending)
@@ -345,7 +366,7 @@ class Batcher:
                     raise SchemaChange(segment.first_begin(relid).final_lsn)
                 self._describe(as_description(relation, self._pipeline.writer.codec))
 
-    def _describe(self, description: Shape) -> None:
+    def _describe(self, description: Description) -> None:
         assert self.on_description
         if self._open():
             self._pipeline.execute()
@@ -356,13 +377,14 @@ class Batcher:
 
     def _write(self, segment: Segment) -> None:
         self._check_columns(segment)
+        self.written.update(segment.tables)
         for relid, census in segment.census.items():
             counts = zip(OPERATIONS, census, strict=False)
             self.tally.update({(self.segments.rels[relid].label, operation): n for operation, n in counts if n})
         if segment.tables and self.last_begin and self._open():
             try:
                 if self._skips:
-                    record_skipped(self._pipeline.writer, self._name, self.last_begin.final_lsn, segment, self.segments)
+                    record_skipped(self._pipeline.writer, self.last_begin.final_lsn, segment, self.segments)
                 else:
                     self.segments.write(segment, self._policy, self._before_commit)
             except Rejection as rejection:
@@ -375,7 +397,7 @@ class Batcher:
             try:
                 if self._skips:
                     rows = [skipped.SkippedChange(label, "truncate") for label in labels]
-                    skipped.insert(self._pipeline.writer, self._name, self.last_begin.final_lsn, rows)
+                    skipped.insert(self._pipeline.writer.state, self.last_begin.final_lsn, rows)
                 else:
                     self.segments.truncate(truncate, relids, self.last_begin)
             except Rejection as rejection:
@@ -403,5 +425,5 @@ class Batcher:
         self._rejection = rejection
 
 
-def _replaces(later: Shape, earlier: Shape) -> bool:
-    return later["what"] == earlier["what"] == "table" and later["oid"] == earlier["oid"]
+def _replaces(later: Description, earlier: Description) -> bool:
+    return isinstance(later, Table) and isinstance(earlier, Table) and later.oid == earlier.oid

@@ -12,8 +12,8 @@ from psycopg import sql
 
 from pgsub.db import identifiers
 from pgsub.errors import Blocked
+from pgsub.model.forms import PORTABLE, TEXT
 from pgsub.protocol.pgoutput import Identity, Relation, decode_change
-from pgsub.source.types import PORTABLE, TEXT
 from pgsub.state.store import Rel
 from pgsub.target.catalog import Comparison, TargetColumn, TargetTable, from_text
 from pgsub.target.fit import Loss, exact_up_to, loss

@@ -8,7 +8,7 @@ transaction as usual, and then that one alone. So everything before a conflict i
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Protocol
@@ -26,12 +26,12 @@ from pgsub.apply.segments import SegmentWriter
 from pgsub.db import Reconnecting, Session
 from pgsub.errors import UNDEFINED_COLUMN, Blocked, Error, Transient
 from pgsub.failpoints import Failpoint
+from pgsub.model.objects import Description
 from pgsub.protocol.lsn import FOREVER, NOWHERE, Lsn
 from pgsub.protocol.pgoutput import Relation
 from pgsub.source import server, slots
-from pgsub.source.shapes import Shape
 from pgsub.source.stream import Stream
-from pgsub.state import problems
+from pgsub.state import problems, xids
 from pgsub.state.problems import STREAM, Resolution
 from pgsub.state.store import Rel, Subscription
 from pgsub.writing import unvalidated
@@ -41,7 +41,7 @@ _NO_BINARY_OUTPUT = "42883"
 
 
 class TryAgain(Exception):
-    """The follower has removed what kept it from making a change, and has stopped the stream."""
+    """The stream has been stopped, and what stood in the way of its last batch has been removed."""
 
 
 class Follower(Protocol):
@@ -54,9 +54,17 @@ class Follower(Protocol):
     def handles_rejection(self, rel: Rel, error: Blocked) -> bool:
         """Return whether a schema change may have caused the rejection, in which case the follower deals with it."""
 
-    def around_transaction(self, descriptions: list[Shape], final_lsn: Lsn) -> AbstractContextManager[None]: ...
+    def around_transaction(self, descriptions: list[Description], final_lsn: Lsn) -> AbstractContextManager[None]: ...
 
-    def apply(self, description: Shape, rels: dict[int, Rel]) -> None: ...
+    def apply(self, description: Description, rels: dict[int, Rel]) -> None: ...
+
+
+class Gate(Protocol):
+    """What the engine needs from schema/gate.py, which closes a table before the rows that it must not show."""
+
+    def admits(self, written: Collection[int], related: Collection[int], xid: int) -> bool: ...
+
+    def close(self, relids: Iterable[int] | None = None) -> None: ...
 
 
 class Engine:
@@ -69,6 +77,7 @@ class Engine:
         slot: str,
         start: Lsn,
         arrived: threading.Event,
+        gate: Gate,
     ) -> None:
         """`readers` is how many connections may read ahead. `arrived` is set whenever the stream has something."""
         self._subscription = subscription
@@ -76,6 +85,7 @@ class Engine:
         self._policy = policy
         self._slot = slot
         self._arrived = arrived
+        self._gate = gate
         self._pipeline = Pipeline(writer)
         self._read_ahead = ReadAhead(self._pipeline, readers)
         self._positions = Positions(self._pipeline, subscription.name, start, is_main=slot == subscription.slot)
@@ -128,12 +138,12 @@ class Engine:
         if self._batcher:
             self._batcher.own(since)
 
-    def set_follower(self, subscription: Subscription, follower: Follower) -> None:
-        """Follow schema changes from now on. Call it between batches."""
+    def set_follower(self, subscription: Subscription, follower: Follower | None) -> None:
+        """Follow schema changes from now on, or no longer. Call it between batches."""
         self.stop()
         self._subscription = subscription
         self._follower = follower
-        self.expects = follower.expects
+        self.expects = follower.expects if follower else None
         self._positions.read_trace()
 
     def step(self, limit: Lsn = FOREVER) -> bool:
@@ -186,7 +196,7 @@ class Engine:
         """
         follower = self._follower
         assert follower
-        descriptions: list[Shape] = []
+        descriptions: list[Description] = []
         batcher.reading_only = True
         batcher.on_description = descriptions.append
         while batcher.position < limit:
@@ -260,7 +270,7 @@ class Engine:
 
     def _read_conflicts(self) -> None:
         """A stored conflict of this worker makes its transaction the suspect, with what a user has decided about it."""
-        for conflict in problems.blocking(self._writer, self._subscription.name):
+        for conflict in problems.blocking(self._writer.state):
             is_earliest = not self._modes.suspects or conflict.final_lsn <= self._modes.suspects.first
             if conflict.blocks in self._conflict_owners() and is_earliest:
                 suspects = Suspects(conflict.final_lsn, conflict.final_lsn, conflict.resolution)
@@ -284,7 +294,7 @@ class Engine:
     def _batch(self, batcher: Batcher, mode: Mode, limit: Lsn) -> bool:
         positions = self._positions
         if mode is Mode.CLEARED:
-            problems.unblock(self._writer, self._subscription.name, self._conflict_owners())
+            problems.unblock(self._writer.state, self._conflict_owners())
             self._modes = replace(self._modes, suspects=None)
             self.stop()
             return True
@@ -297,6 +307,7 @@ class Engine:
         durable = positions.is_flush_due
         trace = positions.trace.extended(batcher.position, batcher.witness, batcher.last_begin)
         if batcher.opened:
+            self._heed_relations(batcher)
             (Failpoint.APPLY_WRITTEN if positions.is_main else Failpoint.CATCHUP_WRITTEN).reach()
             self._commit_changes(batcher, trace, durable, mode)
             self._tally.update(batcher.tally)
@@ -306,6 +317,17 @@ class Engine:
             self._commit(trace, durable)
         positions.advance(trace)
         return moved
+
+    def _heed_relations(self, batcher: Batcher) -> None:
+        """Act on what the Relation messages of a batch imply, before it commits."""
+        if batcher.last_begin and not self._gate.admits(batcher.written, batcher.related, batcher.last_begin.xid):
+            self.stop()
+            self._gate.close(batcher.written)
+            raise TryAgain
+        batcher.related -= batcher.written
+        for root, leaf in batcher.new_leaves:
+            xids.store_leaf(self._writer.state, root, leaf)
+        batcher.new_leaves.clear()
 
     def _is_store_due(self, position: Lsn, *, durable: bool, moved: bool) -> bool:
         """Return whether a batch that has written nothing should store its position all the same."""
@@ -337,17 +359,16 @@ class Engine:
     def _report(self, rejection: Rejection, contents: Tally) -> None:
         """A transaction has failed alone. Unless something can be done about that, record the conflict and raise."""
         error = rejection.error
-        name = self._subscription.name
         if self._follower and isinstance(error, Blocked) and self._follower.handles_rejection(rejection.rel, error):
             return
         with self._writer.atomic():
-            if unvalidated.set_aside_failing(self._writer, name, rejection.rel, error):
+            if unvalidated.set_aside_failing(self._writer, rejection.rel, error):
                 return
         self._modes = self._modes.after(replace(rejection, exact=True), self._positions.stored)
         self.failed_table = rejection.rel
         worker = STREAM if self._positions.is_main else rejection.rel.relid
         facts = (rejection.rel.label, rejection.kind, rejection.key, rejection.begin)
-        problems.record_blocking(self._writer, name, worker, *facts)
+        problems.record_blocking(self._writer.state, worker, *facts)
         with self._writer.endpoints.source("report") as source:
             raise report(source, self._subscription, rejection, contents)
 

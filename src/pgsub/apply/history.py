@@ -54,15 +54,15 @@ class Trace(NamedTuple):
         return b"{%d,%d,%d,%d}" % self
 
 
-def of_stream(target: Session, name: str) -> Trace | None:
-    stored = progress.stream_trace(target, name)
+def of_stream(target: Session) -> Trace | None:
+    stored = progress.stream_trace(target.state)
     return Trace(*stored) if stored else None
 
 
-def of_tables(target: Session, name: str, relids: Sequence[int]) -> dict[Trace, dict[int, Lsn]]:
+def of_tables(target: Session, relids: Sequence[int]) -> dict[Trace, dict[int, Lsn]]:
     """Return the traces that tablesync workers have stored for tables that are not ready, with `prove`'s `since`."""
     traces: dict[Trace, dict[int, Lsn]] = defaultdict(dict)
-    for relid, stored in progress.table_traces(target, name, relids):
+    for relid, stored in progress.table_traces(target.state, relids):
         traces[Trace(*stored)][relid] = FOREVER
     return traces
 

@@ -38,7 +38,7 @@ class Positions:
 
     def read_trace(self) -> None:
         """Take the trace that was stored with the position, or a blank one."""
-        found = history.of_stream(self._pipeline.writer, self._name) if self.is_main else None
+        found = history.of_stream(self._pipeline.writer) if self.is_main else None
         self._stored_trace = found if found and found.position == self.stored else Trace.blank(self.stored)
         self.trace = self._stored_trace  # This one belongs to `read`.
 
@@ -82,11 +82,11 @@ class Positions:
         """After a failover, the stored position may move back to where the new timeline has forked off."""
         writer = self._pipeline.writer
         if self.is_main:
-            self.read = self.stored = timeline.follow(replication, writer, self._name, self.stored)
+            self.read = self.stored = timeline.follow(replication, writer, self.stored)
             self.flushed = min(self.flushed, self.stored)
             self.read_trace()
         else:
-            timeline.require_followed(replication, writer, self._name)
+            timeline.require_followed(replication, writer)
 
     def distrust_source(self) -> None:
         """A machine that is restored with its memory keeps even its start time, so verify after any lost connection."""
@@ -111,7 +111,7 @@ class Positions:
         if started == self._verified_start:
             return
         history.require_reached(source, max([self.stored, *owned.values()]))
-        traces = history.of_tables(writer, self._name, list(owned))
+        traces = history.of_tables(writer, list(owned))
         if self.is_main:
             traces[self.trace] = dict(watched)
         else:
@@ -119,5 +119,5 @@ class Positions:
         for trace, since in traces.items():
             history.prove(source, replication, slot, publications, trace, since)
         if self.is_main:
-            progress.store_source_start(writer, self._name, started)
+            progress.store_source_start(writer.state, started)
         self._verified_start = started

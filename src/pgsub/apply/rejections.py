@@ -11,15 +11,16 @@ from pgsub.apply.policy import Rejection
 from pgsub.apply.segments import Segment, SegmentWriter
 from pgsub.db import Session
 from pgsub.errors import Blocked
+from pgsub.model import statements
+from pgsub.model.reading import read_tables
 from pgsub.protocol.lsn import Lsn
 from pgsub.protocol.pgoutput import UNCHANGED, Row, decode_change
 from pgsub.protocol.walsender import timestamp
-from pgsub.source.catalog import read_tables
 from pgsub.state import skipped
 from pgsub.state.problems import ConflictKind
 from pgsub.state.skipped import SkippedChange
 from pgsub.state.store import Rel, Subscription
-from pgsub.target import fixes
+from pgsub.target import fit
 
 OPERATIONS = ("insert", "update", "delete", "truncate")
 Tally = Counter[tuple[str, str]]  # Counts changes by table and operation.
@@ -59,14 +60,14 @@ def _missing_column_hint(source: Session, subscription: Subscription, rel: Rel, 
     if column is None:
         resync = subscription.command(f"resync {rel.argument}")
         return f"The source has dropped or renamed the column since. Give the target the same columns, then: {resync}"
-    fix = fixes.add_column(source, rel.relid, column, error.table)
+    fix = fit.addition(source, rel.relid, column, error.table)
     for earlier in rel.source.columns:
         if earlier.attnum == column.attnum and earlier.name != name:
-            fix = fixes.rename(earlier, column, error.table)
+            fix = statements.rename_column(error.table.holder(earlier.name), earlier.label, column.label) + ";"
     return f"The stream goes on by itself once this has run on the target: {fix}"
 
 
-def record_skipped(target: Session, name: str, final_lsn: Lsn, segment: Segment, segments: SegmentWriter) -> None:
+def record_skipped(target: Session, final_lsn: Lsn, segment: Segment, segments: SegmentWriter) -> None:
     """Keep the changes of a skipped transaction, which has been read in the text format."""
 
     def text(value: bytes | None) -> str | None:
@@ -86,4 +87,4 @@ def record_skipped(target: Session, name: str, final_lsn: Lsn, segment: Segment,
             operation = change.kind.name.lower()
             label = segments.rels[relid].label
             rows.append(SkippedChange(label, operation, as_json(relid, change.old), as_json(relid, change.new)))
-    skipped.insert(target, name, final_lsn, rows)
+    skipped.insert(target.state, final_lsn, rows)

@@ -209,7 +209,7 @@ class SegmentWriter:
         self._pipeline.execute()
         self._describe_again(relids)
         rels = [self.rels[relid] for relid in relids]
-        shared = sharing.shared(self._writer, self._subscription, rels)
+        shared = sharing.shared(self._writer, rels)
         # A partition's bounds matter only where other tables write to its target. Any other is truncated whole.
         rels = [rel if rel.target in shared else replace(rel, scope=None) for rel in rels]
         try:
@@ -219,7 +219,7 @@ class SegmentWriter:
             raise Rejection(error.within("TRUNCATE failed"), begin, rels[0]) from None
         for rel in rels:
             if rel.source.kind == "p":  # The source's catalog cannot tell this from a TRUNCATE of its partitions.
-                xids.store_truncation(self._writer, self._subscription, rel.relid, begin.xid)
+                xids.store_truncation(self._writer.state, rel.relid, begin.xid)
 
     def _describe_again(self, relids: list[int]) -> None:
         rels = [self.rels[relid] for relid in relids]

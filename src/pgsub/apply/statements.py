@@ -13,9 +13,9 @@ from pgsub.apply.pipeline import Statement
 from pgsub.apply.policy import OnConflict, OnMissing, Policy
 from pgsub.db import commas, identifiers
 from pgsub.errors import Blocked
+from pgsub.model.forms import TEXT
 from pgsub.protocol.pgoutput import UNCHANGED, Change, Kind, Row
 from pgsub.protocol.rows import old_and_new
-from pgsub.source.types import TEXT
 from pgsub.state.problems import ConflictKind
 from pgsub.target.indexes import Index
 from pgsub.writing.write_context import WriteContext

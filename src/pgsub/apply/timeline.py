@@ -12,13 +12,13 @@ from pgsub.source import server
 from pgsub.state import locks, progress
 
 
-def follow(replication: Session, target: Session, name: str, position: Lsn) -> Lsn:
+def follow(replication: Session, target: Session, position: Lsn) -> Lsn:
     """Store the source's timeline, and return the position to go on from.
 
     That position moves back to the fork if the target has passed the fork without writing anything.
     """
     timeline = int(replication.rows("IDENTIFY_SYSTEM")[0].timeline)
-    stored, changed = progress.timeline_and_last_change(target, name)
+    stored, changed = progress.timeline_and_last_change(target.state)
     if stored and timeline < stored:
         raise _former_primary(timeline, stored)
     if stored is not None and stored != timeline:
@@ -34,34 +34,34 @@ def follow(replication: Session, target: Session, name: str, position: Lsn) -> L
     # A standby may be promoted under the stream, so there the timeline of a position is not known.
     known = None if replication.value("SELECT pg_is_in_recovery()") else timeline
     if known != stored:
-        trace = history.of_stream(target, name)
+        trace = history.of_stream(target)
         trace_literal = trace.until(position).encode().decode() if trace else None
         with target.atomic(durable=True):
-            progress.store_timeline(target, name, known, position, trace_literal)
+            progress.store_timeline(target.state, known, position, trace_literal)
     return position
 
 
-def mismatch(source: Session, target: Session, name: str) -> Error | None:
+def mismatch(source: Session, target: Session) -> Error | None:
     """Return why the source's positions cannot be compared with the stored ones, if they cannot.
 
     After a restart or a failover, that lasts until the stream has started again and has verified the source.
     """
-    if error := _other_timeline(source, target, name):
+    if error := _other_timeline(source, target):
         return error
-    applied, source_started = progress.position_and_source_start(target, name)
+    applied, source_started = progress.position_and_source_start(target.state)
     if applied and not server.is_standby(source):
         end = server.position(source)
         if end < applied:
             return history.behind(end, applied)
     # With no runner, no command takes the target's position for granted: verify compares the rows, and the rest fail.
     restarted = source_started not in (None, server.started(source))
-    if restarted and locks.runner(target, name):
+    if restarted and locks.runner(target.state):
         return Transient("the source has restarted, and the runner has not yet compared the target with it")
     return None
 
 
-def _other_timeline(source: Session, target: Session, name: str) -> Error | None:
-    stored = progress.timeline(target, name)
+def _other_timeline(source: Session, target: Session) -> Error | None:
+    stored = progress.timeline(target.state)
     query = "SELECT CASE WHEN NOT pg_is_in_recovery() THEN left(pg_walfile_name(pg_current_wal_lsn()), 8) END"
     if stored is None or (timeline := int(source.value(query) or "0", 16)) == stored:
         return None
@@ -70,12 +70,12 @@ def _other_timeline(source: Session, target: Session, name: str) -> Error | None
     return Transient("the source has failed over, and no runner has yet compared the target with the new primary")
 
 
-def require_followed(source: Session, target: Session, name: str) -> None:
+def require_followed(source: Session, target: Session) -> None:
     """Raise until the apply worker has stored the source's current timeline.
 
     A tablesync worker calls this before it stores a position, which `follow` would take for one of the old primary.
     """
-    if error := _other_timeline(source, target, name):
+    if error := _other_timeline(source, target):
         raise error
 
 

@@ -6,18 +6,18 @@ from pgsub.findings import counted, some
 from pgsub.phases import Phase
 from pgsub.subscription import summary
 from pgsub.subscription.status import ROLLED_BACK, Status, TableStatus
-from pgsub.sync import State
+from pgsub.sync import TableState
 from pgsub.units import duration, size
 
 MOST_TABLES = 10
 _STATES = {
-    State.INIT: "waiting",
-    State.DATASYNC: "copying",
-    State.FINISHEDCOPY: "copied",
-    State.SYNCWAIT: "handing over",
-    State.CATCHUP: "handing over",
-    State.SYNCDONE: "handed over",
-    State.READY: "ready",
+    TableState.INIT: "waiting",
+    TableState.DATASYNC: "copying",
+    TableState.FINISHEDCOPY: "copied",
+    TableState.SYNCWAIT: "handing over",
+    TableState.CATCHUP: "handing over",
+    TableState.SYNCDONE: "handed over",
+    TableState.READY: "ready",
 }
 
 
@@ -28,10 +28,10 @@ def phase(status: Status) -> str:
 def doing(table: TableStatus) -> str:
     if table.error:
         return "failed"
-    if table.state == State.DATASYNC and table.copied_rows and table.activity == "copying":
+    if table.state == TableState.DATASYNC and table.copied_rows and table.activity == "copying":
         left = f", {duration(table.seconds_left)} left" if table.seconds_left is not None else ""
         return f"{table.progress:.0%}{left}"
-    return table.activity or _STATES[State(table.state)]
+    return table.activity or _STATES[TableState(table.state)]
 
 
 def notable(status: Status) -> list[TableStatus]:
@@ -61,7 +61,9 @@ def _tables(status: Status, everything: bool) -> list[str]:
     lines = _columns([("TABLE", "ROWS COPIED", "BYTES", "STATE"), *rows])
     if tables and (rest := len(status.tables) - len(tables)):
         lines.append(f"status --all lists {counted(rest, 'other table')}")
-    again = [table for table in status.tables if table.recopy_reason and (everything or table.state != State.READY)]
+    again = [
+        table for table in status.tables if table.recopy_reason and (everything or table.state != TableState.READY)
+    ]
     for group in causes.grouped(again, lambda table: str(table.recopy_reason)):
         lines.append(f"{some([table.name for table in group], 3)}: copied again, since {group[0].recopy_reason}")
     return lines

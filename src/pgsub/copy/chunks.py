@@ -15,8 +15,8 @@ from psycopg import sql
 
 from pgsub.db import Session
 from pgsub.errors import Error, Transient
-from pgsub.source.catalog import SourceTable
-from pgsub.source.types import PORTABLE
+from pgsub.model.forms import PORTABLE
+from pgsub.model.objects import SourceTable
 from pgsub.state import chunks as stored_chunks
 from pgsub.state.store import Rel
 from pgsub.target import reads
@@ -153,18 +153,18 @@ def split(source: Session, snapshot: str, table: SourceTable, whole: Chunk) -> l
     ]
 
 
-def store(target: Session, name: str, relid: int, chunks: list[Chunk]) -> None:
-    stored_chunks.insert(target, name, relid, [json.dumps(asdict(chunk)) for chunk in chunks])
+def store(target: Session, relid: int, chunks: list[Chunk]) -> None:
+    stored_chunks.insert(target.state, relid, [json.dumps(asdict(chunk)) for chunk in chunks])
 
 
-def read(target: Session, name: str, relid: int) -> list[tuple[Chunk, bool]]:
+def read(target: Session, relid: int) -> list[tuple[Chunk, bool]]:
     """Each chunk in order, and whether it has committed."""
-    return [(Chunk(**json.loads(task)), done) for task, done in stored_chunks.read(target, name, relid)]
+    return [(Chunk(**json.loads(task)), done) for task, done in stored_chunks.read(target.state, relid)]
 
 
-def discard(writer: Writer, name: str, rels: Sequence[Rel]) -> None:
+def discard(writer: Writer, rels: Sequence[Rel]) -> None:
     """Undo unfinished copies. Only a table that was empty gets chunks, so every row in it is from them."""
-    begun = stored_chunks.partly_copied(writer, name)
+    begun = stored_chunks.partly_copied(writer.state)
     if rels := [rel for rel in rels if rel.relid in begun]:
         tables = writer.describe(rels)
         writer.empty([(rel, tables[rel.target]) for rel in rels if rel.target in tables], truncate=True, chunks=True)

@@ -36,7 +36,6 @@ _RESOURCES = """
 
 def build(
     writer: Writer,
-    name: str,
     rel: Rel,
     pending: list[QueuedStep],
     another: Callable[[], Writer],
@@ -50,7 +49,7 @@ def build(
             if large:
                 at_once = min(jobs(), len(concurrent)) if queued in concurrent else 1
                 session.run(_RESOURCES, rel.size, max(DEFAULT_BUILDS, at_once), jobs() // at_once - 1)
-            step_queue.run(session, name, queued)
+            step_queue.run(session.state, queued)
         Failpoint.INDEX_BUILT.reach()
 
     with ExitStack() as opened:
@@ -59,16 +58,16 @@ def build(
         if queued not in concurrent:
             run(writer, queued)
     if pending:
-        store.delete_for(writer, name, [rel.relid], "error")
+        store.delete_for(writer.state, [rel.relid], "error")
     _analyze(writer, rel)
 
 
-def build_together(writer: Writer, name: str, rels: Sequence[Rel], pending: list[QueuedStep]) -> bool:
+def build_together(writer: Writer, rels: Sequence[Rel], pending: list[QueuedStep]) -> bool:
     """The same for small tables, in one transaction. Returns False after any error, and has then done nothing."""
     try:
         with writer.atomic():
-            step_queue.run_all(writer, name, pending)
-            store.delete_for(writer, name, [relid for queued in pending for relid in queued.needs], "error")
+            step_queue.run_all(writer.state, pending)
+            store.delete_for(writer.state, [relid for queued in pending for relid in queued.needs], "error")
             _run_analyze(writer, rels)
     except Error:
         if writer.lost:

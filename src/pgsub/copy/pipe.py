@@ -17,8 +17,8 @@ from psycopg import sql
 from pgsub.copy.chunks import Chunk, access, in_snapshot
 from pgsub.db import SILENCE_MS, Reconnecting, Session, commas, identifiers
 from pgsub.errors import LOCK_NOT_AVAILABLE, Blocked, Error
+from pgsub.model.objects import SourceTable
 from pgsub.protocol import loop
-from pgsub.source.catalog import SourceTable
 from pgsub.state.store import Rel
 from pgsub.target.catalog import TargetTable, from_text
 from pgsub.target.reads import DIRECT, Access
@@ -165,7 +165,7 @@ class CopyPipe(Reader):
                     count(-counted_rows, -counted_bytes)
                     with suppress(Error):
                         self.writer.run("ROLLBACK TO chunk")
-                    if not unvalidated.set_aside_failing(self.writer, self.writer.subscription_name, job.rel, error):
+                    if not unvalidated.set_aside_failing(self.writer, job.rel, error):
                         raise
                     # A failing check has been dropped. Keep that, even if the next attempt is rolled back.
                     self.writer.run("RELEASE chunk; SAVEPOINT chunk")

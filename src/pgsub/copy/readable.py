@@ -7,7 +7,7 @@ from pgsub.copy.pipe import needs_query
 from pgsub.db import Session
 from pgsub.findings import Finding
 from pgsub.state.store import Rel
-from pgsub.sync import State
+from pgsub.sync import TableState
 from pgsub.target import planning, reads
 from pgsub.target.catalog import describe
 
@@ -20,7 +20,7 @@ def findings(source: Session, target: Session, rels: Sequence[Rel]) -> Iterator[
         table = tables.get(rel.target)
         generated = [each for each in (table.columns.values() if table else rel.source.columns) if each.generated]
         columns = set(rel.source.published) - {column.name for column in generated}
-        if rel.state in (State.INIT, State.DATASYNC) and needs_query(rel.source, columns):
+        if rel.state in (TableState.INIT, TableState.DATASYNC) and needs_query(rel.source, columns):
             queried.update(rel.source.leaves.values())
     for relid, refusal in _refusals(source, [relid for rel in rels for relid in rel.source.leaves.values()]):
         yield refusal if relid in queried else _only_for_verify(refusal)

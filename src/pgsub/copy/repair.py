@@ -16,15 +16,15 @@ from pgsub.copy.chunks import Chunk
 from pgsub.copy.pipe import CopyPipe, Job
 from pgsub.db import Endpoints, commas
 from pgsub.errors import Blocked
+from pgsub.model.forms import PORTABLE
+from pgsub.model.objects import BasicColumn, SourceTable
 from pgsub.protocol import loop
 from pgsub.protocol.lsn import Lsn
 from pgsub.protocol.pgoutput import Begin, Keepalive, Relation, Truncate, decode, decode_change
 from pgsub.protocol.rows import Route
 from pgsub.protocol.walsender import unframe
 from pgsub.source import slots
-from pgsub.source.catalog import SourceTable
 from pgsub.source.stream import Stream
-from pgsub.source.types import PORTABLE, Column
 from pgsub.writing.write_context import PLAIN
 
 MOST_KEYS = 200_000  # This bounds memory. Beyond it, starting over costs about the same.
@@ -96,7 +96,7 @@ def recopy(pipe: CopyPipe, job: Job, finished: list[Chunk], keys: Keys) -> None:
     except ValueError:
         raise Blocked("a changed key cannot be read") from None
 
-    def among_keys(described: Iterable[Column]) -> sql.Composable:
+    def among_keys(described: Iterable[BasicColumn]) -> sql.Composable:
         """A key of a user's type is compared as text, since reading it could run a cast or a domain's check."""
         types = {column.name: column.base_oid for column in described}
         stored = []

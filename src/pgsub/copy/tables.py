@@ -23,14 +23,15 @@ from pgsub.db import Endpoints, Session
 from pgsub.errors import Blocked, Error, Transient
 from pgsub.failpoints import Failpoint
 from pgsub.findings import counted, raise_blockers, some
+from pgsub.model.objects import SourceTable
+from pgsub.model.reading import sizes
 from pgsub.source import publication, server, slots
-from pgsub.source.catalog import SourceTable, sizes
 from pgsub.source.guard import yielding_to_ddl
 from pgsub.source.slots import Snapshot
 from pgsub.state import chunks as stored_chunks
 from pgsub.state import left_behind, locks, store
 from pgsub.state.store import Rel, Subscription
-from pgsub.sync import State
+from pgsub.sync import TableState
 from pgsub.target import reads
 from pgsub.target.catalog import TableName, TargetTable
 from pgsub.target.fit import check_columns, too_large
@@ -60,6 +61,8 @@ class Supervisor(Protocol):
     def blocked(self) -> None:
         """A lock on the source has not come in time, and is asked for again."""
 
+    def close_access(self, relids: list[int]) -> None: ...
+
     def failed(self, rel: Rel, error: Error) -> None:
         """One table has failed. The others go on, unless this raises."""
 
@@ -82,7 +85,7 @@ class Copier:
         guard = yielding_to_ddl(lambda: self._endpoints.source("guard"), self._endpoints.application(self._role))
         with guard as self._yielded, closing(self._pipe(self._writer, patient=len(rels) == 1)) as pipe:
             pipe.reading(lambda source: server.require_identity(source, self._subscription.source))
-            unvalidated.set_aside(self._writer, self._name, rels)
+            unvalidated.set_aside(self._writer, rels)
             rels = [replace(rel, attempt=rel.attempt + 1) for rel in rels]
             if len(rels) > 1 or not self._resume(pipe, rels[0]):
                 self._start_over(pipe, rels)
@@ -99,21 +102,21 @@ class Copier:
             for attempt in {rel.attempt for rel in rels}:
                 alike = [rel.relid for rel in rels if rel.attempt == attempt]
                 store.update_rels(
-                    writer, self._name, alike, state=State.DATASYNC, slot=self._slot, lsn=None, attempt=attempt
+                    writer.state, alike, state=TableState.DATASYNC, slot=self._slot, lsn=None, attempt=attempt
                 )
-            chunks.discard(writer, self._name, rels)
-            store.delete_for(writer, self._name, relids, "chunk")
+            chunks.discard(writer, rels)
+            store.delete_for(writer.state, relids, "chunk")
         Failpoint.DATASYNC_STORED.reach()
 
         pipe.reading(lambda source: slots.drop(source, self._slot))
         with slots.connect(self._endpoints, "sync") as replication:
-            timeline.require_followed(replication, writer, self._name)
+            timeline.require_followed(replication, writer)
             snapshot = slots.create(replication, self._slot, failover=self._subscription.failover)
             Failpoint.SYNC_SLOT_CREATED.reach()
             tables = self._as_of(pipe, snapshot, relids)
             size = pipe.reading(lambda source: sizes(source, [n for t in tables.values() for n in t.leaves.values()]))
             targets = writer.describe(rels)
-            occupied = sharing.occupied(writer, self._name, rels)
+            occupied = sharing.occupied(writer, rels)
             done: set[int] = set()
             for batch in together.batches([rel for rel in rels if rel.target not in occupied]) if rels[1:] else ():
                 done |= self._copy_together(pipe, snapshot, batch, tables, targets, size)
@@ -171,7 +174,8 @@ class Copier:
         return f"Fix the target's table, and the copy is tried again by itself. To replace all its rows: {resync}"
 
     def _as_of(self, pipe: CopyPipe, snapshot: Snapshot, relids: list[int]) -> dict[int, SourceTable]:
-        """Describe the source's tables as the snapshot sees them."""
+        """Describe the source's tables as the snapshot sees them, once the target hides what the source did then."""
+        self._supervisor.close_access(relids)
 
         def read(source: Session) -> dict[int, SourceTable]:
             with in_snapshot(source, snapshot.name):
@@ -215,11 +219,11 @@ class Copier:
             parts = [chunk for leaf in parts for chunk in pipe.reading(partial(split, whole=leaf))]
         if total > CHUNK_BYTES and self._may_commit_chunks(rel, job.target):
             with writer.atomic():
-                chunks.store(writer, self._name, rel.relid, parts)
-                store.store_table_definitions(writer, self._name, [rel])
-                store.update_rels(writer, self._name, [rel.relid], lsn=snapshot.position)
+                chunks.store(writer, rel.relid, parts)
+                store.store_table_definitions(writer.state, [rel])
+                store.update_rels(writer.state, [rel.relid], lsn=snapshot.position)
             # Check again now that the chunks have committed. Any table that joins later sees them, and waits.
-            if sharing.shared(writer, self._name, [rel]):
+            if sharing.shared(writer, [rel]):
                 raise Transient("another table has just been sent to its target too, so it starts over")
             self._copy_chunks(pipe, snapshot, rel, job, progress, [(chunk, False) for chunk in parts])
             return
@@ -252,13 +256,13 @@ class Copier:
         """Chunks may commit one by one only if emptying the table to start over loses no row and repeats no trigger."""
         if target.firing_triggers or self._writer.context(rel, target).exclusive:
             return False
-        return not (sharing.shared(self._writer, self._name, [rel]) or reads.has_rows(self._writer, target.label))
+        return not (sharing.shared(self._writer, [rel]) or reads.has_rows(self._writer, target.label))
 
     def _finish(self, snapshot: Snapshot, rels: list[Rel], copied: list[tuple[int, int]]) -> None:
         """Store FINISHEDCOPY, inside the caller's transaction. `copied` has each table's rows and bytes."""
-        store.store_table_definitions(self._writer, self._name, rels)
+        store.store_table_definitions(self._writer.state, rels)
         totals = {rel.relid: each for rel, each in zip(rels, copied, strict=True)}
-        store.finish_copies(self._writer, self._name, snapshot.position, totals)
+        store.finish_copies(self._writer.state, snapshot.position, totals)
         rows = counted(sum(rows for rows, _ in copied), "row")
         log.info("%s: copied %s", some([rel.label for rel in rels], 3), rows)
 
@@ -266,14 +270,14 @@ class Copier:
         """Go on with an interrupted copy. Returns False if it has to start over."""
         writer = self._writer
         publications = self._subscription.publications
-        parts = chunks.read(writer, self._name, rel.relid)
+        parts = chunks.read(writer, rel.relid)
         finished = [chunk for chunk, done in parts if done]
         if not finished or rel.lsn is None or rel.slot != self._slot:
             return False
         # From here on, no chunk of an earlier worker can commit.
-        store.update_rels(writer, self._name, [rel.relid], attempt=rel.attempt)
+        store.update_rels(writer.state, [rel.relid], attempt=rel.attempt)
         with slots.connect(self._endpoints, "sync") as replication:
-            timeline.require_followed(replication, writer, self._name)
+            timeline.require_followed(replication, writer)
             try:
                 if not rel.source.row_key:
                     raise Blocked("it has no key")
@@ -284,7 +288,7 @@ class Copier:
                 pipe.reading(lambda source: slots.drop(source, f"{self._slot}_t"))
                 snapshot = slots.create(replication, f"{self._slot}_t", temporary=True)
                 table = self._as_of(pipe, snapshot, [rel.relid]).get(rel.relid)
-                if not table or not rel.source.is_like(_as_copied(rel, table).source):
+                if not table or not rel.source.copies_like(_as_copied(rel, table).source):
                     raise Blocked("its definition has changed")
                 for chunk in {chunk.relid: chunk for chunk, _ in parts}.values():
                     pipe.reading(partial(chunks.require_intact, snapshot=snapshot.name, chunk=chunk))
@@ -295,14 +299,14 @@ class Copier:
                 # A crash leaves the rows and their position both at the old snapshot, or both at the new one.
                 with writer.atomic():
                     repair.recopy(pipe, job, finished, keys)
-                    store.update_rels(writer, self._name, [rel.relid], lsn=snapshot.position)
+                    store.update_rels(writer.state, [rel.relid], lsn=snapshot.position)
                     Failpoint.REPAIR_WRITTEN.reach()
             except (Blocked, chunks.Rewritten) as reason:
                 log.info("%s: the copy starts over: %s", rel.label, reason.message)
                 return False
             Failpoint.REPAIR_COMMITTED.reach()
             log.info("%s: the copy goes on, with %d of %d chunks kept", rel.label, len(finished), len(parts))
-            job.count(*stored_chunks.totals(writer, self._name, rel.relid))
+            job.count(*stored_chunks.totals(writer.state, rel.relid))
             try:
                 self._copy_chunks(pipe, snapshot, rel, job, progress, parts)
             except Error as error:
@@ -325,11 +329,11 @@ class Copier:
             chunk = parts[number][0]
             with pipe.writer.atomic():
                 copied = pipe.copy(job, chunk)
-                stored_chunks.finish(pipe.writer, self._name, rel.relid, rel.attempt, number, *copied)
+                stored_chunks.finish(pipe.writer.state, rel.relid, rel.attempt, number, *copied)
                 Failpoint.CHUNK_WRITTEN.reach()
             with self._counting:
                 progress.done += chunk.size / total
-            store.delete_for(pipe.writer, self._name, [rel.relid], "error")
+            store.delete_for(pipe.writer.state, [rel.relid], "error")
             Failpoint.CHUNK_COMMITTED.reach()
 
         with ExitStack() as opened:
@@ -346,7 +350,7 @@ class Copier:
             numbers = [number for number, (_, done) in enumerate(parts) if not done]
             in_parallel(copy, numbers, first, another, lambda: self._supervisor.jobs)
         with self._writer.atomic():
-            self._finish(snapshot, [rel], [stored_chunks.totals(self._writer, self._name, rel.relid)])
+            self._finish(snapshot, [rel], [stored_chunks.totals(self._writer.state, rel.relid)])
         Failpoint.FINISHEDCOPY_STORED.reach()
 
 
@@ -365,7 +369,7 @@ def _as_copied(rel: Rel, table: SourceTable) -> Rel:
         schema=earlier.schema,
         name=earlier.name,
         label=earlier.label,
-        columns=[*table.columns, *dropped],
-        published=[*table.published, *(column.name for column in dropped)],
+        columns=(*table.columns, *dropped),
+        published=(*table.published, *(column.name for column in dropped)),
     )
     return replace(rel, source=table)

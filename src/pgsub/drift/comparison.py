@@ -10,17 +10,16 @@ from dataclasses import dataclass, field
 
 from pgsub.codes import Code
 from pgsub.db import Session
-from pgsub.drift import tree_drift, truncation
-from pgsub.drift.file_drift import Files
+from pgsub.drift.rewrites import UNSENT_TRUNCATE, Rewrites
 from pgsub.drift.table_drift import Sides, TableComparison
 from pgsub.findings import Finding, blocker, some
+from pgsub.model.objects import SourceTable
 from pgsub.planning import plan
 from pgsub.planning.scope import Selection
 from pgsub.source import ddl_triggers, publication
-from pgsub.source.catalog import SourceTable
 from pgsub.state import followed, store
 from pgsub.state.store import Rel, Subscription
-from pgsub.sync import State
+from pgsub.sync import TableState
 from pgsub.target.catalog import TableName, TargetTable, describe
 from pgsub.writing import unlogged
 
@@ -30,7 +29,7 @@ class Comparison:
     selected: Selection
     rels: dict[int, Rel]
     drift: list[Finding] = field(default_factory=list)  # each can make rows differ
-    fixes: list[str] = field(default_factory=list)  # SQL that alone fixes drift in tables that pgsub has created
+    followable: set[Finding] = field(default_factory=set)  # the drift that following ends with no word from a person
     accepted: list[Rel] = field(default_factory=list)  # new descriptions of tables that have changed harmlessly
     new_partitions: list[SourceTable] = field(default_factory=list)
     new_tables: list[SourceTable] = field(default_factory=list)
@@ -41,23 +40,23 @@ class Comparison:
 
 def compare(source: Session, target: Session, subscription: Subscription) -> Comparison:
     """Compare every table that has been copied, and find the tables that are new. This changes nothing."""
-    rels = store.read_rels(target, subscription.name)  # first, so that the catalog is not older than they are
-    outcome = followed.last(target, subscription.name)
-    files = Files(source, target, subscription.name)
+    rels = store.read_rels(target.state)  # first, so that the catalog is not older than they are
+    outcome = followed.last(target.state)
+    rewrites = Rewrites(source, target)
     selected = plan.select(source, subscription)
     result = Comparison(selected, rels)
     catalog = selected.catalog
     if absent := publication.absent(source, subscription.streamed):
-        if store.applied(target, subscription.name) is not None:
+        if store.applied(target.state) is not None:
             result.drift.append(
                 blocker(Code.DRIFT, f"the publication {absent[0]} is missing on the source", start_again(subscription))
             )
         return result
     result.drift += unlogged.faults(target, subscription, rels)
-    follows = subscription.definition.follow_ddl
+    follows = subscription.follows
     if subscription.has_ddl_triggers and not ddl_triggers.are_enabled(source, subscription.name):
         result.drift.append(_event_triggers_off(subscription))
-    if follows and not _is_followed(source, target, subscription.name, outcome):
+    if follows and not _is_followed(source, target, outcome):
         result.unfollowed = True
         result.drift += () if subscription.has_ddl_triggers else _maybe_rewritten(rels, catalog)
     current = selected.published_tables
@@ -69,31 +68,27 @@ def compare(source: Session, target: Session, subscription: Subscription) -> Com
     roots = {relid: catalog[relid] for relid in root_ids}
     names = [subscription.target_of(table) for table in (*current.values(), *roots.values())]
     targets = describe(target, {*names, *(rel.target for rel in rels.values())}, replica=True)
-    sides = Sides(source, target, subscription, catalog, targets, {each.oid for each in targets.values()}, files)
-    copied = [rel for rel in rels.values() if rel.state not in (State.INIT, State.DATASYNC)]
+    sides = Sides(source, target, subscription, catalog, targets, {each.oid for each in targets.values()}, rewrites)
+    copied = [rel for rel in rels.values() if rel.state not in (TableState.INIT, TableState.DATASYNC)]
     if not result.unfollowed:
-        if source.major == 10:  # after the catalog is read, so that no new file of it is accepted unexamined
-            for rel in truncation.truncated(source, target, subscription, copied):
-                result.stale[rel.relid] = truncation.REASON
-                result.drift.append(
-                    blocker(Code.DRIFT, f"{rel.label}: {truncation.REASON}", "A runner copies it again.")
-                )
+        # This comes after the catalog is read, so that no new file in it is accepted unexamined.
+        for rel in rewrites.truncated(subscription, copied):
+            result.stale[rel.relid] = UNSENT_TRUNCATE
+            result.drift.append(blocker(Code.DRIFT, f"{rel.label}: {UNSENT_TRUNCATE}", "A runner copies it again."))
         for rel in [rel for rel in copied if rel.relid not in result.stale]:
             _record(result, rel, TableComparison(sides, rel, current.get(rel.relid)), follows)
 
     if not follows and not subscription.definition.mapping:
         result.drift += _renamed_roots(rels, catalog, targets)
 
-    # A type's change is found in each table that has the type. A table leaves its parent before that is altered.
-    result.drift = sorted(dict.fromkeys(result.drift), key=lambda each: not tree_drift.detaches(each.sql))
-    result.fixes.sort(key=lambda fix: not tree_drift.detaches(fix))
+    result.drift = list(dict.fromkeys(result.drift))  # A type's change is found in each table that has the type.
     if len(copied) == len(rels) and not result.drift and not result.unfollowed:
         result.horizon = next((table.horizon for table in catalog.values()), None)
 
     has_drift_despite_following = follows and result.drift and not result.unfollowed
     if has_drift_despite_following:
-        is_as_read = store.read_rels(target, subscription.name) == rels
-        if not is_as_read or not _is_followed(source, target, subscription.name, outcome):
+        is_as_read = store.read_rels(target.state) == rels
+        if not is_as_read or not _is_followed(source, target, outcome):
             return compare(source, target, subscription)  # a change has come in the middle of this
     subscribed = {rel.source.ancestors[-1] for rel in rels.values() if rel.source.ancestors}
     for table in (table for relid, table in selected.published_tables.items() if relid not in rels):
@@ -106,12 +101,13 @@ def compare(source: Session, target: Session, subscription: Subscription) -> Com
 def _record(result: Comparison, rel: Rel, table: TableComparison, follows: bool) -> None:
     """Compare one table, and add what is found to the result."""
     if drift := list(table.drift()):
-        result.drift += drift
+        result.drift = [*table.first, *result.drift, *drift] if table.first else result.drift + drift
         if follows and table.stale:
             result.stale[rel.relid] = table.stale[0]
         sql_is_enough = all(each.side == "target" and not each.hint for each in drift)
-        if rel.created and sql_is_enough:
-            result.fixes += [each.sql for each in drift]
+        is_dropped = rel.relid not in result.selected.catalog and rel.scope is None
+        if rel.created and (sql_is_enough or is_dropped):
+            result.followable.update(drift)
     elif table.now != rel:
         result.accepted.append(table.now)
 
@@ -132,12 +128,12 @@ def _publication_drift(source: Session, name: str, tables: Iterable[SourceTable]
         yield blocker(Code.DRIFT, "pgsub's publication has been altered", "Then resync the tables.", source=fix)
 
 
-def _is_followed(source: Session, target: Session, name: str, outcome: followed.Outcome | None) -> bool:
+def _is_followed(source: Session, target: Session, outcome: followed.Outcome | None) -> bool:
     """Whether --follow-ddl is up to date with the source's catalog.
 
     If `outcome` was read before a catalog, and this is asked afterwards, the answer holds for that catalog.
     """
-    return outcome is not None and outcome.holds_for(followed.look(source, target, name))
+    return outcome is not None and outcome.holds_for(followed.look(source, target.state))
 
 
 def _maybe_rewritten(rels: dict[int, Rel], catalog: dict[int, SourceTable]) -> Iterator[Finding]:
@@ -145,7 +141,7 @@ def _maybe_rewritten(rels: dict[int, Rel], catalog: dict[int, SourceTable]) -> I
     for rel in rels.values():
         table = catalog.get(rel.relid, rel.source)
         is_altered = [each.version for each in rel.source.columns] != [each.version for each in table.columns]
-        if is_altered and rel.state is State.READY and rel.source.filenode != table.filenode:
+        if is_altered and rel.state is TableState.READY and rel.source.filenode != table.filenode:
             yield blocker(
                 Code.DRIFT, f"{rel.label} may have been rewritten, which sends no rows", "pgsub is seeing to that."
             )

@@ -1,30 +1,25 @@
 """Compares one table's stored description with the source's catalog, and says how to fix each difference.
 
-Columns are matched by attnum, so a rename is told from a drop and an add. A change that may have altered rows without
-sending them asks for a new copy. Any other asks only for the same DDL on the target.
+A change that may have altered rows without sending them asks for a new copy. Any other asks only for the same DDL on
+the target.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from pgsub.codes import Code
 from pgsub.db import Session
-from pgsub.drift import tree_drift, type_drift
-from pgsub.drift.file_drift import Files
+from pgsub.drift import pending
+from pgsub.drift.rewrites import Rewrites
 from pgsub.findings import Finding, blocker, some
+from pgsub.model.objects import SourceTable
+from pgsub.model.statements import Change, Kind, script
 from pgsub.planning import routing
-from pgsub.source import publication, user_types
-from pgsub.source.catalog import SourceColumn, SourceTable
+from pgsub.source import heaps, publication
 from pgsub.state.store import Rel, Subscription
-from pgsub.target import fixes
-from pgsub.target.catalog import TableName, TargetColumn, TargetTable
-from pgsub.target.fit import check_columns
-
-_EXPRESSION = """SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef JOIN pg_attribute
-                 ON (attrelid, attnum) = (adrelid, adnum) WHERE adrelid = $1::oid AND attname = $2"""
-_MISSING_IN_LEAVES = (
-    "SELECT max(attmissingval::text) FROM pg_attribute WHERE attrelid = ANY ($1::oid[]) AND attname = $2"
-)
+from pgsub.target.catalog import TableName, TargetTable
+from pgsub.target.fit import addition, check_columns
 
 
 @dataclass(frozen=True)
@@ -37,7 +32,7 @@ class Sides:
     catalog: dict[int, SourceTable]
     targets: dict[TableName, TargetTable]
     target_oids: set[int]
-    files: Files
+    rewrites: Rewrites
 
 
 class TableComparison:
@@ -51,11 +46,12 @@ class TableComparison:
         self._catalog = sides.catalog
         self._targets = sides.targets
         self._target_oids = sides.target_oids
-        self._files = sides.files
+        self._rewrites = sides.rewrites
         self._rel = rel
         self._table = table
         self._resync = f"To copy it again: {subscription.command(f'resync {rel.argument}')}"
         self.now = replace(rel, source=table) if table else rel
+        self.first: list[Finding] = []  # A table leaves its parent before that is altered.
         self.stale: list[str] = []  # how schema changes have left the target with other rows
 
     def _needs_copy(self, message: str, hint: str = "", target: str = "") -> Finding:
@@ -93,7 +89,7 @@ class TableComparison:
             return
         if target.oid != rel.target_oid and rel.target_oid not in self._target_oids:
             self.now = replace(self.now, target_oid=target.oid)
-        if lost := self._files.lost_leaves(rel, table, target):
+        if lost := self._rewrites.lost_leaves(rel, table, target):
             message = f"these partitions of {rel.label} may have been truncated or rewritten, which sends no rows"
             yield self._needs_copy(f"{message}: {some(lost)}")
         yield from self._types(was, table, target)
@@ -140,10 +136,10 @@ class TableComparison:
         has_moved = was.ancestors != table.ancestors
         remove = subscription.command(f"remove {rel.argument}")
         what = "attached as a partition" if table.ancestors else "detached from its table"
-        if (table.kind == "p" or table.by_parent) and tree_drift.has_been_reattached(was, table):
+        if (table.is_partitioned or table.by_parent) and _has_been_reattached(was, table):
             which = f"a partition of {rel.label}" if table.kind == "p" else rel.label
             yield self._needs_copy(f"{which} has been detached and attached again, so changes may be missing")
-        elif table.kind == "p" and tree_drift.has_other_leaves(self._source, was, table):
+        elif table.kind == "p" and self._has_other_leaves(was, table):
             yield self._needs_copy(f"a partition of {rel.label} has been attached, detached or dropped")
         if rel.scope is not None:
             if has_moved:
@@ -151,127 +147,77 @@ class TableComparison:
                 yield blocker(Code.DRIFT, f"{rel.label} has been {what}", hint)
             else:  # a default partition's constraint changes with its siblings
                 self.now = replace(self.now, scope=routing.partition_scope(self._source, rel.relid))
-        elif (target := self._targets.get(rel.target)) and not subscription.definition.follow_ddl:
-            if fix := self._reparenting(was, table, target):
+        elif (target := self._targets.get(rel.target)) and not subscription.follows:
+            if changes := self._reparenting(was, table):
                 what = what if has_moved else "given other tables to inherit from"
-                yield blocker(
-                    Code.DRIFT, f"{rel.label} has been {what}", "" if rel.created else f"Or: {remove}", target=fix
-                )
+                hint = "" if rel.created else f"Or: {remove}"
+                yield (finding := blocker(Code.DRIFT, f"{rel.label} has been {what}", hint, target=script(changes)))
+                self.first += [finding] if any(change.kind is Kind.LEAVE_PARENT for change in changes) else []
             elif has_moved and target.is_partition != bool(table.ancestors):
                 yield blocker(Code.DRIFT, f"{rel.label} has been {what}", f"Do the same on the target, or: {remove}")
 
-    def _reparenting(self, was: SourceTable, table: SourceTable, target: TargetTable) -> str:
-        if table.kind == "p" or not tree_drift.has_other_parents(was, table):
-            return ""
-        return " ".join(
-            tree_drift.reparenting(self._source, self._target, self._subscription, self._catalog, table, target)
+    def _has_other_leaves(self, was: SourceTable, table: SourceTable) -> bool:
+        """Whether rows may have come or gone with a partition, in a table that is published through its root."""
+        before = set(was.leaves.values())
+        if before.union(self._rewrites.senders.get(table.oid, ())) - set(table.leaves.values()):
+            return True
+        return not all(
+            heaps.joined_empty(self._source, label, n) for label, n in table.leaves.items() if n not in before
         )
 
+    def _reparenting(self, was: SourceTable, table: SourceTable) -> list[Change]:
+        if table.is_partitioned or {link[:2] for link in was.links} == {link[:2] for link in table.links}:
+            return []
+        return list(pending.of_parents(self._source, self._target, self._subscription, self._catalog, table))
+
     def _types(self, was: SourceTable, table: SourceTable, target: TargetTable) -> Iterator[Finding]:
-        before = {column.attnum: column for column in was.columns}
-        for column in table.published_columns:
-            old = before.get(column.attnum)
-            found = target.columns.get(column.name)
-            if not old or not found or old.types == column.types:
-                continue
-            there = user_types.inside(self._target, [found.type_oid])[found.type_oid]
-            for change in type_drift.changes(
-                old.types, column.types, there, followed=self._subscription.has_ddl_triggers
-            ):
-                if change.needs_copy:
-                    message = f"{change.what}, so the target's rows of {table.label} differ"
-                    yield self._needs_copy(message, target=change.statements)
-                else:
-                    yield blocker(Code.DRIFT, change.what, target=change.statements)
+        found = pending.of_types(self._target, was, table, target, are_followed=self._subscription.has_ddl_triggers)
+        for problem, group in groupby(dict.fromkeys(found), lambda change: change.problem):
+            changes = list(group)
+            if any(change.needs_copy_if_late for change in changes):
+                message = f"{problem}, so the target's rows of {table.label} differ"
+                yield self._needs_copy(message, target=script(changes))
+            else:
+                yield blocker(Code.DRIFT, problem, target=script(changes))
 
     def _columns(self, was: SourceTable, table: SourceTable, target: TargetTable) -> Iterator[Finding]:
-        before = {column.attnum: column for column in was.columns}
-        for column in table.columns:
-            old = before.get(column.attnum)
-            if old and old.generated and (change := self._generated(old, column, target)):
-                yield change
-            elif column.name in table.published:
-                yield from self._column(old, column, table, target)
-        remaining = {column.attnum for column in table.columns}
-        for column in was.published_columns:
-            if column.attnum not in remaining and column.name in target.columns and column.name not in table.published:
-                if self._subscription.definition.follow_ddl:  # a user's table has kept it, which is reported apart
-                    continue
-                message = f"column {column.label} of {table.label} has been dropped on the source"
-                yield blocker(Code.DRIFT, message, target=fixes.drop_column(column, target))
-
-    def _generated(self, old: SourceColumn, new: SourceColumn, target: TargetTable) -> Finding | None:
-        """Check a column that was generated. The target computes such a column itself, whatever the stream says."""
-        if not (found := target.columns.get(new.name)):
-            return None
-        subject = f"column {new.label} of {self._rel.label}"
-        if not new.generated and (found.generated or self._rel.created):
-            fix = fixes.drop_expression(new, target) if found.generated else ""
-            return self._needs_copy(f"{subject} is no longer generated, so its values may differ", target=fix)
-        if not found.generated or old.expression in (None, new.expression):
-            return None
-        wanted = self._source.value(_EXPRESSION, self._rel.relid, new.name)
-        if wanted == self._target.value(_EXPRESSION, target.oid, new.name):
-            return None
-        message = f"{subject} is generated by another expression now, which sends no rows"
-        if self._target.major < 17:
-            return blocker(Code.DRIFT, message, f"On the target, drop it and add it again, generated as: {wanted}")
-        return blocker(Code.DRIFT, message, target=fixes.set_expression(new, target, wanted))
+        before = was.by_attnum
+        for column in table.published_columns:
+            if (old := before.get(column.attnum)) and old.name not in was.published and not old.generated:
+                message = f"column {column.label} of {self._rel.label} has been added to the publication"
+                yield blocker(Code.DRIFT, message, self._resync)
+        causes = self._rewrites.causes(self._rel, table, was, table, target)
+        causes = {name: cause for name, cause in causes.items() if name in table.published}
+        if not self._subscription.follows:
+            found = pending.of_columns(self._source, self._target, was, table, target)
+            for name, changes in groupby(found, lambda change: change.column):
+                yield from self._column(list(changes), causes.pop(name, None), table, target)
+        yield from map(self._needs_copy, causes.values())
 
     def _column(
-        self, old: SourceColumn | None, new: SourceColumn, table: SourceTable, target: TargetTable
+        self, changes: list[Change], rewrite: str | None, table: SourceTable, target: TargetTable
     ) -> Iterator[Finding]:
-        was = self._rel.source
-        found = target.columns.get(new.name)
-        subject = f"column {new.label} of {self._rel.label}"
-        if found and found.generated:
+        """Report one column's changes, unless no row minds them. `rewrite` says how its values may have changed."""
+        change = next((change for change in changes if change.problem), None)
+        fix = script(change for change in changes if change.problem or change.column) if change else ""
+        if change and change.kind is Kind.ADD_COLUMN and change.column in table.by_name:
+            fix = addition(self._source, table.oid, table.by_name[change.column], target)
+        if rewrite:
+            is_retyped = change and change.kind is Kind.ALTER_COLUMN
+            hint = "If the values do not convert so, use the source's own statement. " if is_retyped else ""
+            yield self._needs_copy(rewrite, hint, target=fix)
+        elif not change or not (change.sql or self._rel.created):
             return
-        if old is None:
-            if any(column.name == new.name for column in was.columns):
-                yield self._needs_copy(f"{subject} has been dropped and added again")
-            elif _has_new_file(was, table) and not new.generated:
-                fix = "" if found else fixes.add_column(self._source, was.relid, new, target, to_be_copied=True)
-                yield self._needs_copy(f"{subject} was added by rewriting the table, which sends no rows", target=fix)
-            elif found and self._has_other_older_rows(new, found, target):
-                yield self._needs_copy(f"{subject} was added with another value for older rows than on the target")
-        elif old.name not in was.published:
-            yield blocker(Code.DRIFT, f"{subject} has been added to the publication", self._resync)
-        elif old.name != new.name and old.name in target.columns and not self._subscription.definition.follow_ddl:
-            if found:
-                yield self._needs_copy(f"{subject} has been renamed from {old.label}")
-            else:
-                message = f"column {new.label} of {target.holder(old.name)} has been renamed from {old.label}"
-                yield blocker(Code.DRIFT, message, target=fixes.rename(old, new, target))
-        elif found:
-            retyped = old.type != new.type and (old.type_oid, old.typmod) != (new.type_oid, new.typmod)
-            fix = fixes.retype(new, target) if retyped and found.type == old.type else ""
-            if self._may_be_rewritten(old, new, table, target):
-                how = "has been rewritten" if retyped else "has been altered, and may have been rewritten"
-                otherwise = "If the values do not convert so, use the source's own statement. " if fix else ""
-                yield self._needs_copy(f"{subject} {how}, which sends no rows", otherwise, target=fix)
-            elif fix:
-                yield blocker(Code.DRIFT, f"{subject} has changed its type to {new.type}", target=fix)
-
-    def _has_other_older_rows(self, new: SourceColumn, found: TargetColumn, target: TargetTable) -> bool:
-        missing = found.missing
-        if target.partitioned:
-            missing = self._target.value(_MISSING_IN_LEAVES, target.members, found.name)
-        return missing != new.missing and bool(missing or not found.has_default)
-
-    def _may_be_rewritten(self, old: SourceColumn, new: SourceColumn, table: SourceTable, target: TargetTable) -> bool:
-        """ALTER COLUMN TYPE writes the column's definition, even if USING alone changes the values."""
-        was = self._rel.source
-        if not _has_new_file(was, table):
-            return False
-        if (old.type_oid, old.typmod) != (new.type_oid, new.typmod):
-            return True
-        if table.kind == "p" or old.version == new.version:
-            return False  # a root's leaves are judged one by one
-        if was.horizon is None:  # then nothing tells it from a VACUUM FULL, which clears the missing value
-            return old.missing == new.missing
-        return self._files.may_be_rewritten(self._rel, table, target)
+        elif change.needs_copy_if_late:  # After these two, nothing would tell that the statement has been run.
+            is_repeatable = change.kind not in (Kind.RENAME, Kind.ADDED_OTHERWISE)
+            yield self._needs_copy(change.problem, target=fix if is_repeatable else "")
+        elif change.kind is Kind.SET_EXPRESSION and self._target.major < 17:
+            yield blocker(Code.DRIFT, change.problem, "On the target, drop it and add it again as the source has it.")
+        else:
+            yield blocker(Code.COLUMN if change.kind is Kind.ADD_COLUMN else Code.DRIFT, change.problem, target=fix)
 
 
-def _has_new_file(was: SourceTable, table: SourceTable) -> bool:
-    before = dict(was.leaf_files or ())
-    return table.filenode != was.filenode or any(before.get(n, file) != file for n, file in table.leaf_files or ())
+def _has_been_reattached(was: SourceTable, table: SourceTable) -> bool:
+    """Whether a table, or one below it, has been detached and attached again."""
+    before = {(link.child, link.parent): link.version for link in was.links if link.version}
+    return any(before.get((link.child, link.parent), link.version) != link.version for link in table.links)

@@ -17,17 +17,18 @@ from pgsub.migrate.cutover import fencing
 from pgsub.migrate.reverse.checks import crossing_keys, foresee
 from pgsub.migrate.unstreamed import refreshable
 from pgsub.migrate.unstreamed.sequences import Sequences
+from pgsub.model.objects import SourceTable
+from pgsub.model.reading import read_tables
 from pgsub.phases import Phase
 from pgsub.planning import checks, feeds, plan, scope
 from pgsub.schema import converge
 from pgsub.source import ddl_triggers, fence, publication, server
-from pgsub.source.catalog import SourceTable, read_tables
 from pgsub.source.selection import Definition
 from pgsub.state import store
 from pgsub.state.store import Rel, Subscription
 from pgsub.subscription import agreement, creation
 from pgsub.subscription.starts import clone
-from pgsub.sync import State
+from pgsub.sync import TableState
 from pgsub.target.catalog import TableName, describe
 
 
@@ -53,7 +54,7 @@ _OF_A_REPLICA = (Code.FENCE, Code.ROW_FILTER)
 
 
 def check(endpoints: Endpoints, source: Session, target: Session, definition: Definition, request: Request) -> Check:
-    found = store.find(target, endpoints.name) if target.major >= checks.OLDEST_SOURCE else None
+    found = store.find(target.state) if target.major >= checks.OLDEST_SOURCE else None
     is_reverse = bool(found and found.reverses)
     if findings := [*checks.versions(source, target, is_reverse=is_reverse), *checks.same_database(source, target)]:
         return result(findings, 0)
@@ -134,7 +135,7 @@ def _existing(
     later = [*drift.unsubscribed(comparison, subscription)]
     later += Sequences(source, target, subscription, moving, selected.whole).findings
     is_changing = comparison.drift or later or comparison.unfollowed
-    if not is_changing and all(rel.state is State.READY for rel in rels):
+    if not is_changing and all(rel.state is TableState.READY for rel in rels):
         compared = scope.compare(endpoints, source, target, subscription, selected, rels)
         later += converge.foresee(target, compared)
         later = plan.but_for_roles(later) if subscription.definition.brings_roles else later

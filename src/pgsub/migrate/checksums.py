@@ -27,7 +27,8 @@ from pgsub.migrate.equality import SOURCE, TARGET, Catalog, Forms
 from pgsub.migrate.generated import Recomputation
 from pgsub.migrate.hashes import Hasher
 from pgsub.migrate.snapshots import Pair
-from pgsub.source.catalog import SourceTable, read_tables, sizes
+from pgsub.model.objects import SourceTable
+from pgsub.model.reading import read_tables, sizes
 from pgsub.source.guard import yielding_to_ddl
 from pgsub.state.store import Rel
 from pgsub.target.catalog import TargetTable

@@ -12,11 +12,12 @@ from pgsub.db import Session
 from pgsub.state.store import Rel
 from pgsub.target import reads, settings
 from pgsub.target.catalog import TargetTable
+from pgsub.versions import GENERATED
 
-_FORMULAS = """
+_FORMULAS = f"""
     SELECT attname AS name, pg_get_expr(adbin, adrelid) AS formula, format_type(atttypid, atttypmod) AS type
     FROM pg_attribute JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
-    WHERE attrelid = $1 AND attgenerated <> ''"""
+    WHERE attrelid = $1 AND {GENERATED} <> ''"""
 _FUNCTION = "pg_temp.pgsub_recomputes"
 
 

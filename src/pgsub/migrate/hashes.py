@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from psycopg import sql
 from psycopg.postgres import types as builtin
 
-from pgsub import dialect
+from pgsub import versions
 from pgsub.db import Session, commas
 from pgsub.migrate.equality import SOURCE, Forms
-from pgsub.source.types import Column
+from pgsub.model.objects import BasicColumn
 from pgsub.target.catalog import TargetColumn
 
-Twins = tuple[Column, TargetColumn]  # one column, on each side
+Twins = tuple[BasicColumn, TargetColumn]  # one column, on each side
 
 _OF_TEXT = 'hashtextextended({value}::text COLLATE "C", {seed})'
 # A type's own hash function will not do: it may take 1.0 for 1.00, or fold 64 bits into 32. A seed keeps all 64.
@@ -28,7 +28,7 @@ _BY_TYPE = {
     }.items()
     for name in names.split()
 }
-_PORTABLE = "('x' || left(encode(sha256(convert_to({}::text, {})), 'hex'), 16))::bit(64)::int8"
+_PORTABLE = f"('x' || left(encode({versions.digest('convert_to({}::text, {})')}, 'hex'), 16))::bit(64)::int8"
 _PROBE = """SELECT hashtextextended('the same on both sides?', 1), hashint4extended(1, 1),
                    hash_array_extended(ARRAY['and this?'::bytea], 1)"""
 
@@ -37,7 +37,7 @@ class Hasher:
     def __init__(self, source: Session, target: Session) -> None:
         self._seed = secrets.randbits(30)
         oldest = min(source.major, target.major)
-        self._portable = dialect.for_version(_PORTABLE, oldest)
+        self._portable = versions.filled(_PORTABLE, oldest)
         has_same_hashes = oldest >= 11 and source.rows(_PROBE) == target.rows(_PROBE)
         has_same_encoding = source.server_encoding == target.server_encoding
         self._alike = has_same_hashes and has_same_encoding

@@ -19,8 +19,8 @@ from pgsub.subscription.starts import builtin
 def _require_settled(source: Session, target: Session, subscription: Subscription, lift_fence: bool) -> None:
     """Without its state, a decided cutover could be neither finished nor undone."""
     name = subscription.name
-    undoing.claim(target, name, unless_done=True)
-    is_decided = standing(store.require(target, name).cutover, fence.read(source, name)) is Standing.DECIDED
+    undoing.claim(target, unless_done=True)
+    is_decided = standing(store.require(target.state).cutover, fence.read(source, name)) is Standing.DECIDED
     if is_decided and not lift_fence:
         raise Refused(
             "a cutover has fenced the source, and has not finished the target",
@@ -32,17 +32,17 @@ def drop(endpoints: Endpoints, target_only: bool, lift_fence: bool) -> Dropped |
     name = endpoints.name
     with endpoints.target("drop") as target, closing(Reconnecting(partial(endpoints.source, "command"))) as source:
         others = subscriptions.any_exist(target)
-        if not store.find(target, name) and (lift_fence or not others):
+        if not store.find(target.state) and (lift_fence or not others):
             if lift_fence:
                 if not target_only:
                     dropping.remove_fence(source(), name)
                 dropping.remove_fence(target, name)
             return None
-        subscription = store.require(target, name)
+        subscription = store.require(target.state)
         if not target_only:
             _require_settled(source(), target, subscription, lift_fence)
             next_attempt.discard(endpoints)
-            builtin.drop_leftovers(source(), target, name)
+            builtin.drop_leftovers(source(), target)
         if subscription.cutover and not target_only and store.find_reverse(source(), subscription):
             try:
                 drop(endpoints.reversed, target_only=False, lift_fence=lift_fence)

@@ -39,7 +39,7 @@ def paused_at_snapshot(
 ) -> Iterator[tuple[Snapshot, ApplyPause]]:
     """Yield a snapshot of the source, with the apply worker paused at its LSN. It lasts as long as `keep`."""
     replication = keep.enter_context(slots.connect(endpoints, "verify"))
-    with apply_pauses.pausing(target, subscription.name, PAUSE_SECONDS) as pause:
+    with apply_pauses.pausing(target.state, PAUSE_SECONDS) as pause:
         snapshot = slots.create(replication, f"{subscription.slot}_verify_{token_hex(3)}", temporary=True)
         pause.advance(snapshot.position)
         yield snapshot, pause
@@ -47,21 +47,20 @@ def paused_at_snapshot(
 
 @contextmanager
 def pair(endpoints: Endpoints, source: Session, target: Session, subscription: Subscription) -> Iterator[Pair]:
-    name = subscription.name
     with ExitStack() as keep:
         exporter = keep.enter_context(endpoints.target("verify"))
         found = None
-        if subscription.cutover is Phase.DONE or locks.runner(target, name) is None:
+        if subscription.cutover is Phase.DONE or locks.runner(target.state) is None:
             found = _at_rest(endpoints, source, exporter, subscription, keep)
         if not found:
-            require_ready(target, name)
+            require_ready(target)
             waiting.require_runner(target, subscription, "the source has gone on")
             waiting.catch_up(endpoints)  # so that the pause is short
             with paused_at_snapshot(endpoints, target, subscription, keep) as (snapshot, _):
                 found = Pair(snapshot.position, snapshot.name, keep.enter_context(exporter.snapshot()))
-            if store.applied(exporter, name) != found.position:
+            if store.applied(exporter.state) != found.position:
                 raise Transient("the hold on the apply worker has run out")
-        require_ready(exporter, name)
+        require_ready(exporter)
         yield found
 
 
@@ -77,11 +76,11 @@ def _at_rest(
     streaming = subscription.cutover is not Phase.DONE
     with ExitStack() as attempt, ExitStack() as peeking:
         if streaming:
-            require_ready(exporter, subscription.name)
-            if timeline.mismatch(source, exporter, subscription.name):
+            require_ready(exporter)
+            if timeline.mismatch(source, exporter):
                 return None
             main = slots.read(source, subscription.slot).get(subscription.slot)
-            if fault := slots.fault(subscription.slot, main, store.applied(exporter, subscription.name) or Lsn(0)):
+            if fault := slots.fault(subscription.slot, main, store.applied(exporter.state) or Lsn(0)):
                 raise fault
             if source.major >= 12:
                 slots.copy(source, subscription.slot, copy)
@@ -91,17 +90,17 @@ def _at_rest(
         # The target's snapshot comes first, so that it shows nothing that the source's lacks.
         target_snapshot = attempt.enter_context(exporter.snapshot())
         source_snapshot = attempt.enter_context(attempt.enter_context(endpoints.source("verify")).snapshot())
-        applied = store.applied(exporter, subscription.name) or Lsn(0)
+        applied = store.applied(exporter.state) or Lsn(0)
         if streaming and _has_changes(source, subscription, copy, applied):
             return None
-        if copy == subscription.slot and locks.runner(exporter, subscription.name):
+        if copy == subscription.slot and locks.runner(exporter.state):
             return None
         keep.enter_context(attempt.pop_all())
         return Pair(applied, source_snapshot, target_snapshot)
 
 
-def require_ready(target: Session, name: str) -> None:
-    if table := overview.first_unready_table(target, name):
+def require_ready(target: Session) -> None:
+    if table := overview.first_unready_table(target.state):
         raise Blocked(f"{table} is not ready, so it cannot be verified", hint="Run pgsub wait first.")
 
 

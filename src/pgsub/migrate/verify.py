@@ -33,6 +33,7 @@ from pgsub.subscription.connecting import connected
 from pgsub.subscription.extension_data import ExtensionData
 from pgsub.target import reads
 from pgsub.target.catalog import describe
+from pgsub.versions import with_ancestors, with_partitions
 from pgsub.writing import sharing
 from pgsub.writing.writer import Writer
 
@@ -101,7 +102,7 @@ class Verifier:
     def _noted(self, verdicts: list[TableVerdict]) -> list[TableVerdict]:
         """A cutover asks whether a clone has been found equal."""
         if self._subscription.definition.from_clone:
-            subscriptions.store_verified(self._target, self._name, all(each.equal for each in verdicts))
+            subscriptions.store_verified(self._target.state, all(each.equal for each in verdicts))
         return sorted(verdicts, key=lambda each: each.name)
 
     def run(self, repairs: bool) -> Verification:
@@ -119,11 +120,11 @@ class Verifier:
         if not is_over:  # drift is listed first, since other objects may need a column that its fix adds
             drifted = drift.compare(source, target, subscription)
             schema += [*drifted.drift, *drift.unsubscribed(drifted, subscription)]
-        rels = store.read_rels(target, self._name).values()
+        rels = store.read_rels(target.state).values()
         selected = plan.select(source, subscription)
         compared = scope.compare(self._endpoints, source, target, subscription, selected, rels)
-        schema += report.differences(target, self._name, compared, is_over=is_over)
-        schema += shapes.kept(target, self._name)
+        schema += report.differences(target, compared, is_over=is_over)
+        schema += shapes.kept(target.state)
         if subscription.definition.roles and not subscription.definition.all_databases:
             schema += roles.differences(source, [target], self._name)
         for label in ExtensionData(source, target, mirror=selected.whole, taken=selected.taken).differing():
@@ -149,10 +150,10 @@ class Verifier:
     def _unsubscribed_partitions(self, rels: list[Rel]) -> Iterator[Finding]:
         """Report rows in a partition that only the target has, since queries of its root show them."""
         for label in self._target.column(
-            """WITH mine AS (SELECT to_regclass(unnest($1::text[])) AS own),
-               above AS (SELECT DISTINCT pg_partition_ancestors(own) AS ancestor FROM mine),
-               family AS (SELECT unnest(ARRAY(SELECT relid FROM pg_partition_tree(ancestor))) FROM above
-                          EXCEPT SELECT unnest(ARRAY(SELECT relid FROM pg_partition_tree(own))) FROM mine)
+            f"""WITH mine AS (SELECT to_regclass(unnest($1::text[])) AS own),
+               above AS (SELECT DISTINCT unnest({with_ancestors("own")}) AS ancestor FROM mine),
+               family AS (SELECT unnest({with_partitions("ancestor")}) FROM above
+                          EXCEPT SELECT unnest({with_partitions("own")}) FROM mine)
                SELECT oid::regclass::text FROM pg_class
                WHERE oid IN (TABLE family) AND relkind = 'r' AND relpersistence <> 'u' ORDER BY 1""",
             [sql.Identifier(*rel.target).as_string() for rel in rels],
@@ -189,7 +190,7 @@ class Verifier:
 
     def _as_of(self, snapshot: str, relids: list[int] | None) -> dict[int, Rel]:
         """Describe the tables as the snapshot shows them, with any others that share their target tables."""
-        rels = store.read_rels(self._target, self._name)
+        rels = store.read_rels(self._target.state)
         targets = {rels[relid].target for relid in relids or rels if relid in rels}
         rels = {relid: rel for relid, rel in rels.items() if rel.target in targets}
         with in_snapshot(self._source, snapshot):
@@ -202,16 +203,15 @@ class Verifier:
     def _repair(self, damaged: list[tuple[Rel, Differences]]) -> None:
         """Copy the differing rows again by key. Where that is impossible, resync their tables."""
         target = self._target
-        name = self._name
         if self._subscription.cutover is Phase.DONE:
             raise Refused("rows differ, and after a cutover the source's are no longer the ones to trust")
         for rel, _ in damaged:
             rel.require_copyable()
         waiting.require_runner(target, self._subscription, "a repair needs one")
-        rels = store.read_rels(target, name).values()
+        rels = store.read_rels(target.state).values()
         tables = {rel.target for rel, _ in damaged}
         for table in tables:  # a repair takes every row of the table for this subscription's
-            sharing.require_separable(target, name, [replace(rel, scope=None) for rel in rels if rel.target == table])
+            sharing.require_separable(target, [replace(rel, scope=None) for rel in rels if rel.target == table])
         by_key = [(rel, found) for rel, found in damaged if rel.source.row_key and found.complete and found.legible]
         try:
             self._recopy(by_key)
@@ -220,7 +220,7 @@ class Verifier:
             by_key = []
         if targets := {rel.target for rel, found in damaged if (rel, found) not in by_key}:
             relids = [rel.relid for rel in rels if rel.target in targets]
-            requests.submit(target, name, requests.Kind.RESYNC, relids=relids)
+            requests.submit(target.state, requests.Kind.RESYNC, relids=relids)
         waiting.catch_up(self._endpoints)
 
     def _recopy(self, damaged: list[tuple[Rel, Differences]]) -> None:
@@ -237,7 +237,7 @@ class Verifier:
                 writer.atomic(durable=True),
             ):
                 pause.pin()
-                snapshots.require_ready(writer, self._name)
+                snapshots.require_ready(writer)
                 for rel, found in damaged:
                     table = writer.require(rel, targets.get(rel.target))
                     keys = {tuple(map(str.encode, key)) for key in (*found.missing, *found.extra, *found.different)}
@@ -250,7 +250,7 @@ def _by_target(rels: dict[int, Rel]) -> list[Rel]:
     merged: dict[object, Rel] = {}
     for rel in rels.values():
         first = merged.get(rel.target, rel)
-        leaves = first.source.leaves | rel.source.leaves
+        leaves = {**first.source.leaves, **rel.source.leaves}
         merged[rel.target] = replace(first, source=replace(first.source, leaves=leaves), scope=None)
     return list(merged.values())
 

@@ -10,7 +10,7 @@ import signal
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 
 from pgsub.codes import Code
@@ -18,13 +18,64 @@ from pgsub.db import Endpoints
 from pgsub.errors import Blocked, Error, Transient, explain
 from pgsub.findings import Finding, require_accepted, some, summarized
 from pgsub.migrate.cutover.carrying import Carrier
-from pgsub.migrate.verify import TableVerdict
+from pgsub.migrate.cutover.options import Cutover, Options, Verified
+from pgsub.migrate.verify import TableVerdict, Verification
+from pgsub.phases import Phase
 from pgsub.state import store
 from pgsub.subscription import waiting
 
 log = logging.getLogger(__name__)
 
 Run = Callable[[threading.Event, Callable[[], None]], None]  # runs the runner, given `stop` and `on_ready`
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The commands that a move is made of, each with its options."""
+
+    check: Callable[[], Sequence[Finding]]
+    run: Run
+    databases: Callable[[], Sequence[Endpoints]]  # waits until each has its subscription
+    verify: Callable[[], Verification]
+    confirm: Callable[[], bool]
+    cut_over: Callable[[Callable[[Cutover], None]], Cutover]
+    drop_command: str
+
+
+def migrate(
+    steps: Steps, options: Options, phases: Sequence[Phase | None], on_result: Callable[[Cutover], None]
+) -> Cutover:
+    """`phases` are those of the subscriptions that exist already."""
+    if Phase.DONE in phases:
+        return steps.cut_over(on_result)
+    # An interrupted cutover has been verified already, and its source may be fenced, so it goes straight on.
+    is_interrupted = any(phases)
+    told: list[str] = []
+    if not is_interrupted:
+        log.info("checking both servers")
+        told = _require_ready(steps.check())
+    with _streaming(steps.run, told):
+        verified = None if is_interrupted else _caught_up_and_verified(steps, options.set_replica_identity)
+        if not (options.rehearse or steps.confirm()):
+            hint = f"Run this again to go on. The source keeps WAL until then, or until: {steps.drop_command}"
+            raise Error("nothing has been fenced, and the stream has stopped", hint=hint)
+
+        def report(result: Cutover) -> None:
+            result.verify = verified
+            on_result(result)
+
+        return steps.cut_over(report)
+
+
+def _caught_up_and_verified(steps: Steps, set_identity: bool) -> Verified:
+    for endpoints in steps.databases():
+        with endpoints.naming_errors():
+            _catch_up(endpoints, set_identity)
+    log.info("the target has caught up; comparing every row")
+    found = steps.verify()
+    require_equal_rows(found.tables)
+    log.info("all rows are equal")
+    return Verified(True, found.lsn, len(found.tables), sum(table.rows for table in found.tables))
 
 
 class ChildStop(threading.Event):
@@ -54,7 +105,7 @@ def _serve(run: Run, parent: Connection, parent_pid: int, told: Collection[str])
 
 
 @contextmanager
-def streaming(run: Run, told: Collection[str] = ()) -> Iterator[None]:
+def _streaming(run: Run, told: Collection[str] = ()) -> Iterator[None]:
     """Run a runner in a child process, and enter the block once its subscription exists.
 
     If another runner is alive, the new one stands by. It does not repeat the warnings that have been `told`.
@@ -85,7 +136,7 @@ def _receive(runner: Connection) -> Error | None:
     return message
 
 
-def require_ready(findings: Sequence[Finding]) -> list[str]:
+def _require_ready(findings: Sequence[Finding]) -> list[str]:
     """Raise the blockers of a check, and log and return its warnings. The cutover carries drift over, or refuses it."""
     findings = [finding for finding in findings if finding.code is not Code.DRIFT]
     require_accepted(findings, ())
@@ -94,10 +145,10 @@ def require_ready(findings: Sequence[Finding]) -> list[str]:
     return [str(finding) for finding in summarized([replace(each, database="") for each in findings])]
 
 
-def catch_up(endpoints: Endpoints, set_identity: bool) -> None:
+def _catch_up(endpoints: Endpoints, set_identity: bool) -> None:
     """Carry changes of the source's tables over and wait for the stream, as a cutover does first."""
     with endpoints.source("command") as source, endpoints.target("command") as target:
-        subscription = store.require(target, endpoints.name)
+        subscription = store.require(target.state)
         waiting.require_runner(target, subscription, "the move needs one")
         Carrier(endpoints, source, subscription, set_identity).catch_up()
 

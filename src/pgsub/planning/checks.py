@@ -12,8 +12,9 @@ from pgsub.codes import Code
 from pgsub.db import Endpoints, Session, Side, commas
 from pgsub.errors import Error
 from pgsub.findings import Finding, blocker, some, warning
+from pgsub.model.objects import SourceTable
+from pgsub.model.reading import USER_SCHEMA
 from pgsub.source import ddl_triggers, publication, server, services, slots
-from pgsub.source.catalog import USER_SCHEMA, SourceTable
 from pgsub.state import subscriptions
 from pgsub.state.store import Rel, Subscription
 from pgsub.target import reads, settings
@@ -130,7 +131,7 @@ def on_creation(
 ) -> Iterator[Finding]:
     yield from for_a_new_slot(endpoints, source, subscription)
     yield from absent_standby(target)
-    is_way_back = subscriptions.awaits_second_attempt(source, subscription.name, server.identity(target))
+    is_way_back = subscriptions.awaits_second_attempt(source.state, server.identity(target))
     if is_way_back and not subscription.reverses:
         message = "the move between these databases has been rolled back, so its reverse subscription has ended"
         yield blocker(Code.START, message, "For the second attempt, swap --source and --target again.")
@@ -221,7 +222,7 @@ def state_published(session: Session, side: Side) -> Iterator[Finding]:
     for name, slot in session.rows(
         """SELECT quote_ident(pubname) AS name, min(slot_name::text) AS slot FROM pg_publication, pg_replication_slots
            WHERE puballtables AND database = current_database() AND plugin = 'pgoutput'
-             AND NOT starts_with(slot_name, 'pgsub_') AND to_regnamespace('pgsub') IS NULL AND NOT EXISTS (
+             AND slot_name !~ '^pgsub_' AND to_regnamespace('pgsub') IS NULL AND NOT EXISTS (
                  SELECT FROM pg_stat_activity, substring(query FROM 'publication_names"? (.*)') names
                  WHERE pid = active_pid AND strpos(lower(names), lower(pubname)) = 0)
            GROUP BY 1 ORDER BY 1"""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.findings import Finding, blocker, some
-from pgsub.source.catalog import SourceTable
+from pgsub.model.objects import SourceTable
 from pgsub.state import locks
 from pgsub.state.store import Rel, Subscription
 

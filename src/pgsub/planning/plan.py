@@ -7,15 +7,16 @@ from pgsub.codes import Code
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Refused
 from pgsub.findings import Finding, blocker, warning
+from pgsub.model.objects import Definition, SourceTable, Table
+from pgsub.model.reading import USER_SCHEMA, read_tables, sizes
 from pgsub.planning import checks, feeds, scope
 from pgsub.planning.routing import Router
 from pgsub.planning.scope import Selection
-from pgsub.schema import comparison, running, skipping
+from pgsub.schema import comparison, gate, running, skipping
 from pgsub.schema.comparison import Purpose
 from pgsub.schema.toc import Archive
-from pgsub.source import publication, selection
-from pgsub.source.catalog import USER_SCHEMA, SourceTable, read_tables, sizes
-from pgsub.source.shapes import Shape
+from pgsub.source import access, publication, selection
+from pgsub.source.access import Access
 from pgsub.state.store import Rel, Subscription
 from pgsub.target.catalog import describe
 from pgsub.writing.writer import can_enter_replica_mode
@@ -28,16 +29,15 @@ def select(source: Session, subscription: Subscription, strict: bool = False) ->
     catalog = read_tables(source)
     definition = subscription.definition
     skipped = skipping.read(source, definition)
+    mapped = {relid for relid, table in catalog.items() if subscription.target_of(table) != (table.schema, table.name)}
     if not subscription.own_publication:
         published_tables = publication.as_defined(source, subscription.publications, catalog)
         published_tables = {relid: table for relid, table in published_tables.items() if relid not in skipped.relids}
         if publication.takes_all(source, subscription.publications):
-            return Selection(
-                catalog, catalog.keys() - skipped.relids, published_tables, not definition.mapping, (), skipped
-            )
-        return Selection(
-            catalog, selection.with_partitions(set(published_tables), catalog), published_tables, False, (), skipped
-        )
+            taken, whole = catalog.keys() - skipped.relids, not definition.mapping
+        else:
+            taken, whole = selection.with_partitions(set(published_tables), catalog), False
+        return Selection(catalog, taken, published_tables, whole, (), skipped, mapped=mapped)
     known = set(subscription.anchors)
     schemas = dict(source.rows(_SCHEMAS)) if definition.schemas else {}
     anchored = {relid for relid, table in catalog.items() if relid in known or schemas.get(table.schema) in known}
@@ -53,7 +53,7 @@ def select(source: Session, subscription: Subscription, strict: bool = False) ->
     patterns = [selection.parse_pattern(each, 1)[0] for each in definition.schemas]
     named = {name: oid for name, oid in schemas.items() if any(pattern.fullmatch(name) for pattern in patterns)}
     anchors = [*(relid for relid in taken if definition.narrowed and catalog[relid].kind == "p"), *named.values()]
-    return Selection(catalog, taken, published_tables, not definition.narrowed, anchors, skipped, list(named))
+    return Selection(catalog, taken, published_tables, not definition.narrowed, anchors, skipped, list(named), mapped)
 
 
 def unstreamed(selected: Selection) -> Iterator[Finding]:
@@ -82,8 +82,9 @@ class Plan:
     schema: comparison.Plan = field(default_factory=comparison.Plan)
     archive: Archive = field(default_factory=Archive)  # of the source, which the schema's steps come from
     findings: list[Finding] = field(default_factory=list)
-    shapes: list[Shape] = field(default_factory=list)
+    shapes: list[Definition] = field(default_factory=list)
     anchors: Sequence[int] = ()
+    access: dict[int, Access] = field(default_factory=dict)  # as it was before the archive was read
 
 
 def route(
@@ -111,6 +112,7 @@ def route(
         weight = sum(size.get(relid, 0) for relid in table.leaves.values())
         plan.rels.append(Rel(table, destination, bounds, router.is_created(table, destination), weight))
     plan.rerouted = router.rerouted()
+    plan.access = access.read(source, gate.showing(plan.rels))
     plan.findings += checks.source_tables(source, subscription, tables, catalog, set_identity)
     plan.findings += feeds.circles(source, target, subscription, plan.rels)
     plan.findings += checks.target_tables(source, target, subscription, [(r, found.get(r.target)) for r in plan.rels])
@@ -176,11 +178,11 @@ def tables_to_follow(selected: Selection, relids: Iterable[int]) -> set[int]:
     """The subscribed tables, those above and below them, and the selected ones that are partitioned."""
     family = selection.with_partitions(set(relids), selected.catalog)
     roots = {relid for relid in selected.taken if selected.catalog[relid].kind == "p"}
-    parents = {link.parent for relid in family for link in selected.catalog[relid].links or ()}
+    parents = {link.parent for relid in family for link in selected.catalog[relid].links}
     logged = {relid for relid in family | roots if not selected.catalog[relid].unlogged}
-    return logged | (parents & selected.catalog.keys())
+    return (logged | (parents & selected.catalog.keys())).difference(selected.mapped)
 
 
-def shapes_to_follow(found: dict[int, Shape], selected: Selection, relids: Iterable[int]) -> list[Shape]:
+def shapes_to_follow(found: dict[int, Definition], selected: Selection, relids: Iterable[int]) -> list[Definition]:
     tables = tables_to_follow(selected, relids)
-    return [shape for oid, shape in found.items() if shape["what"] != "table" or oid in tables]
+    return [each for oid, each in found.items() if not isinstance(each, Table) or oid in tables]

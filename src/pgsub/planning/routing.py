@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pgsub.db import Session
-from pgsub.source.catalog import SourceTable
+from pgsub.model.objects import SourceTable
 from pgsub.state.store import Rel, Subscription
 from pgsub.target.catalog import TableName, TargetTable
 
@@ -118,8 +118,9 @@ class Router:
 
 def _hashed_by_enum(source: Session, catalog: dict[int, SourceTable]) -> set[int]:
     def holds_enum(relid: int, attnum: int) -> bool:
-        columns = (column for column in catalog[relid].columns if column.attnum == attnum)
-        return not attnum or any(each.kind == "enum" for column in columns for each in column.types)
+        table = catalog[relid]
+        inner = table.by_attnum[attnum].inner_types if attnum in table.by_attnum else ()
+        return not attnum or any(each.kind == "enum" and each.oid in inner for each in table.types)
 
     return {relid for relid, attnum in source.rows(_HASH_KEYS) if relid in catalog and holds_enum(relid, attnum)}
 

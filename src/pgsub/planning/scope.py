@@ -9,17 +9,18 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from pgsub.db import Endpoints, Session
+from pgsub.model.objects import SourceTable
+from pgsub.model.reading import sizes
 from pgsub.phases import Phase
 from pgsub.schema.comparison import Comparison, Purpose
 from pgsub.schema.selection import Scope, Syncing
 from pgsub.schema.skipping import Skipped
 from pgsub.source import publication
-from pgsub.source.catalog import SourceTable, sizes
 from pgsub.source.selection import with_partitions
 from pgsub.state import step_queue
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Rel, Subscription
-from pgsub.sync import State
+from pgsub.sync import TableState
 from pgsub.target.catalog import describe
 from pgsub.writing.writer import can_enter_replica_mode
 
@@ -33,6 +34,7 @@ class Selection:
     anchors: Sequence[int] = ()  # the partitioned tables and the schemas that patterns have taken
     skipped: Skipped = field(default_factory=Skipped)
     schemas: Sequence[str] = ()  # those that patterns have taken, with or without tables
+    mapped: Collection[int] = ()  # the tables that have other names on the target
 
 
 def compare(
@@ -46,89 +48,111 @@ def compare(
     new: Collection[int] = (),
 ) -> Comparison:
     """`rels` are all of the subscription's tables. `new` are those that are being added, or that wait to be copied."""
-    scope = _scope(source, target, subscription, selected, rels, purpose, new)
-    return Comparison(endpoints, source, target, subscription, scope, purpose)
+    tables = _Tables(source, subscription, selected, rels, purpose, new)
+    return Comparison(endpoints, source, target, subscription, _scope(source, target, tables, purpose, new), purpose)
 
 
-def _scope(
-    source: Session,
-    target: Session,
-    subscription: Subscription,
-    selected: Selection,
-    rels: Collection[Rel],
-    purpose: Purpose,
-    new: Collection[int],
-) -> Scope:
-    catalog = selected.catalog
-    definition = subscription.definition
-    doomed = {(rel.target.schema, rel.target.name) for rel in rels if is_doomed(rel, catalog)}
-    rels = [rel for rel in rels if rel.relid in catalog]
-    streamed_by = _streamed_by(rels, catalog)
-    parents = _Parents(source, catalog)
-    # What needs a table that has another name on the target is left out, or it would get an empty one of the old name.
-    namesakes = {r for r, t in catalog.items() if t.readable and subscription.target_of(t) == (t.schema, t.name)}
-    created = with_partitions({_receiving_table(rel, catalog) for rel in rels if rel.created}, catalog)
-    by_user = {rel.relid for rel in rels if not rel.created and rel.relid in namesakes and rel.scope is None}
-    # Tables that move without a stream of their own, such as partitioned, unlogged and foreign ones.
-    unstreamed = {
-        r
-        for r in (selected.taken & namesakes) - streamed_by.keys() - selected.published_tables.keys()
-        if not catalog[r].in_extension
-    }
-    if purpose.converges:  # the package `drift` reports a partition that is not subscribed
-        unstreamed = {relid for relid in unstreamed if catalog[relid].kind != "r" or catalog[relid].unlogged}
-    roots = {root for rel in rels for root in catalog[rel.relid].ancestors if root in namesakes}
-    # The target is to have these tables. `add` compares only those that arrive with it.
-    kept = parents.above(created | by_user | unstreamed | roots | set(new))
-    arriving = {*new, *(_receiving_table(rel, catalog) for rel in rels if rel.relid in new)}
-    tables = parents.above(with_partitions(arriving, catalog) & kept) if purpose is Purpose.ADD else kept
-    # pgsub alters only its own tables freely, so work out which ones the user has created.
-    ours = parents.above(created) - {root for rel in rels if not rel.created for root in rel.source.ancestors} - by_user
-    undecided = {relid: subscription.target_of(catalog[relid]) for relid in kept - created - by_user}
-    present = describe(target, undecided.values(), replica=True) if not purpose.converges else {}
-    made_by_user = by_user | {
-        relid for relid, name in undecided.items() if name in present or (relid in roots and relid not in ours)
-    }
-    if purpose.converges:
-        made_by_user |= unstreamed  # unless a record says otherwise
-    publishes_all_operations = (
-        len(publication.operations(source, definition.publications)) == 4 or not definition.publications
-    )
-    size = {rel.relid: rel.size for rel in rels} if purpose is not Purpose.CONVERGE else {}
-    syncing = None
-    if purpose is Purpose.FOLLOW:
-        size = sizes(source, list(size))
-        syncing = _syncing(target, subscription.name, rels, new)
+class _Tables:
+    """Sorts the source's tables, by OID, into those that the target is to have and by who has made them there."""
+
+    def __init__(
+        self,
+        source: Session,
+        subscription: Subscription,
+        selected: Selection,
+        rels: Collection[Rel],
+        purpose: Purpose,
+        new: Collection[int],
+    ) -> None:
+        self.subscription = subscription
+        self.selected = selected
+        self.catalog = catalog = selected.catalog
+        self.rels = [rel for rel in rels if rel.relid in catalog]
+        self.streamed_by = _streamed_by(self.rels, catalog)
+        self._purpose = purpose
+        self._new = new
+        self._parents = _Parents(source, catalog)
+        # What needs a table that has another name on the target is left out, or it would get an empty one.
+        self._same_name = {relid for relid, table in catalog.items() if table.readable}.difference(selected.mapped)
+        self.created = with_partitions({_receiving_table(rel, catalog) for rel in self.rels if rel.created}, catalog)
+        self._by_user = {rel.relid for rel in self.rels if not rel.created and rel.scope is None} & self._same_name
+        self._roots = {root for rel in self.rels for root in catalog[rel.relid].ancestors} & self._same_name
+        self._unstreamed = self._find_unstreamed()
+        self.kept = self._parents.above(self.created | self._by_user | self._unstreamed | self._roots | set(new))
+
+    def _find_unstreamed(self) -> set[int]:
+        """The tables that move without a stream of their own, such as partitioned, unlogged and foreign ones."""
+        streamed = self.streamed_by.keys() | self.selected.published_tables.keys()
+        tables = [self.catalog[relid] for relid in (self.selected.taken & self._same_name) - streamed]
+        if self._purpose.converges:  # the package `drift` reports a partition that is not subscribed
+            tables = [table for table in tables if table.kind != "r" or table.unlogged]
+        return {table.relid for table in tables if not table.in_extension}
+
+    def compared(self) -> set[int]:
+        """`add` compares only the tables that arrive with it."""
+        if self._purpose is not Purpose.ADD:
+            return self.kept
+        arriving = {*self._new, *(_receiving_table(rel, self.catalog) for rel in self.rels if rel.relid in self._new)}
+        return self._parents.above(with_partitions(arriving, self.catalog) & self.kept)
+
+    def made_by_user(self, target: Session) -> set[int]:
+        """pgsub alters only its own tables freely."""
+        above_users = {root for rel in self.rels if not rel.created for root in rel.source.ancestors}
+        ours = self._parents.above(self.created) - above_users
+        undecided = self.kept - self.created - self._by_user
+        found = self._by_user | (undecided & self._roots) - ours
+        if self._purpose.converges:
+            return found | self._unstreamed  # unless a record says otherwise
+        names = {relid: self.subscription.target_of(self.catalog[relid]) for relid in undecided}
+        present = describe(target, names.values(), replica=True)
+        return found | {relid for relid, name in names.items() if name in present}
+
+    def left_out(self) -> set[int]:
+        return {relid for relid, table in self.catalog.items() if relid not in self.kept and not table.in_extension}
+
+
+def _scope(source: Session, target: Session, tables: _Tables, purpose: Purpose, new: Collection[int]) -> Scope:
+    subscription, selected, rels = tables.subscription, tables.selected, tables.rels
+    adds = purpose is Purpose.ADD
     return Scope(
-        tables,
-        set() if purpose is Purpose.ADD else _schemas(subscription, selected),
-        {relid for relid, table in catalog.items() if relid not in kept and not table.in_extension},
+        tables.compared(),
+        set() if adds else _schemas(subscription, selected),
+        tables.left_out(),
         selected.skipped.addresses,
-        selected.whole and purpose is not Purpose.ADD,
-        doomed,
-        streamed_by,
-        made_by_user,
-        partial={
-            rel.relid
-            for rel in rels
-            if rel.source.row_filter or not publishes_all_operations or definition.no_copy_data
-        },
-        large={relid for relid in size if size[relid] > step_queue.LARGE_BYTES},
-        copies=purpose is Purpose.ADD or not definition.no_copy_data,
-        creates=purpose is Purpose.ADD or (not subscription.reverses and (bool(created) or not rels)),
-        has_created=bool(created),
+        selected.whole and not adds,
+        tables.streamed_by,
+        tables.made_by_user(target),
+        partial=_partial(source, subscription, rels),
+        large=_large(source, rels, purpose),
+        copies=adds or not subscription.definition.no_copy_data,
+        creates=adds or (not subscription.reverses and (bool(tables.created) or not rels)),
+        has_created=bool(tables.created),
         is_first=purpose is Purpose.CREATE,
         is_over=subscription.cutover is Phase.DONE,
         silenced=can_enter_replica_mode(target),
-        syncing=syncing,
+        syncing=_syncing(target, rels, new) if purpose is Purpose.FOLLOW else None,
     )
 
 
-def _syncing(target: Session, name: str, rels: Collection[Rel], waiting: Collection[int]) -> Syncing:
-    unready = {rel.relid for rel in rels if rel.state is not State.READY}
-    steps = step_queue.read(target, name, Stage.VALIDATE, Stage.CONCURRENT, Stage.CUTOVER)
+def _partial(source: Session, subscription: Subscription, rels: Collection[Rel]) -> set[int]:
+    """The tables of which the target may have only some rows."""
+    definition = subscription.definition
+    sends_all = not definition.publications or len(publication.operations(source, definition.publications)) == 4
+    return {rel.relid for rel in rels if rel.source.row_filter or not sends_all or definition.no_copy_data}
+
+
+def _large(source: Session, rels: Collection[Rel], purpose: Purpose) -> set[int]:
+    size = {rel.relid: rel.size for rel in rels} if purpose is not Purpose.CONVERGE else {}
+    if purpose is Purpose.FOLLOW:
+        size = sizes(source, list(size))
+    return {relid for relid in size if size[relid] > step_queue.LARGE_BYTES}
+
+
+def _syncing(target: Session, rels: Collection[Rel], waiting: Collection[int]) -> Syncing:
+    unready = {rel.relid for rel in rels if rel.state is not TableState.READY}
+    steps = step_queue.read(target.state, Stage.VALIDATE, Stage.CONCURRENT, Stage.CUTOVER)
     building = {relid for step in steps if step.stage != Stage.CUTOVER for relid in step.needs}
-    set_aside = {step.identity for step in steps if step.stage == Stage.CUTOVER and step.title == step.identity}
+    set_aside = {step.identity for step in steps if step.stage == Stage.CUTOVER and step.kind == step_queue.CHECK}
     return Syncing(unready, (unready | building).difference(waiting), set(filter(None, set_aside)))
 
 
@@ -136,11 +160,6 @@ def _receiving_table(rel: Rel, catalog: dict[int, SourceTable]) -> int:
     """The source's table whose namesake on the target gets this table's rows: itself, or an ancestor."""
     roots = () if rel.scope is None else (catalog[relid] for relid in catalog[rel.relid].ancestors)
     return next((root.relid for root in roots if (root.schema, root.name) == rel.target), rel.relid)
-
-
-def is_doomed(rel: Rel, catalog: dict[int, SourceTable]) -> bool:
-    """Whether the source has dropped a table that pgsub has created, and that holds no other table's rows."""
-    return rel.relid not in catalog and rel.created and rel.scope is None
 
 
 def _streamed_by(rels: Collection[Rel], catalog: dict[int, SourceTable]) -> dict[int, set[int]]:

@@ -50,7 +50,7 @@ def bring(source: Session, targets: Sequence[Session], name: str, *, everything:
     wanted = catalog.movable(source)
     findings: list[Finding] = []
     for target in targets:
-        stored = records.read(target, name)
+        stored = records.read(target.state)
         digests = {record.source_oid: record.digest for record in stored.values()}
         is_current = digests == {role.oid: role.digest for role in wanted.values()}
         has_own = any(not record.kept for record in stored.values())
@@ -58,9 +58,9 @@ def bring(source: Session, targets: Sequence[Session], name: str, *, everything:
             with target.atomic():
                 layout.install(target)
                 records.lock(target)
-                one = _Pass(source, target, name, wanted, records.read(target, name), everything)
+                one = _Pass(source, target, name, wanted, records.read(target.state), everything)
                 findings += one.run()
-                records.store(target, name, one.records.values())
+                records.store(target.state, one.records.values())
             if one.created:
                 log.info("created these roles: %s", some(one.created))
     return findings
@@ -72,7 +72,7 @@ def rehearse(source: Session, targets: Sequence[Session], name: str) -> list[Fin
         return obstacles
     if layout.version(targets[0]):
         records.lock(targets[0])
-    stored = [record for target in targets for record in records.read(target, name).values()]
+    stored = [record for target in targets for record in records.read(target.state).values()]
     merged = {record.source_oid: record for record in sorted(stored, key=lambda record: not record.kept)}
     return _Pass(source, targets[0], name, catalog.movable(source), merged, everything=True).run()
 
@@ -84,7 +84,7 @@ def digest(source: Session) -> str:
 
 def followed(targets: Sequence[Session], name: str) -> set[str]:
     """The target's roles that follow the source's."""
-    return {role for target in targets for role in records.own_names(target, name)}
+    return {role for target in targets for role in records.own_names(target.state)}
 
 
 class _Pass:
@@ -110,7 +110,7 @@ class _Pass:
         self._user = target.value("SELECT current_user::text")
         self._findings: list[Finding] = []
         self._failed: set[str] = set()
-        self._others = others.read(target, name)
+        self._others = others.read(target)
 
     def run(self) -> list[Finding]:
         """Roles are dropped and renamed first, which frees their names. Memberships need all roles, and come last."""
@@ -186,7 +186,7 @@ class _Pass:
             self.records[role.oid] = Record(role.oid, role.name, kept=False)
             self._present[role.name] = diff.as_created(role.name)
             if not self._present[self._user].attributes["SUPERUSER"]:  # or it could not give the role its objects
-                with suppress(Blocked), self._target.savepoint():
+                with suppress(Blocked), self._target.atomic():
                     self._target.run(sql.SQL("GRANT {} TO CURRENT_USER").format(identifier))
 
     def _rename(self, record: Record, name: str) -> None:
@@ -212,7 +212,7 @@ class _Pass:
         elif not record.kept and record.name in self._present:
             role = sql.Identifier(record.name)
             try:
-                with self._target.savepoint():
+                with self._target.atomic():
                     self._target.run(sql.SQL("DROP ROLE {}").format(role))
             except Blocked:
                 self._apply(record.name, [Change("LOGIN", sql.SQL("ALTER ROLE {} NOLOGIN").format(role))])
@@ -227,7 +227,7 @@ class _Pass:
         has_succeeded = True
         for what, statement, is_optional, code in changes:
             try:
-                with self._target.savepoint():
+                with self._target.atomic():
                     if what == diff.PASSWORD:
                         self._target.run("SELECT set_config('pgsub.statement', $1, true) = ''", statement.as_string())
                     self._target.run(_RUN_UNSEEN if what == diff.PASSWORD else statement)
@@ -239,7 +239,7 @@ class _Pass:
         return has_succeeded
 
 
-def seed(source: Session, target: Session, name: str, own: Iterable[str]) -> None:
+def seed(source: Session, target: Session, own: Iterable[str]) -> None:
     """Record that the target's roles of these names are like the source's, inside the caller's transaction.
 
     Only later changes are followed, and the source's other roles are not created.
@@ -248,10 +248,10 @@ def seed(source: Session, target: Session, name: str, own: Iterable[str]) -> Non
     seeded = [
         Record(role.oid, role.name, role.name not in names, role.digest) for role in catalog.movable(source).values()
     ]
-    records.store(target, name, seeded)
+    records.store(target.state, seeded)
 
 
-def seed_clone(source: Session, clone: Session, name: str, shared_below: int) -> None:
+def seed_clone(source: Session, clone: Session, shared_below: int) -> None:
     """Record that a physical clone's roles are the source's, though that may have renamed or dropped some since.
 
     An OID below `shared_below` was given out before the clone was made. A newer role may be the clone's own.
@@ -263,7 +263,7 @@ def seed_clone(source: Session, clone: Session, name: str, shared_below: int) ->
         for role in catalog.movable(clone).values()
         if (oid := role.oid if role.oid < shared_below else oids.get(role.name))
     }
-    records.store(clone, name, seeded.values())
+    records.store(clone.state, seeded.values())
 
 
 def _differing(role: Role, there: Role, major: int) -> str:
@@ -298,7 +298,7 @@ def foresee(source: Session, target: Session) -> Iterator[Finding]:
         fix = f"ALTER ROLE {sql.Identifier(user.name).as_string()} CREATEROLE;"
         yield blocker(Code.PRIVILEGE, f"the role {user.name} cannot create roles on the target", target=fix)
     if any(role.password for role in lacking):
-        with target.rehearsal():
+        with target.atomic(keep=False):
             target.run(_UNLOGGED)
             would_log = target.value(_LOGS_PARAMETERS)
         if would_log:

@@ -23,9 +23,9 @@ class Others:
     unalterable: frozenset[str] = frozenset()  # These keep their passwords, attributes and memberships too.
 
 
-def read(target: Session, name: str) -> Others:
+def read(target: Session) -> Others:
     """The roles of an old server were there before the move, so a reverse subscription spares more of them."""
-    if not (subscription := store.find(target, name)):
+    if not (subscription := store.find(target.state)):
         return Others()
     definition = subscription.definition
     own = target.conn.info.dbname

@@ -17,7 +17,7 @@ from pgsub.errors import Blocked
 from pgsub.sandbox import processes
 from pgsub.sandbox.pooler import Pooler, find_pgbouncer
 from pgsub.sandbox.server import Server, digests, find_programs
-from pgsub.sync import State
+from pgsub.sync import TableState
 
 Say = Callable[[str], None]
 
@@ -136,7 +136,7 @@ def _watch(target: Server, runner: subprocess.Popen[bytes], say: Say) -> None:
     killed = False
     states: dict[str, str] = {}
     with target.connect() as conn:
-        while not states or set(states.values()) != {State.READY}:
+        while not states or set(states.values()) != {TableState.READY}:
             if runner.poll() is not None or time.monotonic() - began > 120:
                 raise Blocked(
                     "the demo's subscription did not get ready", (target.home / "pgsub.log").read_text()[-800:]
@@ -147,8 +147,8 @@ def _watch(target: Server, runner: subprocess.Popen[bytes], say: Say) -> None:
             for table, state in conn.execute("SELECT table_name, state FROM pgsub.subscription_rel ORDER BY 1"):
                 if states.get(table) != state:
                     states[table] = state
-                    say(f"  {time.monotonic() - began:4.1f} s  {table:20} {State(state).name}")
-            if not killed and states["public.page_views"] != State.INIT:
+                    say(f"  {time.monotonic() - began:4.1f} s  {table:20} {TableState(state).name}")
+            if not killed and states["public.page_views"] != TableState.INIT:
                 for pid, title in processes.workers(runner.pid).items():
                     if title.endswith("sync public.page_views"):
                         with suppress(ProcessLookupError):

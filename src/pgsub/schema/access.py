@@ -115,7 +115,8 @@ class Planner:
             waits = self._rows_are_coming and (guarded or stage is not Stage.PRE_DATA)
             if stage is not Stage.CUTOVER:
                 stage = Stage.ACCESS if waits else Stage.PRE_DATA
-            self._access.grants.append(Step(acl.title, grant, f"the target lacks {acl.title}", entry.key, stage))
+            step = Step(acl.title, grant, f"the target lacks {acl.title}", entry.key, stage, identity=acl.identity)
+            self._access.grants.append(step)
 
     def _reads_other_rows(self, entry: TocEntry) -> bool:
         """Whether what an object shows may depend on a table that is not copied yet.
@@ -210,7 +211,7 @@ class Planner:
             self._access.revokes.append(replace(step, sql=revoke))
         if statement := f"{revoke if together else ''} {grant}".strip():
             stage = Stage.ACCESS if waits and not (revoke and together) else Stage.PRE_DATA
-            self._access.grants.append(replace(step, sql=statement, stage=stage))
+            self._access.grants.append(replace(step, sql=statement, stage=stage, identity=acl.identity))
 
     def _is_the_targets_own(self, role: str) -> bool:
         return role == self._rights.user or role not in (PUBLIC, OWNER, *self._sides.source_roles)

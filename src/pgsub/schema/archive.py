@@ -19,9 +19,9 @@ from psycopg.conninfo import make_conninfo
 from pgsub import programs
 from pgsub.db import Endpoints, Session
 from pgsub.errors import LOCK_NOT_AVAILABLE, Refused, Transient, one_line
+from pgsub.model.reading import OWN_SCHEMAS, USER_SCHEMA
 from pgsub.schema.toc import ANNOTATIONS, NO_ADDRESS, TABLES, Address, Archive, TocEntry, cut
 from pgsub.source import identities
-from pgsub.source.catalog import OWN_SCHEMAS, USER_SCHEMA
 from pgsub.source.guard import yielding_to_ddl
 from pgsub.target import settings
 
@@ -54,7 +54,7 @@ _PARTS = """
     SELECT classid, objid, refobjid FROM pg_depend JOIN pg_class t ON t.oid = refobjid
     WHERE refclassid = t.tableoid AND deptype IN ('a', 'i') AND t.relkind IN ('r', 'p', 'f') AND objid >= 16384"""
 _OWN_OBJECTS = """
-    SELECT tableoid, oid FROM pg_trigger WHERE starts_with(tgname, 'pgsub_fence_')
+    SELECT tableoid, oid FROM pg_trigger WHERE tgname ~ '^pgsub_fence_'
     UNION ALL SELECT tableoid, oid FROM pg_event_trigger WHERE evtname ~ '^pgsub_(fence|ddl)_'
     UNION ALL SELECT tableoid, oid FROM pg_publication WHERE pubname ~ '^pgsub_(ddl_.*|.*_[0-9a-f]{8})$'"""
 # Before version 15 the bootstrap superuser owned the schema public, which says nothing of its owner on the target.

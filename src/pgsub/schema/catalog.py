@@ -11,10 +11,11 @@ from pgsub.db import Session
 from pgsub.schema.toc import Address
 from pgsub.state.step_queue import OBJECTS
 from pgsub.target.catalog import CALLS_CODE
+from pgsub.versions import GENERATED, MATERIALIZED, PARENT_CONSTRAINT
 
 # Some objects are restored as a part of another's entry, so that one cannot do without what they need.
-_DEPENDENTS = """
-    WITH RECURSIVE edges (fromclass, fromid, classid, objid) AS MATERIALIZED (
+_DEPENDENTS = f"""
+    WITH RECURSIVE edges (fromclass, fromid, classid, objid) AS {MATERIALIZED} (
         SELECT refclassid, refobjid, classid, objid FROM pg_depend WHERE objid >= 16384
         UNION ALL SELECT tableoid, oid, 'pg_class'::regclass, ev_class FROM pg_rewrite WHERE ev_type = '1'
         UNION ALL SELECT 'pg_class'::regclass, typrelid, tableoid, oid FROM pg_type WHERE typrelid >= 16384
@@ -37,10 +38,10 @@ _EXTENSIONS = """
     WHERE member.deptype = 'e'
     UNION SELECT e.tableoid, e.oid FROM pg_extension e JOIN pg_namespace n ON n.oid = extnamespace
     WHERE nspname = ANY ($2)"""
-_INHERITED = """
+_INHERITED = f"""
     SELECT 'pg_class'::regclass::oid AS catalog, inhrelid AS child, inhparent AS parent
     FROM pg_inherits JOIN pg_index ON indexrelid = inhrelid
-    UNION ALL SELECT tableoid, oid, conparentid FROM pg_constraint WHERE conparentid <> 0"""
+    UNION ALL SELECT tableoid, oid, {PARENT_CONSTRAINT} FROM pg_constraint WHERE {PARENT_CONSTRAINT} <> 0"""
 _ACTING = """
     SELECT tableoid, oid FROM pg_trigger WHERE tgenabled IN ('A', 'R')
     UNION ALL SELECT tableoid, oid FROM pg_rewrite WHERE ev_enabled IN ('A', 'R')"""
@@ -52,7 +53,7 @@ _FOREIGN_KEYS = """
 _EVALUATING = f"""
     SELECT relid FROM (
         SELECT adrelid, adbin FROM pg_attrdef JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum)
-        WHERE attgenerated <> '' UNION ALL SELECT partrelid, partexprs FROM pg_partitioned_table) found (relid, tree)
+        WHERE {GENERATED} <> '' UNION ALL SELECT partrelid, partexprs FROM pg_partitioned_table) found (relid, tree)
     WHERE {CALLS_CODE.format(types="ARRAY[]::oid[]")}"""
 _KEYS = """
     SELECT k.tableoid, k.oid, pg_get_indexdef(conindid) AS index, 'index ' || conindid::regclass AS identity,
@@ -143,6 +144,6 @@ def _addresses(source: Session, query: str, *params: object) -> set[Address]:
 @contextmanager
 def quoting(session: Session, currency: str = "C") -> Iterator[None]:
     """Have the server write names and literals as it does for pg_dump."""
-    with session.rehearsal():
+    with session.atomic(keep=False):
         session.set_local(quote_all_identifiers="on", lc_monetary=currency)
         yield

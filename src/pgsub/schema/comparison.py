@@ -13,11 +13,12 @@ from functools import cached_property
 from pgsub.codes import Code
 from pgsub.db import Endpoints, Session
 from pgsub.findings import Finding, blocker, blocking, some, warning
+from pgsub.model.statements import script
 from pgsub.schema import (
     access,
+    alterations,
     catalog,
     database,
-    model,
     privileges,
     rekeying,
     roles,
@@ -80,11 +81,11 @@ class Comparison:
         self._scope = scope
         self._purpose = purpose
         self._dumper = Dumper.between(endpoints, source, target)
-        self._stored = objects.read(target, subscription.name) if purpose is not Purpose.CREATE else {}
+        self._stored = objects.read(target.state) if purpose is not Purpose.CREATE else {}
         self.wanted: list[TocEntry] = []
         self._read_archives()
         self._records = self._stored
-        if purpose.converges and subscription.definition.follow_ddl:
+        if purpose.converges:
             self._records = rekeying.rekeyed(self._stored, self._present, catalog.identities(target))
         self._acls = access.Sides(self._read_acls(source), self._read_acls(target), set(source.column(_ROLE_NAMES)))
         if scope.schemas is None and source.major < 15:
@@ -204,27 +205,20 @@ class Comparison:
     def _judge(self) -> Knowledge:
         """Gather what the diff must know. Above all, decide which entries are equal although their text differs."""
         if self._purpose.converges:
-            spelling.read_back(self._target, self._subscription.name, self._present, self._records)
+            spelling.read_back(self._target, self._present, self._records)
         pairs = ((entry, self._present.by_key.get(entry.key)) for entry in self.wanted)
         differing = {entry.key: (entry, old) for entry, old in pairs if old and old.digest != entry.digest}
-        modelled = [entry for entry, _ in differing.values() if entry.kind in model.KINDS]
-        alterations = {
-            entry.key: model.diff(
-                self._without_separate_entries(present, self._present),
-                self._without_separate_entries(wanted, self.archive),
-                self._checks(entry),
-            )
-            for entry, present, wanted in model.read_pairs(self._source, self._target, modelled, self._dumper.currency)
-        }
-        undecided = [pair for key, pair in differing.items() if key not in alterations or alterations[key].differs]
+        alterable = [entry for entry, _ in differing.values() if entry.kind in alterations.KINDS]
+        sides = (self._source, self.archive), (self._target, self._present)
+        altered = dict(alterations.find(*sides, alterable, self._dumper.currency, self._checks))
+        undecided = [pair for key, pair in differing.items() if key not in altered or altered[key].differs]
         addresses = {entry.address for entry in self.archive}
         return Knowledge(
             self._records,
             self._respelled([pair for pair in undecided if spelling.may_respell(pair[0])]),
-            alterations,
+            altered,
             self._scope.made_by_user,
             self._facts.identities.keys() - addresses - {entry.address for entry in self._closed},
-            {table.key for table in self._present.tables.values() if (table.schema, table.name) in self._scope.doomed},
             self._purpose.converges and _RECORDS_ARE_COMPLETE not in self._records and self._scope.has_created,
             self._scope.whole,
             self._scope.streamed_by.keys(),
@@ -234,16 +228,10 @@ class Comparison:
     def _sharing(self) -> sharing.Sharing:
         if not (self._subscription.reverses and self._subscription.definition.narrowed and self._purpose.converges):
             return sharing.Sharing()
-        name = self._subscription.name
-        queued = {step.identity for step in step_queue.read(self._target, name, *Stage)}
+        queued = {step.identity for step in step_queue.read(self._target.state, *Stage)}
         coming = {entry.key for entry in self.wanted if self._facts.identities.get(entry.address, "") in queued}
-        spellings = objects.spellings(self._target, name) | objects.spellings(self._source, name)
+        spellings = objects.spellings(self._target.state) | objects.spellings(self._source.state)
         return sharing.find(self.archive, self._present, self.wanted, self._records, coming, spellings)
-
-    def _without_separate_entries(self, attributes: model.Model, archive: Archive) -> model.Model:
-        """Leave out of a model the checks and defaults that have entries of their own in the archive."""
-        separate = {name for name, each in attributes.items() if each.address in archive.addresses}
-        return {name: each for name, each in attributes.items() if name not in separate}
 
     def _checks(self, entry: TocEntry) -> list[str]:
         record = self._records.get(entry.key)
@@ -253,18 +241,17 @@ class Comparison:
         """The keys of the entries whose two texts differ only in how the servers print them. See spelling.py."""
         if not pairs:
             return set()
-        name = self._subscription.name
         target = self._target
-        known = objects.spellings(target, name)
+        known = objects.spellings(target.state)
         if self._subscription.reverses:  # the forward subscription has stored its spellings on this source
-            known |= objects.spellings(self._source, name)
+            known |= objects.spellings(self._source.state)
         tried = set[str]().union(*known)
         untried = [entry for entry, old in pairs if entry.digest not in tried]
         if untried and self._purpose.converges and self._has_scratch:
             builder = Builder(self.archive, self._scope, self._facts, self._rights, converging=True)
             needed = [*(entry for entry in self.wanted if entry.kind == "EXTENSION"), *untried]
             spelled = spelling.through_scratch(self._dumper, target, self._subscription, self.archive, needed, builder)
-            objects.store_spellings(target, name, spelled)
+            objects.store_spellings(target.state, spelled)
             known |= set(map(frozenset, spelled.items()))
         return {entry.key for entry, old in pairs if frozenset((entry.digest, old.digest)) in known}
 
@@ -356,22 +343,6 @@ class Comparison:
         keys = {entry.key for entry in self.wanted if entry.kind in _PREREQUISITES and not self.is_present(entry)}
         steps = [step for step in plan.steps if step.key in keys and step.kind in _PREREQUISITES]
         return steps, [r for r in plan.records if r.key in keys]
-
-    def drops_of_doomed(self) -> list[Step]:
-        """The steps that drop the tables which the source has dropped, and their dependents."""
-        source = Archive(entry for entry in self.archive if entry.key not in self._known.doomed)
-        wanted = [entry for entry in self.wanted if entry.key not in self._known.doomed]
-        records = {key: Record(key) for key in self._known.doomed} | self._records
-        changes = Diff(source, self._present, wanted, replace(self._known, records=records)).drops_of(
-            self._known.doomed
-        )
-        return list(Builder(source, self._scope, self._facts, self._rights, converging=True).build(changes))
-
-    def drops_before_retyping(self) -> list[Step]:
-        """The steps that drop what keeps a column from changing its type. A later plan creates it all again."""
-        diff = Diff(self.archive, self._present, self.wanted, self._known)
-        changes = diff.drops_in_the_way(key for key, each in self._known.alterations.items() if each.impossible)
-        return list(Builder(self.archive, self._scope, self._facts, self._rights, converging=True).build(changes))
 
     def _is_creation(self, change: Change) -> bool:
         entry = change.entry
@@ -522,7 +493,7 @@ class Comparison:
         """
         if not self._subscription.reverses or self._purpose is not Purpose.CREATE or not layout.version(self._source):
             return []
-        forward = objects.read(self._source, self._subscription.name)
+        forward = objects.read(self._source.state)
         differing = [c.entry for c in changes if c.entry.key in self.archive.by_key and c.entry.key not in forward]
         inherited = [
             self._record(e, restored=False) if (e := self.archive.by_key.get(key)) else Record(key) for key in forward
@@ -531,12 +502,21 @@ class Comparison:
 
 
 _GUARDS = ("POLICY", "ROW SECURITY")
-_PREREQUISITES = ("SCHEMA", "EXTENSION", "FUNCTION", "COLLATION", "OPERATOR", "CAST", "TEXT SEARCH DICTIONARY")
+_PREREQUISITES: tuple[str, ...] = (
+    "SCHEMA",
+    "EXTENSION",
+    "FUNCTION",
+    "COLLATION",
+    "OPERATOR",
+    "CAST",
+    "TEXT SEARCH DICTIONARY",
+)
+_PREREQUISITES += ("TEXT SEARCH CONFIGURATION", "VIEW")  # which a regconfig or a regclass in a row may name
 _RESTORING = (Action.CREATE, Action.REPLACE, Action.RENAME)
 _REMOVING = (Action.DROP, Action.DROP_LAST, Action.RENAME)
 _LOCKED = """SELECT relation FROM pg_locks JOIN pg_database d ON d.oid = database
              WHERE mode = 'AccessExclusiveLock' AND relation IS NOT NULL AND datname = current_database()"""
-_TEMPORARY = "SELECT tableoid, oid FROM pg_namespace WHERE starts_with(nspname, 'pg_temp_')"
+_TEMPORARY = "SELECT tableoid, oid FROM pg_namespace WHERE nspname ~ '^pg_temp_'"
 _ROLE_NAMES = "SELECT rolname FROM pg_roles"
 _NO_DATABASE_OWNERS = """SELECT rolname FROM pg_roles r JOIN pg_database ON datname = current_database()
                          WHERE rolname = ANY ($1) AND rolcanlogin AND NOT pg_has_role(r.oid, datdba, 'USAGE')"""
@@ -559,9 +539,8 @@ def _advice(change: Change) -> tuple[str, str]:
     if entry is old:
         return "", "" if entry.kind in TABLES and change.action is Action.LEAVE else old.undo
     if alteration := change.alteration:
-        statements = [*(each.remove for each in alteration.removed), *(each.put for each in alteration.put)]
-        names = [*(each.name for each in (*alteration.removed, *alteration.put)), *alteration.impossible]
-        return f"It differs in its {some(list(dict.fromkeys(names)))}.", " ".join(filter(None, statements))
+        names = [*(each.problem for each in alteration.possible), *alteration.impossible]
+        return f"It differs in its {some(list(dict.fromkeys(names)))}.", script(alteration.possible)
     if entry.kind in (*TABLES, "TYPE", "DOMAIN") or not old.undo:
         return "", ""
     return f"The target has: {old.create}"[:1000], f"{old.undo} {entry.create}"

@@ -9,10 +9,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from psycopg import Rollback
-
 from pgsub.codes import Code
-from pgsub.db import Session
+from pgsub.db import Session, Undo
 from pgsub.findings import Finding, accepting, blocker, blocking, counted, require_accepted, warning
 from pgsub.schema import running
 from pgsub.schema.comparison import Comparison, Plan
@@ -29,7 +27,7 @@ _IN_THE_WAY = ("23", "2BP01", "42701", "42804", "42809", "42P16", "42P17", "5500
 _HOLD_SECONDS = 86400.0  # an index may take long to build
 
 
-def converge(target: Session, name: str, compare: Callable[[], Comparison], accept: Collection[Code]) -> list[Finding]:
+def converge(target: Session, compare: Callable[[], Comparison], accept: Collection[Code]) -> list[Finding]:
     """Returns the differences that remain. Raises Refused if one of them counts, unless they are accepted."""
     failures: dict[str, Finding] = {}
     for passes_left in reversed(range(_PASSES + 1)):
@@ -38,7 +36,7 @@ def converge(target: Session, name: str, compare: Callable[[], Comparison], acce
         if not passes_left:
             plan.findings += _remaining_differences(plan)
             plan.steps = [step for step in plan.steps if step.stage is Stage.CUTOVER]
-        while failed := _run(target, name, comparison.archive, plan, accept):
+        while failed := _run(target, comparison.archive, plan, accept):
             failures |= {failure.step.key: failure.finding for failure in failed}
             require_accepted([*plan.findings, *failures.values()], accept)
             plan = comparison.plan(failures)
@@ -56,7 +54,7 @@ class Round:
     beyond_altering: dict[int, str] = field(default_factory=dict)  # the source's tables and types, with the reason
 
 
-def follow(target: Session, name: str, comparison: Comparison, failures: dict[str, Failure], *, is_last: bool) -> Round:
+def follow(target: Session, comparison: Comparison, failures: dict[str, Failure], *, is_last: bool) -> Round:
     """Run one round of --follow-ddl, between the apply worker's batches.
 
     Steps that fail are added to `failures`, and later rounds do not try them again. The last round only reports.
@@ -67,7 +65,7 @@ def follow(target: Session, name: str, comparison: Comparison, failures: dict[st
         plan.steps = []
     else:
         while failed := _apply_steps(
-            target, comparison.archive, _immediate_steps(plan), partial(_queue, target, name, comparison, plan)
+            target, comparison.archive, _immediate_steps(plan), partial(_queue, target, comparison, plan)
         ):
             failures |= {failure.step.key: failure for failure in failed}
             plan = comparison.plan(failures)
@@ -100,28 +98,28 @@ def _needs_making_anew(failure: Failure) -> bool:
     return kind in ("TABLE", "TABLE ATTACH") and sqlstate.startswith(_IN_THE_WAY)
 
 
-def _queue(target: Session, name: str, comparison: Comparison, plan: Plan) -> None:
+def _queue(target: Session, comparison: Comparison, plan: Plan) -> None:
     """Store a plan's records, and queue its later steps. This commits with the last of its immediate steps."""
-    objects.forget(target, name, plan.dropped)
-    objects.store(target, name, plan.records)
+    objects.forget(target.state, plan.dropped)
+    objects.store(target.state, plan.records)
     later = [step.queued for step in plan.steps if step.stage is not Stage.PRE_DATA and not step.secret]
     later += [replace(step.queued, stage=Stage.VALIDATE) for step in _immediate_steps(plan) if step.validation]
-    step_queue.replace_queue(target, name, later, comparison.busy)
+    step_queue.replace_queue(target.state, later, comparison.busy)
 
 
-def provide(target: Session, name: str, comparison: Comparison) -> bool:
+def provide(target: Session, comparison: Comparison) -> bool:
     """Restore what a followed change may need. Returns whether there was anything."""
     steps, records = comparison.prerequisites()
     with target.atomic():
         step_queue.prepare(target)
         made = {step.key for step in steps if not running.attempt(target, step)}
-        objects.store(target, name, [record for record in records if record.key in made])
+        objects.store(target.state, [record for record in records if record.key in made])
     return bool(made)
 
 
-def rehearse(target: Session, name: str, comparison: Comparison, accept: Collection[Code]) -> list[Finding]:
+def rehearse(target: Session, comparison: Comparison, accept: Collection[Code]) -> list[Finding]:
     plan = comparison.plan()
-    with apply_pauses.pausing(target, name, _HOLD_SECONDS):
+    with apply_pauses.pausing(target.state, _HOLD_SECONDS):
         failed = running.rehearse(target, plan.steps, comparison.archive)
     coming = [
         warning(Code.AT_CUTOVER, f"{step.problem}, which cutover carries over")
@@ -151,11 +149,11 @@ def relax(target: Session, comparison: Comparison) -> None:
 
 def run_tolerantly(target: Session, steps: Sequence[Step]) -> None:
     """Run all of the steps or none. A failure is only logged, since the next comparison finds and reports it."""
-    with target.errors(), target.conn.transaction():
+    with target.atomic():
         step_queue.prepare(target)
         if failures := running.run(target, steps, Archive()):
             log.info("%s", failures[0].finding.message)
-            raise Rollback
+            raise Undo
 
 
 def _immediate_steps(plan: Plan) -> list[Step]:
@@ -170,19 +168,19 @@ def _remaining_differences(plan: Plan) -> list[Finding]:
     ]
 
 
-def _run(target: Session, name: str, archive: Archive, plan: Plan, accept: Collection[Code]) -> list[Failure]:
+def _run(target: Session, archive: Archive, plan: Plan, accept: Collection[Code]) -> list[Failure]:
     """Commit the plan, and queue what it holds back. If a step fails, nothing is committed."""
     now = _immediate_steps(plan)
     held = [step for step in plan.steps if step.stage is Stage.CUTOVER]
     if not plan.steps:
         with target.atomic(durable=True):
-            _store(target, name, plan, held)
+            _store(target, plan, held)
         return []
-    with apply_pauses.pausing(target, name, _HOLD_SECONDS):
+    with apply_pauses.pausing(target.state, _HOLD_SECONDS):
         if blocking(accepting(plan.findings, accept)):
             failures = running.rehearse(target, plan.steps, archive)
             require_accepted([*plan.findings, *(failure.finding for failure in failures)], accept)
-        return _apply_steps(target, archive, now, partial(_store, target, name, plan, held), held)
+        return _apply_steps(target, archive, now, partial(_store, target, plan, held), held)
 
 
 def _apply_steps(
@@ -195,7 +193,7 @@ def _apply_steps(
     """
     if steps:
         log.info("carrying over %s to the schema", counted(len(steps), "change"))
-    for step in (step for step in steps if " ADD VALUE " in step.sql and step.kind == "TYPE"):
+    for step in (step for step in steps if step.adds_label):
         run_tolerantly(target, [step])  # no transaction can use a label that it has added
     most = running.most_relations(target)
     if len(steps) + len(rehearsed) <= most:
@@ -212,20 +210,20 @@ def _apply_steps(
 def _commit(
     target: Session, archive: Archive, steps: list[Step], rehearsed: Sequence[Step], store: Callable[[], None]
 ) -> list[Failure]:
-    with target.errors(), target.conn.transaction():
+    with target.atomic():
         step_queue.prepare(target)
         failures = running.run(target, steps, archive)
         if not failures:
-            with target.rehearsal():
+            with target.atomic(keep=False):
                 failures = running.run(target, rehearsed, archive)
         if failures:
-            raise Rollback
+            raise Undo
         store()
     return failures
 
 
-def _store(target: Session, name: str, plan: Plan, held: list[Step]) -> None:
+def _store(target: Session, plan: Plan, held: list[Step]) -> None:
     """Store a plan's records, and replace all the steps that are held back until the cutover."""
-    objects.forget(target, name, plan.dropped)
-    objects.store(target, name, plan.records)
-    step_queue.replace_held_back(target, name, [step.queued for step in held])
+    objects.forget(target.state, plan.dropped)
+    objects.store(target.state, plan.records)
+    step_queue.replace_held_back(target.state, [step.queued for step in held])

@@ -16,6 +16,7 @@ from pgsub.schema.steps import Rights, Step
 from pgsub.schema.toc import hashed
 from pgsub.state.step_queue import Stage
 from pgsub.target.catalog import CALLS_CODE
+from pgsub.versions import GENERATED
 
 _PROPERTIES = """
     SELECT datname AS name, pg_get_userbyid(datdba) AS owner, datconnlimit AS connections,
@@ -23,7 +24,7 @@ _PROPERTIES = """
     FROM pg_database WHERE datname = current_database()"""
 _STORES_WHAT_CODE_COMPUTES = f"""
     SELECT true FROM (
-        SELECT adbin FROM pg_attrdef JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum) WHERE attgenerated <> ''
+        SELECT adbin FROM pg_attrdef JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum) WHERE {GENERATED} <> ''
         UNION ALL SELECT indexprs FROM pg_index UNION ALL SELECT indpred FROM pg_index) expressions (tree)
     WHERE tree::text ~ ':vartype 1184 ' AND {CALLS_CODE.format(types="ARRAY[]::oid[]")} LIMIT 1"""
 

@@ -6,20 +6,18 @@ replaced, altered or renamed in place, and otherwise refused.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from pgsub.schema import selection
-from pgsub.schema.model import Alteration
+from pgsub.schema.alterations import Alteration
 from pgsub.schema.sharing import Sharing
-from pgsub.schema.toc import ANNOTATIONS, NO_ADDRESS, ROUTINES, TABLES, VIEWS, Address, Archive, TocEntry, cut
+from pgsub.schema.toc import ANNOTATIONS, ROUTINES, TABLES, Address, Archive, TocEntry, cut
 from pgsub.state.objects import Record
 
 _SET_AGAIN = ("COMMENT", "SECURITY LABEL", "DEFAULT", "SEQUENCE OWNED BY")  # by running their SQL once more
 _REPLACEABLE = (*ROUTINES, "AGGREGATE", "VIEW", "EXTENSION")
 _RENAMEABLE = (*ROUTINES, "TYPE", "DOMAIN", "SEQUENCE", "COLLATION")  # a table may depend on them
-_READERS = (*VIEWS, *ROUTINES, "RULE", "POLICY", "TRIGGER")  # ALTER COLUMN TYPE refuses a column that one uses
 _BUILT = ("INDEX", "CONSTRAINT", "FK CONSTRAINT")  # making one again would read the whole table
 
 
@@ -54,7 +52,6 @@ class Knowledge:
     alterations: Mapping[str, Alteration] = field(default_factory=dict)
     made_by_user: Collection[int] = ()  # the source's tables whose namesakes pgsub has not created
     hidden: Collection[Address] = ()  # what the source has, and its archive leaves out
-    doomed: Collection[str] = ()  # the keys of tables that may be dropped with their rows
     unrecorded: bool = False  # pgsub has created the schema before it kept records
     whole: bool = True
     streamed: Collection[int] = ()  # the source's tables whose rows the stream brings
@@ -122,20 +119,6 @@ class Diff:
 
     def _has_attached_indexes(self, key: str) -> bool:
         return any(each.kind == "INDEX ATTACH" for each in self._target.needed_by(self._target.by_key[key]))
-
-    def drops_of(self, keys: Collection[str]) -> list[Change]:
-        for entry in filter(None, map(self._target.by_key.get, keys)):
-            self._drop(entry)
-        drops = (self._dropping.get(entry.key) for entry in reversed(list(self._target)))
-        return [drop for drop in drops if drop and not self._goes_with_parent(drop.entry)]
-
-    def drops_in_the_way(self, keys: Iterable[str]) -> list[Change]:
-        """The drops of the views, policies and others that read these tables. Empty if that would expose rows."""
-        tables = [entry for key in keys if (entry := self._target.by_key.get(key)) and entry.kind in TABLES]
-        readers = [each for table in tables for each in self._target.needed_by(table) if each.kind in _READERS]
-        closing = selection.closing(self._target, self._target.with_dependents(readers))
-        drops = self.drops_of([entry.key for entry in (*readers, *closing)])
-        return drops if all(entry.key in self._dropping for entry in closing) else []
 
     def is_ours(self, entry: TocEntry) -> bool:
         """Whether the target's object of this name has come from the source."""
@@ -244,9 +227,7 @@ class Diff:
     def _stays(self, oid: int) -> bool:
         """Whether a table of the target is none of the source's, and keeps all its parts."""
         table = self._table(oid)
-        if not table or table.key in self._source.by_key:
-            return not table
-        return table.key not in self._known.doomed
+        return not table or table.key not in self._source.by_key
 
     def _is_subscribed(self, oid: int) -> bool:
         table = self._table(oid)
@@ -258,9 +239,7 @@ class Diff:
 
         An unlogged table gets its rows only at cutover, and a partitioned table has them in tables that depend on it.
         """
-        if entry.kind != "TABLE" or entry.key in self._known.doomed:
-            return False
-        if entry.says("\nPARTITION BY "):
+        if entry.kind != "TABLE" or entry.says("\nPARTITION BY "):
             return False
         wanted = self._wanted.get(entry.key)
         return not entry.create.startswith("CREATE UNLOGGED") or bool(wanted and wanted.table in self._known.streamed)
@@ -296,9 +275,7 @@ class Diff:
             return self.is_ours(wanted) or is_equal(wanted, entry, self._known) or entry.kind in ANNOTATIONS
         if entry.key in self._source.by_key:  # left out, so it would not come back
             return False
-        table = self._table(entry.table)
-        goes_with_table = table is not None and table.key in self._known.doomed and entry.address == NO_ADDRESS
-        return entry.key in self._known.records or entry.kind in ("COMMENT", "INDEX ATTACH") or goes_with_table
+        return entry.key in self._known.records or entry.kind in ("COMMENT", "INDEX ATTACH")
 
     def _has_parent(self, index: TocEntry) -> bool:
         attachments = (each for each in self._target.needed_by(index) if each.kind == "INDEX ATTACH")

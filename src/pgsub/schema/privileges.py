@@ -15,9 +15,9 @@ from typing import NamedTuple
 from psycopg import sql
 
 from pgsub.db import Session
+from pgsub.model.reading import USER_SCHEMA
 from pgsub.schema import catalog
 from pgsub.schema.toc import NO_ADDRESS, Address
-from pgsub.source.catalog import USER_SCHEMA
 
 PUBLIC, OWNER = "", "\0"  # no role can have these names
 
@@ -84,6 +84,11 @@ class Acl:
     @property
     def key(self) -> tuple[str, str, str]:
         return self.prefix, self.kind, "" if self.kind == "DATABASE" else self.label
+
+    @property
+    def identity(self) -> str:
+        """Marks the queued steps that grant on this object."""
+        return " ".join(("privileges", *self.key))
 
     @property
     def title(self) -> str:

@@ -12,20 +12,20 @@ from pgsub.state import objects, step_queue
 from pgsub.state.step_queue import Stage
 
 
-def differences(target: Session, name: str, comparison: Comparison, *, is_over: bool) -> list[Finding]:
+def differences(target: Session, comparison: Comparison, *, is_over: bool) -> list[Finding]:
     """Return the differences between the schemas, in an order in which their SQL can run."""
     plan = comparison.plan()
-    objects.store(target, name, comparison.adopted())
-    steps = _due(target, name, plan.steps, is_over)
+    objects.store(target.state, comparison.adopted())
+    steps = _due(target, plan.steps, is_over)
     if not comparison.has_created:  # whoever has made all the tables may have meant to leave a view or a function out
         standalone = {entry.key for entry in comparison.wanted if not entry.table}
         steps = [replace(s, optional=True) if s.creates == s.key in standalone else s for s in steps]
     return [*_findings(steps), *plan.findings, *comparison.omissions()]
 
 
-def _due(target: Session, name: str, steps: Collection[Step], is_over: bool) -> list[Step]:
+def _due(target: Session, steps: Collection[Step], is_over: bool) -> list[Step]:
     """Leave out the steps that are queued already, or that would act on replicated rows if they ran now."""
-    queued = {step.identity or step.statement for step in step_queue.read(target, name, *Stage)}
+    queued = {step.identity or step.statement for step in step_queue.read(target.state, *Stage)}
     due = [step for step in steps if (step.identity or step.sql) not in queued]
     return [step for step in due if is_over or step.stage is not Stage.CUTOVER or step.kind in ("TABLE", "DOMAIN")]
 

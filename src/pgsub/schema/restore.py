@@ -17,14 +17,14 @@ from pgsub.state.step_queue import Stage
 log = logging.getLogger(__name__)
 
 
-def queue(target: Session, name: str, plan: Plan) -> None:
+def queue(target: Session, plan: Plan) -> None:
     """Queue a plan's steps in the caller's transaction, and run as many of the first as one transaction can."""
-    step_queue.insert(target, name, [step.queued for step in plan.steps if not _is_direct(step)])
-    objects.store(target, name, plan.records)
-    _create_some(target, name)
+    step_queue.insert(target.state, [step.queued for step in plan.steps if not _is_direct(step)])
+    objects.store(target.state, plan.records)
+    _create_some(target)
 
 
-def finish(target: Session, name: str, steps: Sequence[Step] = ()) -> None:
+def finish(target: Session, steps: Sequence[Step] = ()) -> None:
     """Run the remaining steps that come before any row, and then those of `steps` that were never queued.
 
     If a crash keeps the latter from running, the cutover's comparison finds them again.
@@ -32,7 +32,7 @@ def finish(target: Session, name: str, steps: Sequence[Step] = ()) -> None:
     remaining = True
     while remaining:
         with target.atomic():
-            remaining = _create_some(target, name)
+            remaining = _create_some(target)
     for step in (step for step in steps if _is_direct(step) and step.stage is not Stage.CUTOVER):
         with target.atomic():
             step_queue.prepare(target)
@@ -45,12 +45,12 @@ def _is_direct(step: Step) -> bool:
     return step.secret or step.optional
 
 
-def _create_some(target: Session, name: str) -> bool:
+def _create_some(target: Session) -> bool:
     """Run as many of the steps before any row as one transaction can lock. Returns whether any remain."""
     most = running.most_relations(target)
-    early = step_queue.read(target, name, Stage.PRE_DATA, limit=most + 1)
+    early = step_queue.read(target.state, Stage.PRE_DATA, limit=most + 1)
     step_queue.prepare(target)
-    step_queue.run_all(target, name, early[:most])
+    step_queue.run_all(target.state, early[:most])
     return len(early) > most
 
 
@@ -59,6 +59,6 @@ def read_back(endpoints: Endpoints, source: Session, target: Session) -> None:
 
     This is needed only by a role that may not create a scratch database. See spelling.py.
     """
-    if objects.any_unspelled(target, endpoints.name):
+    if objects.any_unspelled(target.state):
         archive = Dumper.between(endpoints, source, target).read(target)
-        spelling.read_back(target, endpoints.name, archive, objects.read(target, endpoints.name))
+        spelling.read_back(target, archive, objects.read(target.state))

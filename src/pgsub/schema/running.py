@@ -46,7 +46,7 @@ class Failure:
 def attempt(target: Session, step: Step) -> Failure | None:
     """Run one step under a savepoint in the caller's transaction, and return its failure if it has one."""
     try:
-        with target.errors(), target.conn.transaction():
+        with target.atomic():
             step_queue.run_definition(target, step.sql, step.owner)
     except Blocked as error:
         if error.sqlstate == _OUT_OF_LOCKS:
@@ -73,7 +73,7 @@ def rehearse(target: Session, steps: Sequence[Step], archive: Archive) -> list[F
     failures: dict[Step, Failure] = {}
     for group in _groups(steps, archive, most_relations(target)):
         try:
-            with target.rehearsal():
+            with target.atomic(keep=False):
                 step_queue.prepare(target)
                 found = [] if _all_pass(target, group) else run(target, group, archive)
         except Blocked as error:
@@ -94,7 +94,7 @@ def _all_pass(target: Session, steps: Sequence[Step]) -> bool:
     """Try all the steps in one round trip, and roll them back. Usually they all pass."""
     if any(step.owner for step in steps):
         return False
-    with target.rehearsal():
+    with target.atomic(keep=False):
         return not attempt(target, Step("", "\n".join(step.sql for step in steps), ""))
 
 

@@ -27,7 +27,6 @@ class Scope:
     left_out: set[int] = field(default_factory=set)  # neither they nor anything that depends on them is wanted
     skipped: set[Address] = field(default_factory=set)  # the same, for other objects
     whole: bool = False  # whether the database itself moves, with its properties
-    doomed: set[tuple[str, str]] = field(default_factory=set)  # the target's tables that the source has dropped
     # What the stream does with the tables:
     streamed_by: dict[int, set[int]] = field(default_factory=dict)  # the subscribed tables that bring each one's rows
     made_by_user: set[int] = field(default_factory=set)

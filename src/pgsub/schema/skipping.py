@@ -7,9 +7,9 @@ from functools import cached_property
 from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.findings import Finding, some, warning
+from pgsub.model.reading import USER_SCHEMA
 from pgsub.schema import catalog
 from pgsub.schema.toc import Address
-from pgsub.source.catalog import USER_SCHEMA
 from pgsub.source.selection import Definition, parse_pattern, search_path
 from pgsub.state.step_queue import OBJECTS
 

@@ -47,13 +47,13 @@ def has_scratch(target: Session) -> bool:
     return True
 
 
-def read_back(target: Session, name: str, archive: Archive, records: Mapping[str, Record]) -> None:
+def read_back(target: Session, archive: Archive, records: Mapping[str, Record]) -> None:
     """Remember how the target's archive has the objects that pgsub has restored since it was last read."""
     restored = [record for record in records.values() if record.unspelled and record.key in archive.by_key]
     spelled = {record.digest: archive.by_key[record.key].digest for record in restored}
     with target.atomic():
-        objects.store_spellings(target, name, {digest: found for digest, found in spelled.items() if digest != found})
-        objects.store(target, name, (replace(record, unspelled=False) for record in restored))
+        objects.store_spellings(target.state, {digest: found for digest, found in spelled.items() if digest != found})
+        objects.store(target.state, (replace(record, unspelled=False) for record in restored))
 
 
 def through_scratch(

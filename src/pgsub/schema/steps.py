@@ -8,16 +8,17 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from pgsub.codes import Code
+from pgsub.model.statements import Kind
 from pgsub.schema.catalog import Facts
 from pgsub.schema.diff import Action, Change, constraint_name
-from pgsub.schema.model import Attribute
 from pgsub.schema.privileges import quoted
 from pgsub.schema.selection import Scope
-from pgsub.schema.toc import ROUTINES, TABLES, Archive, TocEntry, cut
-from pgsub.state.step_queue import QueuedStep, Stage
+from pgsub.schema.toc import ROUTINES, TABLES, Address, Archive, TocEntry, cut
+from pgsub.state.step_queue import CHECK, QueuedStep, Stage
 
 _INDEXES = ("INDEX", "CONSTRAINT", "INDEX ATTACH")
 _AT_ONCE: tuple[Stage, frozenset[int]] = (Stage.PRE_DATA, frozenset())
+_RELAXING = (Kind.DROP_CHECK, Kind.LOOSEN, Kind.ADD_LABEL, Kind.ADD_COLUMN)
 _AFTER_ROWS = (*_INDEXES, "FK CONSTRAINT", "TRIGGER", "RULE")
 
 
@@ -28,7 +29,7 @@ class Step:
     problem: str  # the difference that it removes. Empty if it only serves another step.
     key: str = ""  # of its entry
     stage: Stage = Stage.PRE_DATA
-    kind: str = ""  # of the entry that it creates, drops or alters
+    kind: str = ""  # of the entry that it creates, drops or alters. A comment on an event trigger counts as that.
     creates: str = ""  # the key of the entry that it creates
     needs: frozenset[int] = frozenset()  # the subscribed tables that must be ready first
     identity: str | None = None
@@ -38,12 +39,15 @@ class Step:
     optional: bool = False  # its failure is worth a warning, and no more
     from_server: bool = False  # it is no part of the source's database, so only a cutover insists on it
     relaxes: bool = False  # it rejects no row, so it may run before the stream has caught up
+    adds_label: bool = False  # to an enum
+    adds_check: bool = False
     code: Code = Code.SCHEMA  # of the finding that it becomes if it fails
 
     @property
     def queued(self) -> QueuedStep:
+        kind = CHECK if self.adds_check else self.kind
         return QueuedStep(
-            self.stage, sorted(self.needs), self.title, self.identity, self.sql, self.validation, self.owner
+            self.stage, sorted(self.needs), self.title, self.identity, self.sql, self.validation, self.owner, kind
         )
 
     @property
@@ -89,7 +93,7 @@ class Builder:
 
     def build(self, changes: Iterable[Change]) -> Iterator[Step]:
         for change in changes:
-            yield from (replace(step, kind=change.entry.kind) for step in self._steps(change))
+            yield from (replace(step, kind=step.kind or change.entry.kind) for step in self._steps(change))
 
     def _steps(self, change: Change) -> Iterator[Step]:
         entry = change.entry
@@ -132,11 +136,12 @@ class Builder:
             statement = statement.removesuffix(";") + " NOT VALID;"
             validation = self._facts.validations[entry.address]
         step = Step(
-            identity if identity and entry.kind == "CHECK CONSTRAINT" and stage is Stage.CUTOVER else entry.title,
+            entry.title,
             statement,
             "" if change.old else f"the target lacks {entry.title}",
             change.cause or entry.key,
             stage,
+            kind="EVENT TRIGGER" if any(each.kind == "EVENT TRIGGER" for each in self._source.needs(entry)) else "",
             creates=entry.key,
             needs=needs,
             identity=identity,
@@ -148,7 +153,7 @@ class Builder:
         if key and stage is Stage.INDEXES and statement.endswith(f" {key.definition};") and ";\n" not in statement:
             # As a bare index, a large table's key is built beside its other indexes.
             yield replace(step, identity=key.identity, sql=f"{key.index};")
-            step = replace(step, sql=key.constraint)
+            step = replace(step, sql=key.constraint, kind="CONSTRAINT USING INDEX")
         if step.owner and (entry.owner, entry.schema) in self._rights.closed:
             grant, revoke = (
                 replace(step, sql=sql, owner=None, creates="", identity=None) for sql in _temporary_create_right(entry)
@@ -205,13 +210,13 @@ class Builder:
 
     def _place(self, entry: TocEntry) -> tuple[Stage, frozenset[int]]:
         """Decide the stage at which an entry is created, and the subscribed tables that it waits for."""
-        if entry.id in self._early:
+        if entry.id in self._early or self._is_index_of_parent(entry):
             return _AT_ONCE
         scope = self._scope
         before = [self.placed[number] for number in entry.needs if number in self.placed]
         stages = {stage for stage, _ in before}
         needs = frozenset[int]().union(*(tables for _, tables in before))
-        if entry.kind in _AFTER_ROWS:
+        if entry.kind in _AFTER_ROWS and entry.kind != "INDEX ATTACH":
             needs |= self._rows_needed(entry)
         is_set_aside = scope.syncing and self._facts.identities.get(entry.address) in scope.syncing.set_aside
         if Stage.CUTOVER in stages or is_set_aside or self._is_held_back(entry, needs):
@@ -221,6 +226,12 @@ class Builder:
         if self._converging or not scope.copies:
             return _AT_ONCE
         return _after_rows(entry, stages, needs)
+
+    def _is_index_of_parent(self, entry: TocEntry) -> bool:
+        """Such an index is empty. If it waited for all partitions, so would the attachment of each of theirs."""
+        is_index = entry.kind in ("INDEX", "CONSTRAINT") and len(self._scope.streamed_by.get(entry.table, ())) > 1
+        waits = any(self.placed.get(number, _AT_ONCE) != _AT_ONCE for number in entry.needs)
+        return is_index and not waits and not self._converging
 
     def _place_while_following(
         self, entry: TocEntry, stages: set[Stage], needs: frozenset[int], unready: set[int]
@@ -275,33 +286,32 @@ class Builder:
         alteration = change.alteration
         assert present and alteration
         owner = self._rights.roles[present.owner] if self._is_less_privileged(present.owner) else None
-        for old in alteration.removed:
-            problem = f"{entry.title} has on the target a former {old.name}"
-            yield Step(entry.title, str(old.remove), problem, entry.key, relaxes=old.is_check)
-        for new in alteration.put:
-            step = Step(entry.title, str(new.put), f"{entry.title} differs on the target in its {new.name}", entry.key)
-            if new.is_check:
-                yield self._added_check(replace(step, needs=self._rows_needed(entry)), new)
-            elif "SET NOT NULL" in step.sql and entry.kind in TABLES:  # which evaluates the table's checks
+        for each in alteration.possible:
+            how = "has on the target a former" if each.kind is Kind.DROP_CHECK else "differs on the target in its"
+            step = Step(entry.title, f"{each.sql};", f"{entry.title} {how} {each.problem}", entry.key)
+            if each.kind is Kind.ADD_CHECK:
+                step = replace(step, needs=self._rows_needed(entry))
+                yield self._added_check(step, each.column, alteration.checks[each.column])
+            elif each.kind is Kind.SET_NOT_NULL:  # which evaluates the table's checks
                 yield replace(step, owner=owner)
             else:
-                yield replace(step, relaxes=new.name.startswith(("label ", "attribute ", "NOT NULL")))
+                yield replace(step, relaxes=each.kind in _RELAXING, adds_label=each.kind is Kind.ADD_LABEL)
 
-    def _added_check(self, step: Step, check: Attribute) -> Step:
+    def _added_check(self, step: Step, name: str, address: Address) -> Step:
         """Place a new check. It may reject older rows in the stream, so a cutover adds it once the stream has ended.
 
         --follow-ddl adds it at once, and leaves it for the cutover only after it has failed.
         """
-        identity = self._facts.identities.get(check.address)
+        identity = self._facts.identities.get(address)
         syncing = self._scope.syncing
         stage = Stage.PRE_DATA if syncing and identity not in syncing.set_aside else Stage.CUTOVER
-        step = replace(step, stage=stage, identity=identity, title=identity or step.title)
+        step = replace(step, stage=stage, identity=identity, title=identity or step.title, adds_check=True)
         holder, _ = cut(step.sql, " ADD CONSTRAINT ")
         if syncing:  # an earlier plan may have added it, and never got to validate it
-            step = replace(step, sql=f"{check.remove} {step.sql}")
+            step = replace(step, sql=f"{holder} DROP CONSTRAINT IF EXISTS {quoted(name)}; {step.sql}")
         if step.sql.endswith((" NOT VALID;", " NOT ENFORCED;")):
             return step
-        validation = f"{holder} VALIDATE CONSTRAINT {quoted(check.name.removeprefix('check '))}"
+        validation = f"{holder} VALIDATE CONSTRAINT {quoted(name)}"
         return replace(step, sql=step.sql.removesuffix(";") + " NOT VALID;", validation=validation)
 
 
@@ -315,7 +325,7 @@ def _after_rows(entry: TocEntry, stages: set[Stage], needs: frozenset[int]) -> t
         return Stage.ACCESS, frozenset()
     if not needs:
         return _AT_ONCE
-    by_its_worker = entry.kind in _INDEXES and len(needs) == 1 and Stage.POST_DATA not in stages
+    by_its_worker = entry.kind in ("INDEX", "CONSTRAINT") and len(needs) == 1 and Stage.POST_DATA not in stages
     return Stage.INDEXES if by_its_worker else Stage.POST_DATA, needs
 
 

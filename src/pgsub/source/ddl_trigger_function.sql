@@ -1,17 +1,17 @@
 CREATE OR REPLACE FUNCTION {name}.record() RETURNS event_trigger LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off SET DateStyle = ISO SET IntervalStyle = postgres
-SET TimeZone = UTC SET extra_float_digits = 3 SET bytea_output = hex SET lc_monetary = 'C' SET jit = off
-SET standard_conforming_strings = on SET plan_cache_mode = force_generic_plan SET enable_seqscan = off AS $record$
+SET TimeZone = {utc} SET extra_float_digits = 3 SET bytea_output = hex SET lc_monetary = 'C' {no_jit}
+SET standard_conforming_strings = on {generic_plans} SET enable_seqscan = off AS $record$
 DECLARE
     touched oid[] := '{{}}';
     notes text[] := '{{}}';
     places tid[];
 BEGIN
     IF TG_EVENT = 'table_rewrite' THEN
-        notes := ARRAY[json_build_object('what', 'rewrite', 'oid', pg_event_trigger_table_rewrite_oid()::int8)];
+        notes := ARRAY[json_build_object('class', 'Rewrite', 'oid', pg_event_trigger_table_rewrite_oid()::int8)];
     ELSIF TG_EVENT = 'sql_drop' THEN
         notes := ARRAY(
-            SELECT json_build_object('what', 'drop', 'oid', objid::int8, 'kind', object_type, 'label', object_identity)
+            SELECT json_build_object('class', 'Drop', 'oid', objid::int8, 'kind', object_type, 'label', object_identity)
             FROM pg_event_trigger_dropped_objects()
             WHERE NOT is_temporary AND object_type IN ('table', 'index', 'type', 'schema')
               AND (object_type = 'table' OR original OR normal)
@@ -35,7 +35,7 @@ BEGIN
         -- Renaming an index does not lock its table. Describing that could wait, or be outdated by the commit.
         IF EXISTS (SELECT FROM pg_event_trigger_ddl_commands() WHERE object_type = 'index' AND TG_TAG LIKE 'ALTER%') THEN
             notes := ARRAY(
-                SELECT json_build_object('what', 'index', 'oid', objid::int8, 'table', indrelid::int8,
+                SELECT json_build_object('class', 'IndexRename', 'oid', objid::int8, 'table', indrelid::int8,
                                          'name', relname, 'label', quote_ident(relname))
                 FROM pg_event_trigger_ddl_commands() JOIN pg_index ON indexrelid = objid JOIN pg_class i ON i.oid = objid
                 WHERE object_type = 'index' AND relpersistence <> 't');
@@ -62,7 +62,7 @@ BEGIN
     END IF;
     IF cardinality(touched) > 0 THEN
         notes := ARRAY(
-{shapes}
+{descriptions}
         ) || notes;
     END IF;
     -- The rows matter only in the stream.

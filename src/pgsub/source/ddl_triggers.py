@@ -3,13 +3,16 @@
 Statement text is never replayed: it may be a DO block, or depend on settings.
 """
 
+from contextlib import suppress
 from importlib.resources import files
 
-from pgsub import dialect
+from pgsub import versions
 from pgsub.db import Session
 from pgsub.errors import Error, Refused
-from pgsub.source import own_schemas, shapes
+from pgsub.model import reading
+from pgsub.source import own_schemas
 from pgsub.source.event_triggers import run_ddl
+from pgsub.versions import since
 
 
 def object_name(name: str) -> str:
@@ -24,8 +27,14 @@ def script(name: str, major: int) -> str:
 
 def _function(name: str, major: int) -> str:
     template = (files(__package__) / "ddl_trigger_function.sql").read_text()
-    function = template.format(name=object_name(name), shapes=shapes.query("touched", every="false", leaves="1"))
-    return dialect.for_version(function, major)
+    function = template.format(
+        name=object_name(name),
+        descriptions=reading.query("text", oids="touched", in_trigger=True),
+        utc=since(13, "UTC", "GMT"),  # as in db.py
+        no_jit=since(11, "SET jit = off"),
+        generic_plans=since(12, "SET plan_cache_mode = force_generic_plan"),
+    )
+    return versions.filled(function, major)
 
 
 def _privileges(name: str) -> str:
@@ -83,14 +92,10 @@ def can_install(source: Session, name: str) -> bool:
     """A managed service gives the privilege to a role that is no superuser, so only trying tells."""
     if table(source, name) or source.value("SELECT current_setting('is_superuser')::bool AND NOT pg_is_in_recovery()"):
         return True
-    try:
-        source.run("BEGIN")
+    with suppress(Error), source.atomic(keep=False):
         run_ddl(source, script(name, source.major))
-    except Error:
-        return False
-    finally:
-        source.rollback()
-    return True
+        return True
+    return False
 
 
 def install(source: Session, name: str) -> None:

@@ -19,7 +19,6 @@ from importlib.resources import files
 
 from psycopg import sql
 
-from pgsub import dialect
 from pgsub.db import Session, set_config
 from pgsub.errors import Error
 from pgsub.findings import some
@@ -115,7 +114,7 @@ def install(source: Session, name: str, password: str, *, whole: bool, is_old: b
     A session of this role that sets pgsub.pass to the password may always write. `whole` says that no table stays in
     use, so that all DDL stays refused after the decision. `is_old` says which database of the move this is.
     """
-    script = dialect.for_version((files(__package__) / "fence.sql").read_text(), source.major)
+    script = (files(__package__) / "fence.sql").read_text()
     with source.atomic():
         source.set_local(**_bypass_setting(source, name))
         run_ddl(
@@ -140,7 +139,7 @@ def _create_event_triggers(source: Session, own: str) -> bool:
     Managed services allow it to some roles that are not superusers, so only trying tells.
     """
     try:
-        with source.savepoint():
+        with source.atomic():
             for suffix, event in _EVENTS.items():
                 source.run(
                     f"""DROP EVENT TRIGGER IF EXISTS {own}_{suffix};
@@ -160,7 +159,7 @@ def can_refuse_ddl(source: Session) -> bool:
         return True
     probe = schema(f"probe_{source.backend}")
     try:
-        with source.rehearsal():
+        with source.atomic(keep=False):
             run_ddl(
                 source,
                 f"""CREATE SCHEMA {probe};

@@ -45,7 +45,7 @@ DECLARE
     tables oid[];
     refused bool := false;
 BEGIN
-    IF starts_with(current_setting('application_name'), 'pgsub ') AND pg_has_role(session_user, current_user, 'MEMBER')
+    IF current_setting('application_name') ~ '^pgsub ' AND pg_has_role(session_user, current_user, 'MEMBER')
     THEN
         RETURN;
     END IF;

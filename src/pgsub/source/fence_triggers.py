@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from psycopg import sql
 
 from pgsub.db import Session
+from pgsub.model.objects import SourceTable
+from pgsub.model.reading import read_tables
 from pgsub.source import fence
 from pgsub.source.altering import altering
-from pgsub.source.catalog import SourceTable, read_tables
 
 # A partition's copy of its parent's row trigger comes and goes with that one.
 _TRIGGERS = """

@@ -6,9 +6,9 @@ and triggers. Any role can read it. VACUUM, ANALYZE, TRUNCATE and REFRESH do not
 
 import itertools
 
-from pgsub import dialect
 from pgsub.db import Session
-from pgsub.source.catalog import OWN_SCHEMAS
+from pgsub.model.reading import OWN_SCHEMAS
+from pgsub.versions import MATERIALIZED, since
 
 Fingerprint = dict[str, tuple[int, int]]
 _serials = itertools.count()
@@ -32,7 +32,7 @@ _CATALOGS = {
     "pg_rewrite": f"ev_class {_OF_RELATION}",
     "pg_sequence": f"seqrelid {_OF_RELATION}",
     "pg_statistic_ext": f"stxrelid {_OF_RELATION}",
-    "pg_trigger": f"tgrelid {_OF_RELATION} AND NOT starts_with(tgname, 'pgsub_fence_')",
+    "pg_trigger": f"tgrelid {_OF_RELATION} AND tgname !~ '^pgsub_fence_'",
     "pg_constraint": f"connamespace {_IN_SCHEMA}",
     "pg_type": f"typnamespace {_IN_SCHEMA}",
     "pg_enum": f"enumtypid {_OF_TYPE}",
@@ -59,17 +59,17 @@ _CATALOGS_SINCE_15 = {"pg_publication_namespace": "true"}
 
 # These catalogs are hashed by content instead. A row of pg_class is also written for a new file, trigger or child, only
 # a superuser may read pg_user_mapping, and pgsub turns an event trigger off for its own DDL.
-_BY_CONTENT = """
-    SELECT 'pg_class' AS catalog, count(*), sum(hashtextextended(ROW(
-        oid, relname, relnamespace, reloftype, relowner, relam, reltablespace, relpersistence, relkind, relrowsecurity,
-        relforcerowsecurity, relispopulated, relreplident, relispartition, relacl, reloptions)::text, 0))
-    FROM relations
-    UNION ALL SELECT 'pg_event_trigger', count(*), sum(hashtextextended(e::text, 0))
-    FROM pg_event_trigger e WHERE NOT starts_with(evtname, 'pgsub_fence_')"""
+_CLASS = """oid, relname, relnamespace, reloftype, relowner, relam, reltablespace, relpersistence, relkind,
+            relrowsecurity, relforcerowsecurity, relispopulated, relreplident, relispartition, relacl, reloptions"""
+_SUM_OF_HASHES = since(11, "sum(hashtextextended({0}::text, 0))", "sum(hashtext({0}::text))")
+_BY_CONTENT = f"""
+    SELECT 'pg_class' AS catalog, count(*), {_SUM_OF_HASHES.format(f"ROW({_CLASS})")} FROM relations
+    UNION ALL SELECT 'pg_event_trigger', count(*), {_SUM_OF_HASHES.format("e")}
+    FROM pg_event_trigger e WHERE evtname !~ '^pgsub_fence_'"""
 _FILES = """SELECT 'files of tables', count(*), sum(relfilenode::int8) FROM relations
             WHERE relkind = 'r' AND relpersistence = 'p'"""  # Version 10 streams no TRUNCATE.
-_USER_MAPPINGS = """SELECT 'pg_user_mapping', count(*), sum(hashtextextended(ROW(umid, umoptions)::text, 0))
-                    FROM pg_user_mappings"""
+_USER_MAPPINGS = f"""SELECT 'pg_user_mapping', count(*), {_SUM_OF_HASHES.format("ROW(umid, umoptions)")}
+                     FROM pg_user_mappings"""
 
 
 def read(session: Session) -> Fingerprint:
@@ -80,9 +80,9 @@ def read(session: Session) -> Fingerprint:
     )
     parts = [_BY_CONTENT, _USER_MAPPINGS, *sums, *([_FILES] if session.major == 10 else [])]
     found = session.rows(
-        f"""WITH schemas AS MATERIALIZED (
+        f"""WITH schemas AS {MATERIALIZED} (
                 SELECT oid FROM pg_namespace WHERE nspname !~ '^(pg_temp_.*|pg_toast.*|{"|".join(OWN_SCHEMAS)})$'),
-            relations AS MATERIALIZED (SELECT * FROM pg_class WHERE relnamespace {_IN_SCHEMA})
+            relations AS {MATERIALIZED} (SELECT {_CLASS}, relfilenode FROM pg_class WHERE relnamespace {_IN_SCHEMA})
             {" UNION ALL ".join(parts)}"""
     )
     return {catalog: (count, int(total or 0)) for catalog, count, total in found}
@@ -103,7 +103,7 @@ class Watch:
         names = ["pg_class", "pg_event_trigger", *_CATALOGS, *(_CATALOGS_SINCE_15 if session.major >= 15 else ())]
         sums = [f"SELECT '{name}' AS catalog, count(*), {young} FROM {name}" for name in names]
         statement = f"pgsub_summary_{next(_serials)}"  # Planning it takes as long as running it.
-        query = dialect.for_version(" UNION ALL ".join([*sums, _USER_MAPPINGS]), session.major)
+        query = " UNION ALL ".join([*sums, _USER_MAPPINGS])
         session.run(f"PREPARE {statement} AS {query}")
         self._query = f"EXECUTE {statement}"
         self._summary = set(session.rows(self._query))

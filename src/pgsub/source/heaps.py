@@ -7,6 +7,7 @@ cannot be read at once.
 
 from pgsub.db import Session
 from pgsub.errors import Error
+from pgsub.versions import with_ancestors
 
 _SAMPLE = 10_000  # rows
 _XIDS = 2**32
@@ -34,9 +35,9 @@ def has_row_from_before(source: Session, label: str, horizon: int) -> bool:
 
 def joined_empty(source: Session, label: str, relid: int) -> bool:
     """Whether a new partition has brought no rows along. It is empty still, or was in its tree before it had any."""
-    question = """NOT EXISTS (TABLE sample) OR NOT EXISTS (
+    question = f"""NOT EXISTS (TABLE sample) OR NOT EXISTS (
         SELECT FROM pg_inherits i, pg_type t
-        WHERE inhrelid IN (SELECT pg_partition_ancestors($1::oid)) AND typrelid = $1::oid AND (
+        WHERE inhrelid = ANY ({with_ancestors("$1")}) AND typrelid = $1::oid AND (
             age(i.xmin) BETWEEN 0 AND age(t.xmin) - 1 OR EXISTS (
                 SELECT FROM sample WHERE written_by = i.xmin AND command::text::int8 < i.cmin::text::int8)))"""
     return _ask(source, label, question, relid)

@@ -12,21 +12,23 @@ from collections.abc import Iterable
 from psycopg import sql
 
 from pgsub.db import Session
+from pgsub.model.objects import SourceTable
+from pgsub.model.reading import read_tables
 from pgsub.source import publication
 from pgsub.source.altering import altering
-from pgsub.source.catalog import SourceTable, read_tables
 from pgsub.source.event_triggers import run_ddl
+from pgsub.versions import with_ancestors
 
 _LOCK = "SELECT pg_advisory_xact_lock(482771957091)"  # This is held between reading a note and writing it back.
 _HEADING = "pgsub has set REPLICA IDENTITY FULL on these tables, by OID, and will put back: "
 _OURS = "^pgsub_[a-z0-9_]+_[0-9a-f]{8}$"
 
-_RELYING = """
+_RELYING = f"""
     SELECT pubname, pubname ~ $2 AND pg_has_role(pubowner, 'USAGE') AS ours FROM pg_publication
     WHERE (pubupdate OR pubdelete) AND pubname IN (
         SELECT pubname FROM pg_publication_tables WHERE (schemaname, tablename) IN (
             SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-            WHERE c.oid = $1::oid OR c.oid IN (SELECT pg_partition_ancestors($1::oid))))
+            WHERE c.oid = ANY ({with_ancestors("$1")})))
     ORDER BY 2 DESC, 1"""
 
 

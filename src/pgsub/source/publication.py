@@ -15,10 +15,12 @@ from pgsub.codes import Code
 from pgsub.db import Session, commas
 from pgsub.errors import Blocked, Error
 from pgsub.findings import Finding, blocker, raise_blockers, some
+from pgsub.model.objects import SourceTable
+from pgsub.model.reading import read_tables
 from pgsub.source import server
 from pgsub.source.altering import altering
-from pgsub.source.catalog import SourceColumn, SourceTable, read_tables
 from pgsub.source.event_triggers import run_ddl
+from pgsub.versions import GENERATED, PUBLISHES_TRUNCATE
 
 # Whether the names $1 still mean the tables $2, and whether these all have a replica identity.
 _FIT = """
@@ -43,8 +45,8 @@ def absent(source: Session, names: Sequence[str]) -> list[str]:
 
 def operations(source: Session, names: Sequence[str]) -> set[str]:
     """The operations that all of the publications send."""
-    query = """SELECT bool_and(pubinsert) AS insert, bool_and(pubupdate) AS update, bool_and(pubdelete) AS delete,
-                      bool_and(pubtruncate) AS truncate FROM pg_publication WHERE pubname = ANY ($1)"""
+    query = f"""SELECT bool_and(pubinsert) AS insert, bool_and(pubupdate) AS update, bool_and(pubdelete) AS delete,
+                       bool_and({PUBLISHES_TRUNCATE}) AS truncate FROM pg_publication WHERE pubname = ANY ($1)"""
     return {operation for operation, sent in source.rows(query, list(names))[0]._asdict().items() if sent}
 
 
@@ -81,12 +83,12 @@ def members(source: Session, name: str) -> dict[int, int]:
 
 def of_doubtful_identity(source: Session, name: str) -> list[int]:
     """The publication's tables that have no replica identity, or one that may include a generated column."""
-    query = """SELECT c.oid FROM pg_publication p JOIN pg_publication_rel ON prpubid = p.oid
+    query = f"""SELECT c.oid FROM pg_publication p JOIN pg_publication_rel ON prpubid = p.oid
                JOIN pg_class c ON c.oid = prrelid LEFT JOIN pg_index ON indrelid = c.oid AND indisvalid AND indimmediate
                    AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END
                WHERE pubname = $1 AND (relreplident <> 'f' AND indrelid IS NULL OR EXISTS (
-                   SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> '' AND NOT attisdropped
-                     AND (attnum = ANY (indkey) OR relreplident = 'f' AND attgenerated = 'v')))"""
+                   SELECT FROM pg_attribute WHERE attrelid = c.oid AND {GENERATED} <> '' AND NOT attisdropped
+                     AND (attnum = ANY (indkey) OR relreplident = 'f' AND {GENERATED} = 'v')))"""
     return source.column(query, name)
 
 
@@ -202,8 +204,8 @@ def as_own(source: Session, name: str, tables: Iterable[SourceTable]) -> dict[in
     return {
         table.relid: replace(
             table,
-            published=[column.name for column in table.columns if column.generated in sent],
-            memberships=[rows[table.relid]] if table.relid in rows else [],
+            published=tuple(column.name for column in table.columns if column.generated in sent),
+            memberships=(rows[table.relid],) if table.relid in rows else (),
             leaves={table.label: table.relid},
         )
         for table in tables
@@ -244,14 +246,14 @@ def as_defined(source: Session, names: Sequence[str], catalog: dict[int, SourceT
         if not keys:
             leaf_key = None  # It is not partitioned, or every leaf sends whole old rows.
         elif all(key == keys[0] for key in keys):
-            leaf_key = sorted(keys[0])
+            leaf_key = tuple(sorted(keys[0]))
         else:
-            leaf_key = []
+            leaf_key = ()
         published_tables[relid] = replace(
             table,
-            published=[name for name in columns if listed[0].columns is None or name in listed[0].columns],
+            published=tuple(name for name in columns if listed[0].columns is None or name in listed[0].columns),
             row_filter=" OR ".join(f"({each})" for each in sorted(set(filters))) if all(filters) else None,
-            memberships=sorted({row for holder in (0, relid, *table.ancestors) for row in rows[holder]}),
+            memberships=tuple(sorted({row for holder in (0, relid, *table.ancestors) for row in rows[holder]})),
             leaves={leaf.label: leaf.relid for leaf in leaves_of[relid]},
             leaf_key=leaf_key,
             by_parent=not (rows[0] or rows[relid]),
@@ -262,14 +264,12 @@ def as_defined(source: Session, names: Sequence[str], catalog: dict[int, SourceT
 
 
 def _with_leaves(root: SourceTable, leaves: list[SourceTable]) -> SourceTable:
-    """A partitioned table has no file, and no value for the rows that are older than a column. Its leaves have."""
-    missing = {column.name: column.missing for leaf in leaves for column in leaf.columns if column.missing}
-    columns: list[SourceColumn] = [replace(column, missing=missing.get(column.name)) for column in root.columns]
-    links = {link for table in (root, *leaves) for link in table.links or ()}
+    """A partitioned table has no file. Its leaves have."""
+    links = {link for table in (root, *leaves) for link in table.links}
     # A root that is published in its own right stays so wherever it is attached, so its own links do not matter.
-    above = set(root.links or ()) if not root.by_parent else set()
-    files = [(leaf.relid, leaf.filenode) for leaf in leaves]
-    return replace(root, columns=columns, links=sorted(links - above), leaf_files=files)
+    above = set(root.links) if not root.by_parent else set()
+    files = tuple((leaf.relid, leaf.filenode) for leaf in leaves)
+    return replace(root, links=tuple(sorted(links - above)), leaf_files=files)
 
 
 def _memberships(source: Session, names: Sequence[str]) -> dict[int, list[int]]:

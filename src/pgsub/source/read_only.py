@@ -20,7 +20,7 @@ _UNTOUCHED, _WAS_UNSET, _WAS_OFF = range(3)
 _DATABASE = f"""
     SELECT datname AS name, (
         SELECT split_part(setting, '=', 2)::bool FROM pg_db_role_setting, unnest(setconfig) setting
-        WHERE (setdatabase, setrole) = (d.oid, 0) AND starts_with(setting, '{_SETTING}=')) AS is_on
+        WHERE (setdatabase, setrole) = (d.oid, 0) AND setting ~ '^{_SETTING}=') AS is_on
     FROM pg_database d WHERE datname = current_database()"""
 # A role sees the type and the start of only those sessions whose privileges it has. $2 says what becomes of the others.
 _END_SESSIONS = """
@@ -29,7 +29,7 @@ _END_SESSIONS = """
         SELECT current_setting('is_superuser')::bool OR NOT rolsuper AND (
             pg_has_role(r.oid, 'USAGE') OR pg_has_role('pg_signal_backend', 'USAGE'))) rights (may_end)
     WHERE CASE $3::oid[] WHEN '{}' THEN datname = current_database() ELSE datid = ANY ($3::oid[]) END
-      AND NOT starts_with(application_name, 'pgsub ')
+      AND application_name !~ '^pgsub '
       AND coalesce(backend_type = 'client backend' AND backend_start < $1, $2)
       AND pid NOT IN (SELECT pid FROM pg_stat_replication)"""
 

@@ -11,7 +11,8 @@ from psycopg import sql
 from pgsub.db import Session
 
 _FUNCTIONS = """
-    SELECT * FROM pg_catalog.pg_proc WHERE pronamespace = 'pg_catalog'::pg_catalog.regnamespace AND proname IN (
+    SELECT oid, proacl, proowner FROM pg_catalog.pg_proc
+    WHERE pronamespace = 'pg_catalog'::pg_catalog.regnamespace AND proname IN (
         'lo_creat', 'lo_create', 'lo_from_bytea', 'lo_import', 'lo_put', 'lo_truncate', 'lo_truncate64', 'lo_unlink',
         'lowrite')"""
 # A user's event trigger would note these statements in a table, after the stream has ended.

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from pgsub.db import Session
 from pgsub.errors import Usage
+from pgsub.model.objects import SourceTable
 from pgsub.protocol.lsn import Lsn
-from pgsub.source.catalog import SourceTable
 from pgsub.source.mapping import Mapping, parse
 
 

@@ -2,13 +2,13 @@
 
 import re
 import secrets
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
 from pgsub.db import Session
 from pgsub.errors import Refused
+from pgsub.polling import attempts
 from pgsub.protocol.lsn import Lsn
 from pgsub.source import services
 
@@ -90,6 +90,10 @@ def has_committed(source: Session, xid: int) -> bool:
     return source.column(_XID_STATUSES, [xid]) == ["committed"]
 
 
+def is_in_progress(source: Session, xid: int) -> bool:
+    return source.column(_XID_STATUSES, [xid]) == ["in progress"]
+
+
 def any_aborted(source: Session, xids: Sequence[int]) -> bool:
     """Return whether any of the xids has aborted. An xid whose status the source has forgotten counts as aborted."""
     batches = (list(xids[at : at + _XIDS_AT_ONCE]) for at in range(0, len(xids), _XIDS_AT_ONCE))
@@ -111,12 +115,10 @@ def writing_transactions(session: Session) -> dict[str, str]:
 def await_writers(session: Session, seconds: float) -> str | None:
     """Wait for the transactions that are writing on this server now. Returns one that has outlasted the time."""
     earlier = writing_transactions(session)
-    deadline = time.monotonic() + seconds
-    while left := [who for xid, who in writing_transactions(session).items() if xid in earlier]:
-        if time.monotonic() > deadline:
-            return left[0]
-        time.sleep(0.05)
-    return None
+    for _ in attempts(seconds, longest_pause=0.05):
+        if not (left := [who for xid, who in writing_transactions(session).items() if xid in earlier]):
+            return None
+    return left[0]
 
 
 def is_same(one: Session, other: Session) -> bool:

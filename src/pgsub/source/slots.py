@@ -4,7 +4,6 @@ A slot serves only if it is at or behind the position that the target has stored
 itself would start from a later position without an error.
 """
 
-import time
 from dataclasses import dataclass
 
 from psycopg import sql
@@ -13,6 +12,7 @@ from pgsub.codes import Code
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Error, Refused, Transient
 from pgsub.findings import Finding, warning
+from pgsub.polling import attempts, poll
 from pgsub.protocol.lsn import Lsn
 from pgsub.source.server import POSITION
 
@@ -20,7 +20,7 @@ SPARE = 2  # This many slots and walsenders are left to others.
 _MISSING = "42704"
 _IN_USE = "55006"
 _DENIED = "42501"
-_DROP_RETRIES = 50
+_DROP_SECONDS = 1.0
 _CAUSES = {
     "wal_removed": "The usual cause is that it fell further behind than max_slot_wal_keep_size.",
     "idle_timeout": "It was not read for longer than idle_replication_slot_timeout.",
@@ -58,8 +58,8 @@ def read(source: Session, prefix: str) -> dict[str, Slot]:
     slots = source.records(
         Slot,
         f"""SELECT slot_name AS name, confirmed_flush_lsn AS confirmed, ({POSITION} - restart_lsn)::int8 AS retained,
-                active_pid AS pid, safe_wal_size AS allowance,
-                coalesce(wal_status = 'lost' OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL
+                active_pid AS pid, (to_jsonb(s) ->> 'safe_wal_size')::int8 AS allowance,
+                coalesce(to_jsonb(s) ->> 'wal_status' = 'lost' OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL
                          OR (to_jsonb(s) ->> 'conflicting')::bool, false) AS lost,
                 to_jsonb(s) ->> 'invalidation_reason' AS cause,
                 CASE WHEN confirmed_flush_lsn IS NULL AND pg_is_in_recovery()
@@ -70,7 +70,7 @@ def read(source: Session, prefix: str) -> dict[str, Slot]:
                                     a.datname, ', since ' || date_trunc('second', a.xact_start)) END, ' and ')
                     FROM unnest(pg_blocking_pids(active_pid)) blocker LEFT JOIN pg_stat_activity a ON a.pid = blocker)
                 END AS waiting_for
-            FROM pg_replication_slots s WHERE starts_with(slot_name, $1) ORDER BY slot_name""",
+            FROM pg_replication_slots s WHERE strpos(slot_name, $1) = 1 ORDER BY slot_name""",
         prefix,
     )
     return {slot.name: slot for slot in slots}
@@ -152,26 +152,20 @@ def copy(source: Session, name: str, new: str) -> None:
 
 def release(source: Session, name: str) -> None:
     """End a walsender that an earlier worker left on a slot. The caller holds the lock that makes the slot its own."""
-    deadline = time.monotonic() + 10
-    while source.column(
-        """SELECT pg_terminate_backend(pid) FROM pg_replication_slots JOIN pg_stat_activity ON pid = active_pid
-           WHERE slot_name = $1 AND usename = session_user AND starts_with(application_name, 'pgsub ')""",
-        name,
-    ):
-        if time.monotonic() > deadline:
-            raise Transient(f"the replication slot {name} is still in use")
-        time.sleep(0.01)
+    query = """SELECT pg_terminate_backend(pid) FROM pg_replication_slots JOIN pg_stat_activity ON pid = active_pid
+               WHERE slot_name = $1 AND usename = session_user AND application_name ~ '^pgsub '"""
+    if not poll(lambda: not source.run(query, name), 10):
+        raise Transient(f"the replication slot {name} is still in use")
 
 
 def drop(source: Session, name: str) -> None:
     """Drop a slot if it exists. A walsender that an earlier worker has left on it is terminated."""
-    for attempt in range(_DROP_RETRIES + 1):
+    for waited in attempts():
         try:
             source.run("SELECT pg_drop_replication_slot($1)", name)
         except Error as error:
-            if error.sqlstate == _IN_USE and attempt < _DROP_RETRIES:
+            if error.sqlstate == _IN_USE and waited < _DROP_SECONDS:
                 release(source, name)
-                time.sleep(0.01)
                 continue
             if error.sqlstate != _MISSING:
                 raise

@@ -3,12 +3,13 @@
 Each wait is for those that are open when it begins, so a busy database does not prolong it.
 """
 
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from pgsub.db import Session
+from pgsub.polling import attempts
+from pgsub.versions import MATERIALIZED
 
 _POLL_SECONDS = 0.005
 
@@ -17,13 +18,13 @@ _STATEMENTS = """
     SELECT DISTINCT virtualtransaction AS transaction, pid, database FROM pg_locks
     WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database())
       AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock') AND granted
-      AND relation IN (SELECT tgrelid FROM pg_trigger WHERE starts_with(tgname, 'pgsub_fence_'))"""
+      AND relation IN (SELECT tgrelid FROM pg_trigger WHERE tgname ~ '^pgsub_fence_')"""
 # An xid stays the same when its transaction is prepared. Autovacuum has no user, and writes nothing that moves.
-_TRANSACTIONS = """
-    WITH locks AS MATERIALIZED (
+_TRANSACTIONS = f"""
+    WITH locks AS {MATERIALIZED} (
         SELECT transactionid, pid FROM pg_locks
         WHERE locktype = 'transactionid' AND mode = 'ExclusiveLock' AND granted),
-    activity AS MATERIALIZED (SELECT pid, datid FROM pg_stat_activity WHERE usesysid IS NOT NULL)
+    activity AS {MATERIALIZED} (SELECT pid, datid FROM pg_stat_activity WHERE usesysid IS NOT NULL)
     SELECT transactionid::text AS transaction, pid, database FROM locks, LATERAL (
         SELECT datid FROM activity WHERE activity.pid = locks.pid
         UNION ALL SELECT d.oid FROM pg_prepared_xacts p JOIN pg_database d ON datname = p.database
@@ -48,10 +49,10 @@ def await_transactions(source: Session, databases: Sequence[int], waiting: Waiti
 
 
 def _wait_until_gone(read: Callable[[], list[Any]], waiting: Waiting) -> None:
-    left = read()
-    while left:
+    awaited = None
+    for _ in attempts(longest_pause=_POLL_SECONDS):
+        if not (left := [each for each in read() if awaited is None or each.transaction in awaited]):
+            return
+        awaited = {each.transaction for each in left}
         _, pid, database = left[0]
         waiting(database, f"the transaction of pid {pid}" if pid else "a prepared transaction")
-        time.sleep(_POLL_SECONDS)
-        awaited = {each.transaction for each in left}
-        left = [each for each in read() if each.transaction in awaited]

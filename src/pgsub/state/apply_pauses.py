@@ -4,25 +4,25 @@ A pause is a row in pgsub.hold, which the worker reads between batches. The work
 whose backend is gone, so a requester that crashes cannot stop the stream for good.
 """
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from pgsub.db import Session
+from pgsub.db import State
 from pgsub.errors import Error, Transient
 from pgsub.phases import Phase
+from pgsub.polling import poll
 from pgsub.protocol.lsn import FOREVER, Lsn
 from pgsub.state import locks, requests, store
 
 _MINE = "WHERE subscription = $1 AND pid = pg_catalog.pg_backend_pid()"
 
 
-def pause_lsn(target: Session, name: str, position: Lsn) -> tuple[Lsn, Phase | None]:
+def pause_lsn(state: State, position: Lsn) -> tuple[Lsn, Phase | None]:
     """Tell the apply worker how far it may go, and the cutover's phase. It asks between batches.
 
     A pause ends only when its row is deleted, so a requester that has locked the row can rely on it.
     """
-    row = target.rows(
+    row = state.rows(
         """WITH ended AS (
                DELETE FROM pgsub.hold WHERE (subscription, pid) IN (
                    SELECT subscription, pid FROM pgsub.hold WHERE subscription = $1 AND (expires < now() OR NOT EXISTS (
@@ -31,7 +31,6 @@ def pause_lsn(target: Session, name: str, position: Lsn) -> tuple[Lsn, Phase | N
            SELECT cutover, (SELECT coalesce(until, $2) FROM pgsub.hold
                             WHERE subscription = $1 AND pid NOT IN (TABLE ended) ORDER BY 1 LIMIT 1) AS until
            FROM pgsub.subscription WHERE name = $1""",
-        name,
         position,
     )[0]
     phase = Phase(row.cutover) if row.cutover else None
@@ -41,49 +40,42 @@ def pause_lsn(target: Session, name: str, position: Lsn) -> tuple[Lsn, Phase | N
 
 
 class ApplyPause:
-    def __init__(self, target: Session, name: str) -> None:
-        self._target = target
-        self._name = name
-        self._began = time.monotonic()
+    def __init__(self, state: State) -> None:
+        self._state = state
 
     def advance(self, position: Lsn) -> None:
         """Let the apply worker go on to a position, and wait until it stands there."""
-        self._target.run(f"UPDATE pgsub.hold SET until = $2 {_MINE}", self._name, position)
-        self._began = time.monotonic()
-        while store.applied(self._target, self._name) != position:
-            self.pause()
+        self._state.run(f"UPDATE pgsub.hold SET until = $2 {_MINE}", position)
+        poll(lambda: self.is_seen() and store.applied(self._state) == position)
 
     def pin(self) -> None:
         """Keep the pause from ending before the current transaction does."""
-        if not self._target.run(f"SELECT FROM pgsub.hold {_MINE} FOR UPDATE", self._name):
+        if not self._state.run(f"SELECT FROM pgsub.hold {_MINE} FOR UPDATE"):
             raise Transient("the hold on the apply worker has run out")
 
-    def pause(self) -> bool:
-        """Wait a moment. Returns whether the apply worker has seen the pause."""
-        requests.notify(self._target, self._name)
-        time.sleep(min(0.02, 0.003 + (time.monotonic() - self._began) / 2))
-        held = self._target.value(f"SELECT held FROM pgsub.hold {_MINE} AND expires > now()", self._name)
+    def is_seen(self) -> bool:
+        """Remind the apply worker of the pause, and return whether it has seen it. A new one looks before it starts."""
+        requests.notify(self._state)
+        held = self._state.value(f"SELECT held FROM pgsub.hold {_MINE} AND expires > now()")
         if held is None:
             raise Transient("the hold on the apply worker has run out")
-        return bool(held) or locks.runner(self._target, self._name) is None  # a new worker looks before it starts
+        return bool(held) or locks.runner(self._state) is None
 
 
 @contextmanager
-def pausing(target: Session, name: str, seconds: float) -> Iterator[ApplyPause]:
+def pausing(state: State, seconds: float) -> Iterator[ApplyPause]:
     """The apply worker stands at a commit boundary until this ends, its connection does, or the time is over."""
-    target.run(
+    state.run(
         """INSERT INTO pgsub.hold VALUES ($1, pg_catalog.pg_backend_pid(), now() + $2 * interval '1 s')
            ON CONFLICT (subscription, pid) DO UPDATE SET expires = excluded.expires, held = false, until = NULL""",
-        name,
         seconds,
     )
     try:
-        pause = ApplyPause(target, name)
-        while not pause.pause():
-            pass
+        pause = ApplyPause(state)
+        poll(pause.is_seen)
         yield pause
     finally:
         with suppress(Error):
-            target.rollback()
-            target.run(f"DELETE FROM pgsub.hold {_MINE}", name)
-            requests.notify(target, name)
+            state.session.rollback()
+            state.run(f"DELETE FROM pgsub.hold {_MINE}")
+            requests.notify(state)

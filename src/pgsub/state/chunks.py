@@ -4,30 +4,30 @@ A chunk is marked as finished in the transaction that writes its rows, so a cras
 covers is stored as JSON, which `copy/chunks.py` writes and reads.
 """
 
-from pgsub.db import Session
+from pgsub.db import State
 from pgsub.errors import Transient
 
 
-def insert(target: Session, name: str, relid: int, tasks: list[str]) -> None:
+def insert(state: State, relid: int, tasks: list[str]) -> None:
     """Store a table's chunks, numbered from zero."""
     query = """INSERT INTO pgsub.chunk (subscription, relid, number, task)
                SELECT $1, $2, n - 1, task FROM pg_catalog.unnest($3::json[]) WITH ORDINALITY each (task, n)"""
-    target.run(query, name, relid, tasks)
+    state.run(query, relid, tasks)
 
 
-def read(target: Session, name: str, relid: int) -> list[tuple[str, bool]]:
+def read(state: State, relid: int) -> list[tuple[str, bool]]:
     """Return each chunk's JSON in order, and whether the chunk has committed."""
     query = """SELECT task::text, copied_rows IS NOT NULL AS done FROM pgsub.chunk
                WHERE subscription = $1 AND relid = $2 ORDER BY number"""
-    return target.rows(query, name, relid)
+    return state.rows(query, relid)
 
 
-def partly_copied(target: Session, name: str) -> list[int]:
+def partly_copied(state: State) -> list[int]:
     """Return the relids of the tables that have a committed chunk."""
-    return target.column("SELECT relid FROM pgsub.chunk WHERE subscription = $1 AND copied_rows IS NOT NULL", name)
+    return state.column("SELECT relid FROM pgsub.chunk WHERE subscription = $1 AND copied_rows IS NOT NULL")
 
 
-def finish(target: Session, name: str, relid: int, attempt: int, number: int, rows: int, size: int) -> None:
+def finish(state: State, relid: int, attempt: int, number: int, rows: int, size: int) -> None:
     """Mark a chunk as copied, in the transaction that has written its rows.
 
     A worker that takes the table over first raises `attempt`. The row lock makes it wait until this transaction has
@@ -36,13 +36,13 @@ def finish(target: Session, name: str, relid: int, attempt: int, number: int, ro
     query = """UPDATE pgsub.chunk SET copied_rows = $5, copied_bytes = $6
                WHERE subscription = $1 AND relid = $2 AND number = $4 AND copied_rows IS NULL
                  AND EXISTS (SELECT FROM pgsub.rel WHERE subscription = $1 AND relid = $2 AND attempt = $3 FOR SHARE)"""
-    if not target.run(query, name, relid, attempt, number, rows, size):
+    if not state.run(query, relid, attempt, number, rows, size):
         raise Transient("another worker has taken the table over")
 
 
-def totals(target: Session, name: str, relid: int) -> tuple[int, int]:
+def totals(state: State, relid: int) -> tuple[int, int]:
     """Return the rows and the bytes of a table's committed chunks."""
     query = """SELECT coalesce(sum(copied_rows), 0)::int8 AS rows, coalesce(sum(copied_bytes), 0)::int8 AS bytes
                FROM pgsub.chunk WHERE subscription = $1 AND relid = $2"""
-    rows, size = target.rows(query, name, relid)[0]
+    rows, size = state.rows(query, relid)[0]
     return rows, size

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from datetime import datetime
 
 from pgsub.codes import Code
-from pgsub.db import Session
+from pgsub.db import Session, State
 from pgsub.findings import Finding
 from pgsub.source import fingerprint
 from pgsub.state import requests, step_queue
@@ -53,28 +53,26 @@ def digest(session: Session) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-def look(source: Session, target: Session, name: str) -> Schemas:
+def look(source: Session, state: State) -> Schemas:
     """Take both fingerprints. The target's is left empty while pgsub's own work would outdate it at once."""
-    syncing = target.value("SELECT true FROM pgsub.rel WHERE subscription = $1 AND state <> 'r' LIMIT 1", name)
-    cutover = target.value("SELECT cutover FROM pgsub.subscription WHERE name = $1", name)
-    is_busy = syncing or cutover or step_queue.outstanding(target, name) or requests.pending(target, name)
-    return Schemas(digest(source), "" if is_busy else digest(target))
+    syncing = state.value("SELECT true FROM pgsub.rel WHERE subscription = $1 AND state <> 'r' LIMIT 1")
+    cutover = state.value("SELECT cutover FROM pgsub.subscription WHERE name = $1")
+    is_busy = syncing or cutover or step_queue.outstanding(state) or requests.pending(state)
+    return Schemas(digest(source), "" if is_busy else digest(state.session))
 
 
-def last(target: Session, name: str) -> Outcome | None:
+def last(state: State) -> Outcome | None:
     query = "SELECT source, target, findings::text, began FROM pgsub.comparison WHERE subscription = $1"
-    for row in target.rows(query, name):
-        stored = json.loads(row.findings)  # format 2 had no codes
-        differences = [Finding(**fields | {"code": Code(fields.get("code", Code.SCHEMA))}) for fields in stored]
+    for row in state.rows(query):
+        differences = [Finding(**fields | {"code": Code(fields["code"])}) for fields in json.loads(row.findings)]
         return Outcome(Schemas(row.source, row.target), differences, row.began)
     return None
 
 
-def store(target: Session, name: str, outcome: Outcome) -> None:
-    target.run(
+def store(state: State, outcome: Outcome) -> None:
+    state.run(
         """INSERT INTO pgsub.comparison VALUES ($1, $2, $3, $4, $5) ON CONFLICT (subscription) DO UPDATE
            SET (source, target, findings, began) = ($2, $3, $4, $5)""",
-        name,
         outcome.schemas.source,
         outcome.schemas.target,
         json.dumps(list(map(asdict, outcome.differences)), ensure_ascii=False),
@@ -82,28 +80,27 @@ def store(target: Session, name: str, outcome: Outcome) -> None:
     )
 
 
-def has_moved(source: Session, target: Session, name: str) -> bool:
+def has_moved(source: Session, state: State) -> bool:
     """Whether the source's schema may have changed since the target's was last made like it."""
-    outcome = last(target, name)
+    outcome = last(state)
     return not outcome or outcome.schemas.source != digest(source)
 
 
-def await_schema(target: Session, name: str, relids: Sequence[int], reason: str | None) -> None:
+def await_schema(state: State, relids: Sequence[int], reason: str | None) -> None:
     """Keep tables from being copied until the target has their schema. A new table needs no reason."""
-    target.run(
+    state.run(
         """INSERT INTO pgsub.recopy SELECT $1, unnest($2::oid[]), $3, true ON CONFLICT (subscription, relid)
            DO UPDATE SET (reason, waits) = (CASE WHEN recopy.waits THEN recopy.reason ELSE $3 END, true)""",
-        name,
         list(relids),
         reason,
     )
 
 
-def awaiting_schema(target: Session, name: str) -> set[int]:
-    return set(target.column("SELECT relid FROM pgsub.recopy WHERE subscription = $1 AND waits", name))
+def awaiting_schema(state: State) -> set[int]:
+    return set(state.column("SELECT relid FROM pgsub.recopy WHERE subscription = $1 AND waits"))
 
 
-def release(target: Session, name: str, relids: Collection[int]) -> None:
+def release(state: State, relids: Collection[int]) -> None:
     """Let tables be copied, now that the target has their schema."""
     query = "UPDATE pgsub.recopy SET waits = false WHERE subscription = $1 AND relid = ANY ($2::oid[])"
-    target.run(query, name, list(relids))
+    state.run(query, list(relids))

@@ -18,4 +18,36 @@ CREATE TABLE pgsub.sequence (              -- the values that a cutover has give
     PRIMARY KEY (subscription, oid)
 );
 
+CREATE TABLE pgsub.access (                -- who could read each of the source's tables at the last look
+    subscription text,
+    relid oid,
+    access json NOT NULL,
+    closed text[],                         -- while the table is closed, the policies to replace when it is opened
+    PRIMARY KEY (subscription, relid)
+);
+
+CREATE TABLE pgsub.leaf (                  -- the partitions that have sent rows through a published root
+    subscription text,
+    relid oid,
+    leaf oid,
+    PRIMARY KEY (subscription, relid, leaf)
+);
+
+-- A cutover has asked the runner to follow the schema changes that are left.
+ALTER TABLE pgsub.subscription ADD carrying bool NOT NULL DEFAULT false;
+
+ALTER TABLE pgsub.todo ADD kind text NOT NULL DEFAULT '';  -- as the archive calls its object
+UPDATE pgsub.todo SET kind = CASE
+    WHEN title = identity AND title ~ '^(table|domain) constraint ' THEN 'CHECK CONSTRAINT'
+    WHEN title ~ '^(index|(fk )?constraint) ' AND statement !~ ' USING INDEX '
+        THEN pg_catalog.upper(pg_catalog.substring(title, '^(index|fk constraint|constraint)'))
+    WHEN title ~* '^((comment|security label) on )?event trigger ' THEN 'EVENT TRIGGER'
+    ELSE '' END;
+
+-- Format 1 knew the source's views by their shapes. They get the records that later formats know them by.
+INSERT INTO pgsub.object
+SELECT subscription, pg_catalog.md5(identity), 'pg_catalog.pg_class'::regclass, oid, '', '{}', false, false, identity, ''
+FROM pgsub.shape, pg_catalog.concat(pg_catalog.lower(shape ->> 'kind'), ' ', shape ->> 'label') identity
+WHERE shape ->> 'what' IN ('view', 'sequence') ON CONFLICT DO NOTHING;
+
 ALTER TABLE pgsub.large_object ADD version text;  -- of the source's object, when it was copied

@@ -1,16 +1,15 @@
 """The schema `pgsub` on the target: its format's version, and the way from each version to the next.
 
-Every command opens the state through `version`, which migrates it. So the rest of the code knows one format.
+Every command opens the state through `version`, which migrates it. So the rest of the code knows one format. A command
+that only reads migrates a temporary copy instead.
 """
 
-import time
 from importlib.resources import files
 from weakref import WeakSet
 
-from psycopg import sql
-
-from pgsub.db import Session
+from pgsub.db import Session, State
 from pgsub.errors import LOCK_NOT_AVAILABLE, Error, Refused
+from pgsub.polling import attempts
 from pgsub.source import own_schemas
 from pgsub.source.event_triggers import run_ddl
 from pgsub.state import dumper
@@ -21,7 +20,7 @@ _MIGRATION_SECONDS = 30.0
 _BY_SUBSCRIPTION = (
     *("progress", "rel", "chunk", "todo", "shape", "large_object", "error", "conflict", "skipped", "request", "hold"),
     *("runner", "rel_trace", "unlogged", "canary", "object", "spelling", "comparison", "horizon", "truncation"),
-    *("recopy", "role", "pause", "sequence"),
+    *("recopy", "role", "pause", "sequence", "access", "leaf"),
 )
 _OTHERS = ("format", "subscription", "left_behind", "dumper")
 _vetted: WeakSet[Session] = WeakSet()  # the sessions that have checked who owns the schema
@@ -32,8 +31,10 @@ def version(target: Session) -> int:
     found = _stored_version(target)
     if found in (0, VERSION):
         return found
-    deadline = time.monotonic() + _MIGRATION_SECONDS
-    while True:
+    if target.endpoints.only_reads:
+        _copy_and_migrate(target, found)
+        return VERSION
+    for waited in attempts(longest_pause=0.2):
         try:
             with target.atomic(durable=True):
                 target.set_local(lock_timeout="200ms")  # a runner queues behind this
@@ -42,10 +43,29 @@ def version(target: Session) -> int:
                     install(target)
                 return _stored_version(target)
         except Error as error:
-            if error.sqlstate != LOCK_NOT_AVAILABLE or time.monotonic() > deadline:
+            if error.sqlstate != LOCK_NOT_AVAILABLE or waited > _MIGRATION_SECONDS:
                 hint = "Run any pgsub command once as the role that has created it."
                 raise error.within(f"cannot bring the schema pgsub from format {found} to {VERSION}", hint) from None
-        time.sleep(0.2)
+    raise AssertionError
+
+
+def _copy_and_migrate(target: Session, found: int) -> None:
+    target.state_schema = "pg_temp"
+    if target.value("SELECT to_regclass('pg_temp.format')::oid"):
+        return
+    tables = "SELECT quote_ident(relname) FROM pg_class WHERE relnamespace = 'pgsub'::regnamespace AND relkind = 'r'"
+    with target.atomic():
+        target.run("SELECT set_config('pgsub.pass', reverses, true) FROM pgsub.subscription WHERE reverses IS NOT NULL")
+        for table in target.column(tables):
+            target.run(f"CREATE TABLE pg_temp.{table} (LIKE pgsub.{table} INCLUDING DEFAULTS INCLUDING INDEXES)")
+            target.run(f"INSERT INTO pg_temp.{table} TABLE pgsub.{table}")
+        target.run("CREATE VIEW pg_temp.subscription_rel AS TABLE pgsub.subscription_rel")
+        for script in _scripts(found):
+            target.run(script.replace("UNLOGGED TABLE", "TABLE").replace("pgsub.", "pg_temp."))
+
+
+def _scripts(found: int) -> list[str]:
+    return [(files(__package__) / f"format_{step}.sql").read_text() for step in range(found + 1, VERSION + 1)]
 
 
 def _stored_version(target: Session) -> int:
@@ -87,8 +107,8 @@ def install(target: Session) -> None:
         run_ddl(target, "CREATE SCHEMA pgsub")
     if found:  # the state of a reverse subscription lies behind its cutover's fence
         target.run("SELECT set_config('pgsub.pass', reverses, true) FROM pgsub.subscription WHERE reverses IS NOT NULL")
-    for step in range(found + 1, VERSION + 1):
-        run_ddl(target, (files(__package__) / f"format_{step}.sql").read_text())
+    for script in _scripts(found):
+        run_ddl(target, script)
     run_ddl(target, own_schemas.revocation("pgsub"))
     target.run("DELETE FROM pgsub.dumper; DELETE FROM pgsub.format")
     target.run("INSERT INTO pgsub.format VALUES ($1)", VERSION)
@@ -96,18 +116,18 @@ def install(target: Session) -> None:
         dumper.review(target)
 
 
-def forget(target: Session, name: str) -> None:
+def forget(state: State) -> None:
     """Delete a subscription's state, and with the last one the schema, inside the caller's transaction."""
-    target.run(_LOCK)
-    leave_behind(target, name, target.column("SELECT relid FROM pgsub.rel WHERE subscription = $1", name))
+    state.session.run(_LOCK)
+    leave_behind(state, state.column("SELECT relid FROM pgsub.rel WHERE subscription = $1"))
     for table in _BY_SUBSCRIPTION:
-        target.run(sql.SQL("DELETE FROM pgsub.{} WHERE subscription = $1").format(sql.Identifier(table)), name)
-    target.run("DELETE FROM pgsub.subscription WHERE name = $1", name)
-    if target.value("SELECT count(*) FROM pgsub.subscription"):
+        state.run(f"DELETE FROM pgsub.{table} WHERE subscription = $1")
+    state.run("DELETE FROM pgsub.subscription WHERE name = $1")
+    if state.session.value("SELECT count(*) FROM pgsub.subscription"):
         return
     # Never with CASCADE. If a user has built on these objects, they stay, empty.
     run_ddl(
-        target,
+        state.session,
         f"""DO $$ BEGIN
                 DROP VIEW pgsub.subscription_rel;
                 DROP TABLE {", ".join(f"pgsub.{table}" for table in (*_OTHERS, *_BY_SUBSCRIPTION))};
@@ -117,20 +137,20 @@ def forget(target: Session, name: str) -> None:
     )
 
 
-def replace(target: Session, name: str, successor: str) -> None:
+def replace(state: State, successor: str) -> None:
     """Give a subscription's name to another, inside the caller's transaction. What it knows of objects is kept."""
-    target.run(_LOCK)
+    state.session.run(_LOCK)
     keys = {
         table: "subscription" for table in _BY_SUBSCRIPTION if table not in ("object", "spelling", "role", "skipped")
     }
     for table, key in (keys | {"subscription": "name"}).items():
-        target.run(f"DELETE FROM pgsub.{table} WHERE {key} = $1", name)
-        target.run(f"UPDATE pgsub.{table} SET {key} = $1 WHERE {key} = $2", name, successor)
+        state.run(f"DELETE FROM pgsub.{table} WHERE {key} = $1")
+        state.run(f"UPDATE pgsub.{table} SET {key} = $1 WHERE {key} = $2", successor)
 
 
-def leave_behind(target: Session, name: str, relids: list[int]) -> None:
+def leave_behind(state: State, relids: list[int]) -> None:
     """Record that these tables keep their rows, so that no later copy doubles them. Call it before deleting them."""
-    target.run(
+    state.run(
         """INSERT INTO pgsub.left_behind
            SELECT source_system, source_database, table_name, c.oid
            FROM pgsub.rel JOIN pgsub.subscription ON name = subscription
@@ -138,6 +158,5 @@ def leave_behind(target: Session, name: str, relids: list[int]) -> None:
            JOIN pg_catalog.pg_class c ON relnamespace = n.oid AND relname = target_table
            WHERE name = $1 AND relid = ANY ($2::oid[]) AND (state NOT IN ('i', 'd') OR replace)
            ON CONFLICT DO NOTHING""",
-        name,
         relids,
     )

@@ -4,29 +4,30 @@ Each writing connection holds a lock for what it owns, and reads its progress on
 last commit of its predecessor.
 """
 
-import time
 from collections.abc import Sequence
 
-from pgsub.db import Session
+from pgsub.db import Session, State
 from pgsub.errors import Transient
+from pgsub.polling import poll
 
 _HOLDERS = """
     FROM pg_catalog.pg_locks l LEFT JOIN pg_catalog.pg_stat_activity a USING (pid)
     WHERE l.locktype = 'advisory' AND l.objsubid = 2 AND l.granted AND l.pid <> pg_catalog.pg_backend_pid()
       AND l.database = (SELECT oid FROM pg_catalog.pg_database WHERE datname = pg_catalog.current_database())"""
+_HOLDER = f"{_HOLDERS} AND l.objid = pg_catalog.hashtext($1)::oid AND l.classid = $2::oid"
+_TRY = "SELECT pg_catalog.pg_try_advisory_lock($2, pg_catalog.hashtext($1))"
 _RUNNER = 1885827957  # 'pgsu' in ASCII, above every subscription's own keys
-_RUNNER_KEY = "pg_catalog.hashtext($2)"
+_CUTOVER = _RUNNER + 1
 
 
-def try_runner(target: Session, name: str) -> bool:
+def try_runner(state: State) -> bool:
     """Try to take the apply worker's lock. Its key is the name, since it is taken before the subscription exists."""
-    return bool(target.value(f"SELECT pg_catalog.pg_try_advisory_lock($1, {_RUNNER_KEY})", _RUNNER, name))
+    return bool(state.value(_TRY, _RUNNER))
 
 
-def runner(target: Session, name: str) -> int | None:
+def runner(state: State) -> int | None:
     """The pid of the backend that holds the apply worker's lock."""
-    query = f"SELECT pid {_HOLDERS} AND l.classid = $1::oid AND l.objid = {_RUNNER_KEY}::oid"
-    pid: int | None = target.value(query, _RUNNER, name)
+    pid: int | None = state.value(f"SELECT pid {_HOLDER}", _RUNNER)
     return pid
 
 
@@ -35,15 +36,10 @@ def any_runner(session: Session) -> bool:
     return bool(session.value(f"SELECT true {_HOLDERS} AND l.classid = $1::oid LIMIT 1", _RUNNER))
 
 
-def end_runner(target: Session, name: str, application: str | None = None) -> None:
+def end_runner(state: State, application: str | None = None) -> None:
     """End the backend that holds the apply worker's lock, or only one with this application_name."""
-    target.run(
-        f"""SELECT pg_catalog.pg_terminate_backend(pid) {_HOLDERS} AND l.classid = $1::oid
-            AND l.objid = {_RUNNER_KEY}::oid AND coalesce(a.application_name = $3, $3 IS NULL)""",
-        _RUNNER,
-        name,
-        application,
-    )
+    query = f"SELECT pg_catalog.pg_terminate_backend(pid) {_HOLDER} AND coalesce(a.application_name = $3, $3 IS NULL)"
+    state.run(query, _RUNNER, application)
 
 
 def _keys(subscription_id: str) -> tuple[int, int]:
@@ -60,17 +56,10 @@ def tables_by_backend(target: Session, subscription_id: str) -> dict[int, list[i
 
 def end_tables(target: Session, subscription_id: str, relids: Sequence[int]) -> None:
     """End every other connection that works on these tables. Its last commit is visible afterwards."""
-    deadline = time.monotonic() + 10
-    keys = _keys(subscription_id)
-    while target.column(
-        f"""SELECT pg_catalog.pg_terminate_backend(pid) {_HOLDERS}
-            AND l.classid = ANY ($1::oid[]) AND l.objid = ANY ($2::oid[])""",
-        list(keys),
-        list(relids),
-    ):
-        if time.monotonic() > deadline:
-            raise Transient("an earlier tablesync worker's connection to the target has not ended yet")
-        time.sleep(0.005)
+    query = f"""SELECT pg_catalog.pg_terminate_backend(pid) {_HOLDERS}
+                AND l.classid = ANY ($1::oid[]) AND l.objid = ANY ($2::oid[])"""
+    if not poll(lambda: not target.run(query, list(_keys(subscription_id)), list(relids)), 10):
+        raise Transient("an earlier tablesync worker's connection to the target has not ended yet")
 
 
 def take_tables(target: Session, subscription_id: str, relids: Sequence[int]) -> None:
@@ -88,12 +77,11 @@ def _each(target: Session, function: str, key: int, relids: Sequence[int]) -> No
     target.run(query, key, list(relids))
 
 
-def cutover_holder(target: Session, name: str) -> str | None:
+def cutover_holder(state: State) -> str | None:
     """The application_name of the backend that holds the cutover's lock."""
-    query = f"SELECT coalesce(application_name, '') {_HOLDERS} AND l.classid = $1::oid AND l.objid = {_RUNNER_KEY}::oid"
-    holder: str | None = target.value(query, _RUNNER + 1, name)
+    holder: str | None = state.value(f"SELECT coalesce(application_name, '') {_HOLDER}", _CUTOVER)
     return holder
 
 
-def try_cutover(target: Session, name: str) -> bool:
-    return bool(target.value(f"SELECT pg_catalog.pg_try_advisory_lock($1, {_RUNNER_KEY})", _RUNNER + 1, name))
+def try_cutover(state: State) -> bool:
+    return bool(state.value(_TRY, _CUTOVER))

@@ -12,9 +12,10 @@ import json
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from pgsub.db import Session
+from pgsub.db import State
 from pgsub.state import layout
 from pgsub.state.step_queue import OBJECTS
+from pgsub.versions import MATERIALIZED
 
 
 @dataclass(frozen=True)
@@ -35,48 +36,47 @@ class Record:
 _FIELDS = "catalog, oid, digest, checks, accepted, unspelled, identity, anchor"
 
 
-def read(target: Session, name: str) -> dict[str, Record]:
+def read(state: State) -> dict[str, Record]:
     query = f"SELECT key, {_FIELDS} FROM pgsub.object WHERE subscription = $1"
-    return {record.key: record for record in target.records(Record, query, name)}
+    return {record.key: record for record in state.records(Record, query)}
 
 
-def store(target: Session, name: str, records: Iterable[Record]) -> None:
+def store(state: State, records: Iterable[Record]) -> None:
     by_key = {record.key: vars(record) for record in records}
     if by_key:
-        target.run(
+        state.run(
             f"""INSERT INTO pgsub.object SELECT $1, key, {_FIELDS}
                 FROM json_populate_recordset(NULL::pgsub.object, $2::json) ORDER BY key
                 ON CONFLICT (subscription, key) DO UPDATE
                 SET ({_FIELDS}) = (SELECT {_FIELDS} FROM (SELECT excluded.*) e)""",
-            name,
             json.dumps(list(by_key.values()), ensure_ascii=False),
         )
 
 
-def forget(target: Session, name: str, keys: Collection[str]) -> None:
+def forget(state: State, keys: Collection[str]) -> None:
     if keys:
-        target.run("DELETE FROM pgsub.object WHERE subscription = $1 AND key = ANY ($2)", name, list(keys))
+        state.run("DELETE FROM pgsub.object WHERE subscription = $1 AND key = ANY ($2)", list(keys))
 
 
-def disown(target: Session, name: str, oid: int) -> None:
+def disown(state: State, oid: int) -> None:
     """Forget the record of the source's table with this OID, so that the target's table counts as the user's."""
     query = "DELETE FROM pgsub.object WHERE subscription = $1 AND (catalog, oid) = ('pg_class'::regclass, $2)"
-    target.run(query, name, oid)
+    state.run(query, oid)
 
 
-def any_unspelled(target: Session, name: str) -> bool:
+def any_unspelled(state: State) -> bool:
     """Whether an object has been restored whose SQL has not been read back from the target yet."""
-    return bool(target.value("SELECT true FROM pgsub.object WHERE subscription = $1 AND unspelled LIMIT 1", name))
+    return bool(state.value("SELECT true FROM pgsub.object WHERE subscription = $1 AND unspelled LIMIT 1"))
 
 
-def has_any(target: Session, name: str) -> bool:
-    return bool(target.value("SELECT true FROM pgsub.object WHERE subscription = $1 AND digest <> '' LIMIT 1", name))
+def has_any(state: State) -> bool:
+    return bool(state.value("SELECT true FROM pgsub.object WHERE subscription = $1 AND digest <> '' LIMIT 1"))
 
 
-def has_record(target: Session, name: str, oid: int) -> bool:
+def has_record(state: State, oid: int) -> bool:
     """Whether the source's object with this OID has a record."""
     query = "SELECT true FROM pgsub.object WHERE subscription = $1 AND oid = $2 AND NOT accepted LIMIT 1"
-    return bool(target.value(query, name, oid))
+    return bool(state.value(query, oid))
 
 
 def anchor(catalog: int, oid: int) -> str:
@@ -84,38 +84,37 @@ def anchor(catalog: int, oid: int) -> str:
     return f"{catalog}:{oid}"
 
 
-def anchor_all(target: Session, name: str) -> None:
+def anchor_all(state: State) -> None:
     """Give each record that lacks one its anchor.
 
     Call this before a rename, which outdates the keys and identities of the object, its parts and its dependents.
     """
-    if target.value("SELECT true FROM pgsub.object WHERE subscription = $1 AND anchor = '' AND identity <> ''", name):
-        target.run(
-            f"""WITH present AS MATERIALIZED ({OBJECTS}) UPDATE pgsub.object o SET anchor = coalesce(found, 'none')
+    if state.value("SELECT true FROM pgsub.object WHERE subscription = $1 AND anchor = '' AND identity <> ''"):
+        state.run(
+            f"""WITH present AS {MATERIALIZED} ({OBJECTS}) UPDATE pgsub.object o SET anchor = coalesce(found, 'none')
                 FROM (SELECT key, classid || ':' || objid AS found FROM pgsub.object LEFT JOIN present USING (identity)
                       WHERE subscription = $1 AND anchor = '' AND identity <> '') each
                 WHERE subscription = $1 AND o.key = each.key""",
-            name,
         )
 
 
-def recorded(target: Session, name: str, identities: list[str], anchors: list[str], checks: list[str]) -> set[str]:
+def recorded(state: State, identities: list[str], anchors: list[str], checks: list[str]) -> set[str]:
     """Return those of the identities, anchors and check names that belong to an object from the source."""
     query = """WITH known AS (SELECT * FROM pgsub.object WHERE subscription = $1 AND NOT accepted AND oid <> 0)
                SELECT identity FROM known WHERE identity = ANY ($2)
                UNION SELECT anchor FROM known WHERE anchor = ANY ($3)
                UNION SELECT one FROM known, unnest(checks) one WHERE one = ANY ($4)"""
-    return set(target.column(query, name, identities, anchors, checks))
+    return set(state.column(query, identities, anchors, checks))
 
 
-def spellings(session: Session, name: str) -> set[frozenset[str]]:
+def spellings(state: State) -> set[frozenset[str]]:
     """The pairs of digests that stand for the same object: as the source prints it, and as its restore is printed."""
-    if not layout.version(session):
+    if not layout.version(state.session):
         return set()
-    pairs = session.rows("SELECT digest, spelled FROM pgsub.spelling WHERE subscription = $1", name)
+    pairs = state.rows("SELECT digest, spelled FROM pgsub.spelling WHERE subscription = $1")
     return set(map(frozenset, pairs))
 
 
-def store_spellings(target: Session, name: str, spelled: dict[str, str]) -> None:
+def store_spellings(state: State, spelled: dict[str, str]) -> None:
     query = "INSERT INTO pgsub.spelling SELECT $1, * FROM unnest($2::text[], $3::text[]) ON CONFLICT DO NOTHING"
-    target.run(query, name, list(spelled), list(spelled.values()))
+    state.run(query, list(spelled), list(spelled.values()))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from pgsub.db import Session
+from pgsub.db import State
 from pgsub.protocol.lsn import Lsn
 
 
@@ -26,13 +26,13 @@ class TableProgress:
     reason: str | None  # why --follow-ddl has last had it copied again
 
 
-def position(target: Session, name: str) -> Position:
+def position(state: State) -> Position:
     query = "SELECT lsn, as_of FROM (SELECT) one LEFT JOIN pgsub.progress ON subscription = $1"
-    return target.records(Position, query, name)[0]
+    return state.records(Position, query)[0]
 
 
-def tables(target: Session, name: str) -> list[TableProgress]:
-    return target.records(
+def tables(state: State) -> list[TableProgress]:
+    return state.records(
         TableProgress,
         """SELECT relid, table_name, v.state, r.lsn, size, copied_rows + coalesce(c.rows, 0)::int8 AS rows,
                   copied_bytes + coalesce(c.bytes, 0)::int8 AS bytes, coalesce(c.done, 0) AS done, reason
@@ -41,26 +41,24 @@ def tables(target: Session, name: str) -> list[TableProgress]:
                SELECT subscription, relid, sum(copied_rows) AS rows, sum(copied_bytes) AS bytes,
                       count(copied_rows)::float8 / count(*) AS done FROM pgsub.chunk GROUP BY 1, 2
            ) c USING (subscription, relid) WHERE subscription = $1 ORDER BY table_name""",
-        name,
     )
 
 
-def table_name(target: Session, name: str, relid: int) -> str | None:
+def table_name(state: State, relid: int) -> str | None:
     query = "SELECT table_name FROM pgsub.rel WHERE subscription = $1 AND relid = $2"
-    table: str | None = target.value(query, name, relid)
+    table: str | None = state.value(query, relid)
     return table
 
 
-def first_unready_table(target: Session, name: str) -> str | None:
+def first_unready_table(state: State) -> str | None:
     query = "SELECT min(table_name) FROM pgsub.rel WHERE subscription = $1 AND state <> 'r'"
-    table: str | None = target.value(query, name)
+    table: str | None = state.value(query)
     return table
 
 
-def target_oids(target: Session, name: str) -> list[int]:
+def target_oids(state: State) -> list[int]:
     """The OIDs of the tables that get the subscription's rows, looked up by their stored names."""
-    return target.column(
+    return state.column(
         """SELECT c.oid FROM pgsub.rel JOIN pg_namespace n ON nspname = target_schema
            JOIN pg_class c ON (relnamespace, relname) = (n.oid, target_table::name) WHERE subscription = $1""",
-        name,
     )

@@ -13,7 +13,7 @@ from typing import Any
 
 from psycopg import sql
 
-from pgsub.db import Session
+from pgsub.db import State
 from pgsub.phases import PAUSED
 
 _IS_PAUSED = "(SELECT cutover FROM pgsub.subscription WHERE name = $1) = ANY ($2)"
@@ -38,19 +38,17 @@ class Record:
         return bool(self.switched_by) and not self.has_switched
 
 
-def begin(
-    target: Session, name: str, max_seconds: float, switched_by: SwitchedBy | None, remainder: dict[str, Any]
-) -> None:
+def begin(state: State, max_seconds: float, switched_by: SwitchedBy | None, remainder: dict[str, Any]) -> None:
     """Replace any earlier record. `take_charge` must follow in the same transaction."""
-    forget(target, name)
+    forget(state)
     query = "INSERT INTO pgsub.pause VALUES ($1, now(), NULL, $2, '{}', now(), $3, $4)"
-    target.run(query, name, max_seconds, switched_by and str(switched_by), json.dumps(remainder))
+    state.run(query, max_seconds, switched_by and str(switched_by), json.dumps(remainder))
 
 
-def take_charge(target: Session, name: str, backends: Sequence[int], seconds: float) -> None:
+def take_charge(state: State, backends: Sequence[int], seconds: float) -> None:
     query = """UPDATE pgsub.pause SET backends = $2::int[], overdue_at = clock_timestamp() + $3 * interval '1 s'
                WHERE subscription = $1"""
-    target.run(query, name, list(backends), seconds)
+    state.run(query, list(backends), seconds)
 
 
 def ending(name: str) -> sql.Composable:
@@ -58,35 +56,35 @@ def ending(name: str) -> sql.Composable:
     return sql.SQL("UPDATE pgsub.pause SET ended = pg_catalog.clock_timestamp() WHERE subscription = {}").format(name)
 
 
-def note_switched(target: Session, name: str) -> None:
-    target.run("UPDATE pgsub.pause SET has_switched = true WHERE subscription = $1", name)
+def note_switched(state: State) -> None:
+    state.run("UPDATE pgsub.pause SET has_switched = true WHERE subscription = $1")
 
 
-def read(target: Session, name: str) -> Record | None:
+def read(state: State) -> Record | None:
     query = """SELECT extract(epoch FROM coalesce(ended, now()) - began)::float8 AS seconds,
                       ended, max_seconds, switched_by, remainder::text, has_switched
                FROM pgsub.pause WHERE subscription = $1"""
-    for row in target.rows(query, name):
+    for row in state.rows(query):
         return Record(**row._asdict() | {"remainder": json.loads(row.remainder)})
     return None
 
 
-def backends(target: Session, name: str) -> list[int]:
+def backends(state: State) -> list[int]:
     query = f"SELECT unnest(backends) FROM pgsub.pause WHERE subscription = $1 AND {_IS_PAUSED}"
-    return target.column(query, name, list(map(str, PAUSED)))
+    return state.column(query, list(map(str, PAUSED)))
 
 
-def overdue_backends(target: Session, name: str) -> list[int]:
+def overdue_backends(state: State) -> list[int]:
     query = f"SELECT unnest(backends) FROM pgsub.pause WHERE subscription = $1 AND overdue_at < now() AND {_IS_PAUSED}"
-    return target.column(query, name, list(map(str, PAUSED)))
+    return state.column(query, list(map(str, PAUSED)))
 
 
-def is_abandoned(target: Session, name: str) -> bool:
+def is_abandoned(state: State) -> bool:
     """Whether a cutover stands in its pause, and the process in charge of it is gone or overdue."""
     query = f"""SELECT true FROM pgsub.pause WHERE subscription = $1 AND {_IS_PAUSED}
                 AND (overdue_at < now() OR NOT EXISTS (SELECT FROM pg_stat_get_activity(backends[1])))"""
-    return bool(target.value(query, name, list(map(str, PAUSED))))
+    return bool(state.value(query, list(map(str, PAUSED))))
 
 
-def forget(target: Session, name: str) -> None:
-    target.run("DELETE FROM pgsub.pause WHERE subscription = $1", name)
+def forget(state: State) -> None:
+    state.run("DELETE FROM pgsub.pause WHERE subscription = $1")

@@ -11,13 +11,13 @@ from enum import StrEnum, auto
 
 from psycopg import sql
 
-from pgsub.db import Session
+from pgsub.db import State
 from pgsub.errors import Blocked, Error
 from pgsub.protocol.lsn import Lsn
 from pgsub.protocol.pgoutput import Begin
 
 # An error about a table is stored under its relid. Any other is stored under one of these, which no table can have.
-STREAM, SCHEMA, VALIDATION, CATALOG, REQUESTS, FOLLOWING, STANDSTILL, TRUNCATIONS = range(8)
+STREAM, SCHEMA, VALIDATION, CATALOG, REQUESTS, FOLLOWING, STANDSTILL, TRUNCATIONS, OPENING = range(9)
 
 
 @dataclass(frozen=True)
@@ -30,27 +30,26 @@ class StoredError:
     at: datetime
 
 
-def record_error(target: Session, name: str, relid: int, error: Error, began: float) -> None:
+def record_error(state: State, relid: int, error: Error, began: float) -> None:
     """Store an error, dated to when the failed attempt began, so that `wait` can tell whether a fix came later.
 
     `began` is a value of `time.monotonic`.
     """
-    target.run(
+    state.run(
         """INSERT INTO pgsub.error SELECT $1, $2, $3, $4, $5, $6, clock_timestamp() - $7 * interval '1 s'
            FROM pgsub.subscription WHERE name = $1
            ON CONFLICT (subscription, relid) DO UPDATE SET (needs_person, message, detail, hint, at)
                = (excluded.needs_person, excluded.message, excluded.detail, excluded.hint, excluded.at)""",
-        name,
         relid,
         isinstance(error, Blocked),
-        *(text.encode(target.codec, "replace").decode(target.codec) for text in error.args[:3]),
+        *(text.encode(state.session.codec, "replace").decode(state.session.codec) for text in error.args[:3]),
         time.monotonic() - began,
     )
 
 
-def errors(target: Session, name: str) -> list[StoredError]:
+def errors(state: State) -> list[StoredError]:
     query = "SELECT relid, needs_person, message, detail, hint, at FROM pgsub.error WHERE subscription = $1 ORDER BY 1"
-    return target.records(StoredError, query, name)
+    return state.records(StoredError, query)
 
 
 class ConflictKind(StrEnum):
@@ -79,26 +78,23 @@ class Conflict:
     blocks: int
 
 
-def blocking(target: Session, name: str) -> list[Conflict]:
-    return target.records(
+def blocking(state: State) -> list[Conflict]:
+    return state.records(
         Conflict,
         """SELECT table_name, kind, key, xid, final_lsn, resolution, blocks FROM pgsub.conflict
            WHERE subscription = $1 AND blocks IS NOT NULL ORDER BY blocks""",
-        name,
     )
 
 
-def record_blocking(
-    target: Session, name: str, worker: int, label: str, kind: ConflictKind, key: str | None, begin: Begin
-) -> None:
+def record_blocking(state: State, worker: int, label: str, kind: ConflictKind, key: str | None, begin: Begin) -> None:
     """Record the conflict that blocks a worker. If it is the same transaction again, the user's decision stays."""
-    target.run(
+    state.run(
         """INSERT INTO pgsub.conflict AS c (subscription, blocks, table_name, kind, key, xid, final_lsn)
            VALUES ($1, $2, $3, $4, $5, $6, $7)
            ON CONFLICT (subscription, blocks) WHERE blocks IS NOT NULL DO UPDATE
            SET (table_name, kind, key, xid, final_lsn, resolution) = (excluded.table_name, excluded.kind, excluded.key,
                excluded.xid, excluded.final_lsn, CASE WHEN c.final_lsn = excluded.final_lsn THEN c.resolution END)""",
-        *(name, worker, label, str(kind), key, begin.xid, begin.final_lsn),
+        *(worker, label, str(kind), key, begin.xid, begin.final_lsn),
     )
 
 
@@ -114,32 +110,30 @@ def settled_conflict_insert(
     return sql.SQL(insert).format(name, label, str(kind), resolution, key)
 
 
-def decide(target: Session, name: str, conflict: Conflict, resolution: Resolution) -> None:
-    target.run(
+def decide(state: State, conflict: Conflict, resolution: Resolution) -> None:
+    state.run(
         "UPDATE pgsub.conflict SET resolution = $4 WHERE subscription = $1 AND blocks = $2 AND final_lsn = $3",
-        *(name, conflict.blocks, conflict.final_lsn, str(resolution)),
+        *(conflict.blocks, conflict.final_lsn, str(resolution)),
     )
 
 
-def unblock(target: Session, name: str, workers: list[int]) -> None:
+def unblock(state: State, workers: list[int]) -> None:
     """Close the conflicts that blocked these workers.
 
     If a policy has settled one, it has a second row already, so the blocking row is deleted.
     """
-    target.run(
+    state.run(
         """DELETE FROM pgsub.conflict c WHERE subscription = $1 AND blocks = ANY ($2::oid[]) AND EXISTS (
                SELECT FROM pgsub.conflict WHERE subscription = $1 AND number > c.number AND final_lsn = c.final_lsn
                  AND blocks IS NULL AND (table_name, kind) = (c.table_name, c.kind))""",
-        name,
         workers,
     )
-    target.run(
+    state.run(
         """UPDATE pgsub.conflict SET blocks = NULL, resolution = coalesce(resolution, 'mended')
            WHERE subscription = $1 AND blocks = ANY ($2::oid[])""",
-        name,
         workers,
     )
 
 
-def conflict_counts(target: Session, name: str) -> dict[str, int]:
-    return dict(target.rows("SELECT kind, count(*) FROM pgsub.conflict WHERE subscription = $1 GROUP BY 1", name))
+def conflict_counts(state: State) -> dict[str, int]:
+    return dict(state.rows("SELECT kind, count(*) FROM pgsub.conflict WHERE subscription = $1 GROUP BY 1"))

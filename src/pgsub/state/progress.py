@@ -7,7 +7,7 @@ position comes with a trace, an array that `apply/history.py` explains.
 from collections.abc import Sequence
 from datetime import datetime
 
-from pgsub.db import Session
+from pgsub.db import State
 from pgsub.protocol.lsn import Lsn
 
 # The apply pipeline sends one of these two just before each COMMIT.
@@ -22,49 +22,49 @@ STORE_TABLES = b"""WITH moved AS (UPDATE pgsub.rel SET lsn = $2
                     ON CONFLICT (subscription, relid) DO UPDATE SET trace = excluded.trace"""
 
 
-def stream_trace(target: Session, name: str) -> list[int] | None:
-    trace: list[int] | None = target.value("SELECT trace FROM pgsub.progress WHERE subscription = $1", name)
+def stream_trace(state: State) -> list[int] | None:
+    trace: list[int] | None = state.value("SELECT trace FROM pgsub.progress WHERE subscription = $1")
     return trace
 
 
-def forget_trace(target: Session, name: str) -> None:
-    target.run("UPDATE pgsub.progress SET trace = NULL WHERE subscription = $1", name)
+def forget_trace(state: State) -> None:
+    state.run("UPDATE pgsub.progress SET trace = NULL WHERE subscription = $1")
 
 
-def table_traces(target: Session, name: str, relids: Sequence[int]) -> list[tuple[int, list[int]]]:
+def table_traces(state: State, relids: Sequence[int]) -> list[tuple[int, list[int]]]:
     """Return the relid and the trace of each of these tables that is in FINISHEDCOPY or SYNCDONE."""
     query = """SELECT relid, trace FROM pgsub.rel_trace JOIN pgsub.rel USING (subscription, relid)
                WHERE subscription = $1 AND relid = ANY ($2::oid[]) AND state IN ('f', 's')"""
-    return target.rows(query, name, list(relids))
+    return state.rows(query, list(relids))
 
 
-def position_and_source_start(target: Session, name: str) -> tuple[Lsn | None, datetime | None]:
+def position_and_source_start(state: State) -> tuple[Lsn | None, datetime | None]:
     """Return the stored position, and the start time of the source server whose history was last verified."""
     query = "SELECT lsn, source_started FROM (SELECT) one LEFT JOIN pgsub.progress ON subscription = $1"
-    position, source_started = target.rows(query, name)[0]
+    position, source_started = state.rows(query)[0]
     return position, source_started
 
 
-def store_source_start(target: Session, name: str, started: datetime) -> None:
-    target.run("UPDATE pgsub.progress SET source_started = $2 WHERE subscription = $1", name, started)
+def store_source_start(state: State, started: datetime) -> None:
+    state.run("UPDATE pgsub.progress SET source_started = $2 WHERE subscription = $1", started)
 
 
-def timeline(target: Session, name: str) -> int | None:
+def timeline(state: State) -> int | None:
     """Return the source's timeline. It is unknown before the first start, and while the source is a standby."""
-    stored: int | None = target.value("SELECT timeline FROM pgsub.progress WHERE subscription = $1", name)
+    stored: int | None = state.value("SELECT timeline FROM pgsub.progress WHERE subscription = $1")
     return stored
 
 
-def timeline_and_last_change(target: Session, name: str) -> tuple[int | None, Lsn | None]:
+def timeline_and_last_change(state: State) -> tuple[int | None, Lsn | None]:
     """Return the timeline, and the furthest position up to which any worker has written rows."""
     query = """SELECT timeline, greatest(changed, (SELECT lsn FROM pgsub.rel WHERE subscription = $1
                    ORDER BY lsn DESC NULLS LAST LIMIT 1)) AS changed
                FROM pgsub.progress WHERE subscription = $1"""
-    stored, changed = target.rows(query, name)[0]
+    stored, changed = state.rows(query)[0]
     return stored, changed
 
 
-def store_timeline(target: Session, name: str, timeline: int | None, position: Lsn, trace: str | None) -> None:
+def store_timeline(state: State, timeline: int | None, position: Lsn, trace: str | None) -> None:
     """Store a timeline together with the position on it. `trace` is an array literal."""
     query = "UPDATE pgsub.progress SET timeline = $2, lsn = $3, trace = $4 WHERE subscription = $1"
-    target.run(query, name, timeline, position, trace)
+    state.run(query, timeline, position, trace)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Any
 
-from pgsub.db import Session
+from pgsub.db import State
 from pgsub.protocol.lsn import Lsn
 
 RETRY = "retry"
@@ -25,39 +25,39 @@ class Request:
     body: dict[str, Any]
 
 
-def submit(target: Session, name: str, kind: Kind, **body: object) -> int:
+def submit(state: State, kind: Kind, **body: object) -> int:
     query = "INSERT INTO pgsub.request (subscription, kind, body) VALUES ($1, $2, $3) RETURNING number"
-    number = int(target.value(query, name, str(kind), json.dumps(body)))
-    notify(target, name)
+    number = int(state.value(query, str(kind), json.dumps(body)))
+    notify(state)
     return number
 
 
-def notify(target: Session, name: str, *, retry: bool = False) -> None:
+def notify(state: State, *, retry: bool = False) -> None:
     """Have the runner look for requests and store its position. With `retry`, it cuts every back-off short too."""
-    _send(target, name, RETRY if retry else "")
+    _send(state, RETRY if retry else "")
 
 
-def announce_goal(target: Session, name: str, goal: Lsn) -> None:
+def announce_goal(state: State, goal: Lsn) -> None:
     """The same, and have it store its position again as soon as that reaches a goal."""
-    _send(target, name, f"{goal:d}")
+    _send(state, f"{goal:d}")
 
 
 def goal_among(payloads: Iterable[str]) -> Lsn | None:
     return max((Lsn(int(each)) for each in payloads if each.isdecimal() and len(each) <= 20), default=None)
 
 
-def _send(target: Session, name: str, payload: str) -> None:
-    target.run("SELECT pg_catalog.pg_notify($1, $2)", channel(name), payload)
+def _send(state: State, payload: str) -> None:
+    state.session.run("SELECT pg_catalog.pg_notify($1, $2)", channel(state.name), payload)
 
 
 def channel(name: str) -> str:
     return f"pgsub_{name}"
 
 
-def pending(target: Session, name: str) -> list[Request]:
-    rows = target.rows("SELECT number, kind, body::text FROM pgsub.request WHERE subscription = $1 ORDER BY 1", name)
+def pending(state: State) -> list[Request]:
+    rows = state.rows("SELECT number, kind, body::text FROM pgsub.request WHERE subscription = $1 ORDER BY 1")
     return [Request(number, Kind(kind), json.loads(body)) for number, kind, body in rows]
 
 
-def delete(target: Session, name: str, number: int) -> None:
-    target.run("DELETE FROM pgsub.request WHERE subscription = $1 AND number = $2", name, number)
+def delete(state: State, number: int) -> None:
+    state.run("DELETE FROM pgsub.request WHERE subscription = $1 AND number = $2", number)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pgsub.db import Session
+from pgsub.db import Session, State
 from pgsub.state import layout
 
 
@@ -21,21 +21,20 @@ def lock(target: Session) -> None:
     target.run("LOCK TABLE pgsub.role IN SHARE ROW EXCLUSIVE MODE")
 
 
-def read(target: Session, name: str) -> dict[int, Record]:
+def read(state: State) -> dict[int, Record]:
     query = "SELECT source_oid, name, kept, digest FROM pgsub.role WHERE subscription = $1"
-    return {each.source_oid: each for each in target.records(Record, query, name)} if layout.version(target) else {}
+    return {each.source_oid: each for each in state.records(Record, query)} if layout.version(state.session) else {}
 
 
-def own_names(target: Session, name: str) -> list[str]:
-    return [record.name for record in read(target, name).values() if not record.kept]
+def own_names(state: State) -> list[str]:
+    return [record.name for record in read(state).values() if not record.kept]
 
 
-def store(target: Session, name: str, records: Iterable[Record]) -> None:
+def store(state: State, records: Iterable[Record]) -> None:
     """Replace all of a subscription's records."""
-    target.run("DELETE FROM pgsub.role WHERE subscription = $1", name)
-    target.run(
+    state.run("DELETE FROM pgsub.role WHERE subscription = $1")
+    state.run(
         """INSERT INTO pgsub.role SELECT $1, source_oid, name, kept, digest
            FROM json_populate_recordset(NULL::pgsub.role, $2::json)""",
-        name,
         json.dumps([vars(record) for record in records], ensure_ascii=False),
     )

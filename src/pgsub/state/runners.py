@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pgsub.db import Session
+from pgsub.db import State
 
 
 @dataclass(frozen=True)
@@ -15,13 +15,13 @@ class Heartbeat:
     silence: float  # the seconds since the runner wrote it
 
 
-def store_heartbeat(target: Session, name: str, host: str, pid: int, activity: Mapping[str, object]) -> None:
+def store_heartbeat(state: State, host: str, pid: int, activity: Mapping[str, object]) -> None:
     query = """INSERT INTO pgsub.runner VALUES ($1, $2, $3, now(), $4) ON CONFLICT (subscription) DO UPDATE
                SET (host, pid, heartbeat, activity) = (excluded.host, excluded.pid, now(), excluded.activity)"""
-    target.run(query, name, host, pid, json.dumps(activity))
+    state.run(query, host, pid, json.dumps(activity))
 
 
-def heartbeat(target: Session, name: str) -> Heartbeat | None:
+def heartbeat(state: State) -> Heartbeat | None:
     query = """SELECT host, pid, activity::text, extract(epoch FROM now() - heartbeat)::float8 AS silence
                FROM pgsub.runner WHERE subscription = $1"""
-    return next(iter(target.records(Heartbeat, query, name)), None)
+    return next(iter(state.records(Heartbeat, query)), None)

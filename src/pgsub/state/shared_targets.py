@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pgsub.db import Session
+from pgsub.db import State
 from pgsub.state.store import Rel
 from pgsub.target.catalog import TableName
 
@@ -40,9 +40,9 @@ class OtherTable(NamedTuple):
     root: int | None  # The topmost partitioned table that it belongs to on the source.
 
 
-def other_tables(target: Session, name: str, rels: Sequence[Rel]) -> list[OtherTable]:
+def other_tables(state: State, rels: Sequence[Rel]) -> list[OtherTable]:
     """Return whatever writes to the targets of these tables, apart from these tables themselves."""
     schemas = [rel.target.schema for rel in rels]
     names = [rel.target.name for rel in rels]
-    rows = target.rows(_OTHERS, name, schemas, names, [rel.relid for rel in rels])
+    rows = state.rows(_OTHERS, schemas, names, [rel.relid for rel in rels])
     return [OtherTable(TableName(schema, table), *rest) for schema, table, *rest in rows]

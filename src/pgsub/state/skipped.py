@@ -6,7 +6,7 @@ They are inserted in the transaction that moves the position past them, so nothi
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pgsub.db import Session
+from pgsub.db import State
 from pgsub.protocol.lsn import Lsn
 
 
@@ -17,9 +17,9 @@ class SkippedChange(NamedTuple):
     new_row: str | None = None
 
 
-def insert(target: Session, name: str, final_lsn: Lsn, changes: Sequence[SkippedChange]) -> None:
+def insert(state: State, final_lsn: Lsn, changes: Sequence[SkippedChange]) -> None:
     query = """INSERT INTO pgsub.skipped (subscription, final_lsn, table_name, operation, old_row, new_row)
                SELECT $1, $2, pg_catalog.unnest($3::text[]), pg_catalog.unnest($4::text[]),
                       pg_catalog.unnest($5::json[]), pg_catalog.unnest($6::json[])"""
     columns = [list(column) for column in zip(*changes, strict=True)]
-    target.run(query, name, final_lsn, *columns)
+    state.run(query, final_lsn, *columns)

@@ -15,7 +15,7 @@ from enum import StrEnum, auto
 
 import psycopg
 
-from pgsub.db import Session
+from pgsub.db import Session, State, Undo
 from pgsub.errors import UNDEFINED, UNDEFINED_COLUMN, UNIQUE_VIOLATION, Blocked, Error
 from pgsub.target import owners, settings
 
@@ -39,6 +39,7 @@ class QueuedStep:
     statement: str
     validation: str | None = None
     owner: int | None = None  # the role to run it as
+    kind: str = ""  # as the archive calls its object
     number: int = 0
 
 
@@ -52,6 +53,7 @@ OBJECTS = """
           UNION SELECT tableoid, oid FROM pg_catalog.pg_foreign_data_wrapper) made,
          pg_catalog.pg_identify_object(classid, objid, 0) found"""
 
+CHECK = "CHECK CONSTRAINT"  # A step of this kind in the stage CUTOVER has been set aside, since a row has failed it.
 LARGE_BYTES = 16 << 20  # from here on, a table's indexes are worth building side by side
 DUPLICATES = (
     "The target has this key twice. If the source has too, its index is corrupt or sorts otherwise: delete one of the "
@@ -62,26 +64,24 @@ _NOT_GRANTED = ("01006", "01007")
 _EXISTS_ALREADY = ("42P06", "42P07", "42710", "42723")
 
 
-def insert(target: Session, name: str, steps: Sequence[QueuedStep]) -> None:
-    target.run(
-        """INSERT INTO pgsub.todo (subscription, stage, needs, title, identity, statement, validation, owner)
-           SELECT $1, stage, needs, title, identity, statement, validation, owner
+def insert(state: State, steps: Sequence[QueuedStep]) -> None:
+    state.run(
+        """INSERT INTO pgsub.todo (subscription, stage, needs, title, identity, statement, validation, owner, kind)
+           SELECT $1, stage, needs, title, identity, statement, validation, owner, kind
            FROM json_array_elements($2::json) WITH ORDINALITY each (fields, n),
                 json_populate_record(NULL::pgsub.todo, fields)
            ORDER BY n""",
-        name,
         json.dumps(list(map(vars, steps)), ensure_ascii=False),
     )
 
 
 def read(
-    target: Session, name: str, *stages: Stage, needing: Sequence[int] | None = None, limit: int | None = None
+    state: State, *stages: Stage, needing: Sequence[int] | None = None, limit: int | None = None
 ) -> list[QueuedStep]:
-    return target.records(
+    return state.records(
         QueuedStep,
-        """SELECT stage, needs, title, identity, statement, validation, owner, number FROM pgsub.todo
+        """SELECT stage, needs, title, identity, statement, validation, owner, kind, number FROM pgsub.todo
            WHERE subscription = $1 AND stage = ANY ($2) AND (needs && $3::oid[] OR $4) ORDER BY number LIMIT $5""",
-        name,
         [str(stage) for stage in stages],
         list(needing or ()),
         needing is None,
@@ -89,10 +89,10 @@ def read(
     )
 
 
-def replace_held_back(target: Session, name: str, steps: Sequence[QueuedStep]) -> None:
+def replace_held_back(state: State, steps: Sequence[QueuedStep]) -> None:
     """Replace the steps that are held back until the cutover."""
-    target.run("DELETE FROM pgsub.todo WHERE subscription = $1 AND stage = 'cutover'", name)
-    insert(target, name, steps)
+    state.run("DELETE FROM pgsub.todo WHERE subscription = $1 AND stage = 'cutover'")
+    insert(state, steps)
 
 
 def prepare(target: Session) -> None:
@@ -100,20 +100,22 @@ def prepare(target: Session) -> None:
     target.set_local(check_function_bodies="off", lock_timeout="10s", enable_seqscan="on")
 
 
-def run_all(target: Session, name: str, steps: Sequence[QueuedStep]) -> None:
+def run_all(state: State, steps: Sequence[QueuedStep]) -> None:
     """Run steps in the caller's transaction. They are tried in one round trip first, and one by one if that fails."""
     if steps and not any(queued.owner or queued.validation for queued in steps):
         claim = "DELETE FROM pgsub.todo WHERE subscription = $1 AND number = ANY ($2)"
-        with suppress(Blocked), target.errors(), target.conn.transaction():
-            if target.run(claim, name, [queued.number for queued in steps]) != len(steps):
-                raise psycopg.Rollback
-            _run_strictly(target, "\n".join(queued.statement + ";" for queued in steps), None, settings.FOR_EXPRESSIONS)
+        with suppress(Blocked), state.session.atomic():
+            if state.run(claim, [queued.number for queued in steps]) != len(steps):
+                raise Undo
+            _run_strictly(
+                state.session, "\n".join(queued.statement + ";" for queued in steps), None, settings.FOR_EXPRESSIONS
+            )
             return
     for queued in steps:
-        run(target, name, queued)
+        run(state, queued)
 
 
-def run(target: Session, name: str, queued: QueuedStep) -> None:
+def run(state: State, queued: QueuedStep) -> None:
     """Run one step in the caller's transaction. An object that a user has made meanwhile is left as it is.
 
     The step's row is claimed first, so two sessions cannot both run it. A constraint that is added NOT VALID stays in
@@ -122,24 +124,22 @@ def run(target: Session, name: str, queued: QueuedStep) -> None:
     validating = queued.stage == Stage.VALIDATE
     row = "WHERE subscription = $1 AND number = $2"
     if queued.validation and not validating:
-        claimed = target.run(
-            f"UPDATE pgsub.todo SET stage = 'validate' {row} AND stage <> 'validate'", name, queued.number
-        )
+        claimed = state.run(f"UPDATE pgsub.todo SET stage = 'validate' {row} AND stage <> 'validate'", queued.number)
     else:
-        claimed = target.run(f"DELETE FROM pgsub.todo {row}", name, queued.number)
+        claimed = state.run(f"DELETE FROM pgsub.todo {row}", queued.number)
     if not claimed:
         return
     try:
-        with target.savepoint():
+        with state.session.atomic():
             if validating:
-                owners.run_as(target, owners.of_check(target, queued.identity), str(queued.validation))
+                owners.run_as(state.session, owners.of_check(state.session, queued.identity), str(queued.validation))
             else:
-                run_definition(target, queued.statement, queued.owner)
+                run_definition(state.session, queued.statement, queued.owner)
     except Error as error:
         if queued.stage == Stage.ACCESS and error.sqlstate in _GONE:  # the object has been renamed or dropped meanwhile
             return
-        if error.sqlstate in (*_EXISTS_ALREADY, "42P16", "42704"):
-            exists = target.value(f"SELECT $1 IN (SELECT identity FROM ({OBJECTS}) objects)", queued.identity)
+        if queued.identity and error.sqlstate in (*_EXISTS_ALREADY, "42P16", "42704"):
+            exists = state.session.value(f"SELECT $1 IN (SELECT identity FROM ({OBJECTS}) objects)", queued.identity)
             # Nothing is left to do if a user has created the object by hand, or dropped the one to validate.
             if exists != validating:
                 return
@@ -154,7 +154,7 @@ def run_definition(target: Session, statement: str, owner: int | None = None) ->
     another role's operator could stand in for a built-in one of the statement.
     """
     try:
-        with target.errors(), target.conn.transaction():
+        with target.atomic():
             _run_strictly(target, statement, owner, settings.FOR_EXPRESSIONS)
     except Error as error:
         if error.sqlstate not in UNDEFINED:
@@ -179,92 +179,96 @@ def _run_strictly(target: Session, statement: str, owner: int | None, names: Seq
         raise Blocked(f"{refusals[0]} (on the target)", sqlstate="42501")
 
 
-def outstanding(target: Session, name: str) -> int:
+def outstanding(state: State) -> int:
     """Count the steps that are still to run before a cutover. A removed table's steps do not count."""
     return int(
-        target.value(
+        state.value(
             """SELECT count(*) FROM pgsub.todo WHERE subscription = $1 AND stage <> 'cutover'
                AND needs <@ ARRAY(SELECT relid FROM pgsub.rel WHERE subscription = $1)""",
-            name,
         )
     )
 
 
-def indexes_left(target: Session, name: str) -> int:
+def indexes_left(state: State) -> int:
     """Count the queued indexes and constraints, including foreign keys, since those also read whole tables."""
     query = """SELECT count(*) FROM pgsub.todo WHERE subscription = $1 AND stage <> 'cutover'
-               AND title ~ '^(index|(fk |table )?constraint) ' AND statement !~ ' USING INDEX '
+               AND kind IN ('INDEX', 'CONSTRAINT', 'FK CONSTRAINT', 'CHECK CONSTRAINT')
                AND needs <@ ARRAY(SELECT relid FROM pgsub.rel WHERE subscription = $1)"""
-    return int(target.value(query, name))
+    return int(state.value(query))
 
 
-def delete(target: Session, name: str, queued: QueuedStep) -> None:
-    target.run("DELETE FROM pgsub.todo WHERE subscription = $1 AND number = $2", name, queued.number)
+def delete(state: State, queued: QueuedStep) -> None:
+    state.run("DELETE FROM pgsub.todo WHERE subscription = $1 AND number = $2", queued.number)
+
+
+def delete_grants(state: State, identity: str) -> None:
+    state.run("DELETE FROM pgsub.todo WHERE subscription = $1 AND stage = 'access' AND identity = $2", identity)
 
 
 # The session that runs steps beside the stream holds this advisory lock, from reading the queue until it disconnects.
 _BACKGROUND = "1885827959, pg_catalog.hashtext($1)"
 
 
-def run_in_background(target: Session, name: str) -> None:
+def run_in_background(state: State) -> None:
     """Validate the foreign keys and build the indexes whose tables are ready."""
-    target.run(f"SELECT pg_advisory_lock({_BACKGROUND})", name)
-    ready = set(target.column("SELECT relid FROM pgsub.rel WHERE subscription = $1 AND state = 'r'", name))
-    for queued in read(target, name, Stage.VALIDATE, Stage.CONCURRENT):
+    state.run(f"SELECT pg_advisory_lock({_BACKGROUND})")
+    ready = set(state.column("SELECT relid FROM pgsub.rel WHERE subscription = $1 AND state = 'r'"))
+    for queued in read(state, Stage.VALIDATE, Stage.CONCURRENT):
         if queued.stage == Stage.CONCURRENT and ready.issuperset(queued.needs):
-            target.run(f"DROP INDEX CONCURRENTLY IF EXISTS {queued.identity}")  # what an interrupted build has left
-            target.set(**settings.of(target).source)
-            target.run(queued.statement)
-            target.set(**settings.of(target).pinned)
-            delete(target, name, queued)
+            state.session.run(
+                f"DROP INDEX CONCURRENTLY IF EXISTS {queued.identity}"
+            )  # what an interrupted build has left
+            state.session.set(**settings.of(state.session).source)
+            state.session.run(queued.statement)
+            state.session.set(**settings.of(state.session).pinned)
+            delete(state, queued)
         elif ready.issuperset(queued.needs):
-            with target.atomic():
-                run(target, name, queued)
+            with state.session.atomic():
+                run(state, queued)
 
 
-def any_for(target: Session, name: str, relids: Sequence[int]) -> bool:
+def any_for(state: State, relids: Sequence[int]) -> bool:
     """Whether `discard` would find any step to remove for these tables."""
     query = "SELECT true FROM pgsub.todo WHERE subscription = $1 AND (needs && $2::oid[] OR stage = 'access') LIMIT 1"
-    return bool(target.value(query, name, list(relids)))
+    return bool(state.value(query, list(relids)))
 
 
-def discard(target: Session, name: str, relids: Sequence[int]) -> None:
+def discard(state: State, relids: Sequence[int]) -> None:
     """Remove these tables' steps and all grants, in the caller's transaction, before the tables change.
 
     The steps may no longer fit afterwards. The next plan queues what is needed then.
     """
-    _withdraw(target, name, [*read(target, name, *Stage, needing=relids), *read(target, name, Stage.ACCESS)])
+    _withdraw(state, [*read(state, *Stage, needing=relids), *read(state, Stage.ACCESS)])
 
 
-def replace_queue(target: Session, name: str, steps: Sequence[QueuedStep], busy: Collection[int]) -> None:
+def replace_queue(state: State, steps: Sequence[QueuedStep], busy: Collection[int]) -> None:
     """Replace the queue with a new plan's steps, in the caller's transaction.
 
     A plan says nothing about tables that other workers are `busy` with, or that are not subscribed. Their steps stay.
     """
-    subscribed = set(target.column("SELECT relid FROM pgsub.rel WHERE subscription = $1", name))
+    subscribed = set(state.column("SELECT relid FROM pgsub.rel WHERE subscription = $1"))
     idle = subscribed.difference(busy)
-    current = read(target, name, *Stage)
+    current = read(state, *Stage)
     staying = {step.statement for step in current if not idle.issuperset(step.needs)}
-    _withdraw(target, name, [step for step in current if idle.issuperset(step.needs)])
-    insert(target, name, [step for step in steps if step.statement not in staying])
+    _withdraw(state, [step for step in current if idle.issuperset(step.needs)])
+    insert(state, [step for step in steps if step.statement not in staying])
 
 
-def _withdraw(target: Session, name: str, steps: Sequence[QueuedStep]) -> None:
+def _withdraw(state: State, steps: Sequence[QueuedStep]) -> None:
     if any(queued.stage in (Stage.VALIDATE, Stage.CONCURRENT) for queued in steps):
-        _interrupt_background(target, name)
+        _interrupt_background(state)
     query = "DELETE FROM pgsub.todo WHERE subscription = $1 AND number = ANY ($2) RETURNING stage, identity"
-    for stage, identity in target.rows(query, name, [queued.number for queued in steps]):
+    for stage, identity in state.rows(query, [queued.number for queued in steps]):
         if stage == Stage.CONCURRENT:  # what an interrupted build has left
-            target.run(f"DROP INDEX IF EXISTS {identity}")
+            state.session.run(f"DROP INDEX IF EXISTS {identity}")
 
 
-def _interrupt_background(target: Session, name: str) -> None:
+def _interrupt_background(state: State) -> None:
     """End the session that runs steps beside the stream, and keep out the next until the caller's transaction ends."""
-    while not target.value(f"SELECT pg_catalog.pg_try_advisory_xact_lock({_BACKGROUND})", name):
-        target.run(
+    while not state.value(f"SELECT pg_catalog.pg_try_advisory_xact_lock({_BACKGROUND})"):
+        state.run(
             """SELECT pg_catalog.pg_terminate_backend(pid), pg_catalog.pg_sleep(0.005) FROM pg_catalog.pg_locks
                WHERE locktype = 'advisory' AND classid = 1885827959 AND objid = pg_catalog.hashtext($1)::oid AND granted
                  AND database = (SELECT oid FROM pg_catalog.pg_database
                                  WHERE datname = pg_catalog.current_database())""",
-            name,
         )

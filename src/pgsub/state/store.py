@@ -8,19 +8,19 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, Self
 
-from psycopg import sql
-
-from pgsub.db import Session, commas
+from pgsub.db import Session, State
 from pgsub.errors import Blocked, Refused, Transient
 from pgsub.findings import some
+from pgsub.model import wire
+from pgsub.model.objects import SourceTable
+from pgsub.model.reading import read_tables
 from pgsub.phases import Phase
 from pgsub.protocol.lsn import FOREVER, Lsn
 from pgsub.source import ddl_triggers, publication
-from pgsub.source.catalog import SourceTable, read_tables
 from pgsub.source.selection import Definition
 from pgsub.source.server import Identity
 from pgsub.state import layout
-from pgsub.sync import ENTERED_FROM, State
+from pgsub.sync import ENTERED_FROM, TableState
 from pgsub.target.catalog import TableName
 
 IN_REVERSE = "on the reverse subscription, whose source is the new database and whose target is the old one"
@@ -41,6 +41,11 @@ class Subscription:
     failover: bool = False
     anchors: Sequence[int] = ()
     passes_fence_of: str | None = None  # after `rollback --reverse`, the id of the one that has fenced its target
+    carrying: bool = False  # whether a cutover has asked the runner to follow the schema changes that are left
+
+    @property
+    def follows(self) -> bool:
+        return self.definition.follow_ddl or self.carrying
 
     @property
     def inherits_fence(self) -> bool:
@@ -106,7 +111,7 @@ class Subscription:
         for relid, table in described.items() if left else ():
             ignored = [column.name for column in table.columns if f"{relid}.{column.attnum}" in left]
             published = [name for name in table.published if name not in ignored]
-            described[relid] = replace(table, published=published, ignored=ignored)
+            described[relid] = replace(table, published=tuple(published), ignored=tuple(ignored))
         return described
 
     def target_of(self, table: SourceTable) -> TableName:
@@ -135,7 +140,7 @@ class Rel:
     scope: str | None
     created: bool
     size: int
-    state: State = State.INIT
+    state: TableState = TableState.INIT
     lsn: Lsn | None = None
     slot: str | None = None
     attempt: int = 0
@@ -162,23 +167,27 @@ class Rel:
                 hint="Mend its rows on the old database by hand, or remove the table from the reverse subscription.",
             )
 
+    def dump(self) -> dict[str, Any]:
+        """The fields of a table that is not stored yet, for the JSON of a request."""
+        kept = {name: getattr(self, name) for name in ("target", "scope", "created", "size", "target_oid")}
+        return kept | {"source": json.loads(wire.dump(self.source))}
+
     @classmethod
     def load(cls, fields: dict[str, Any]) -> Self:
-        """The inverse of `dataclasses.asdict` and JSON, for a table that is not stored yet."""
-        source = SourceTable.load(fields["source"])
+        source = wire.from_fields(fields["source"])
         target = TableName(*fields["target"])
         return cls(source, target, fields["scope"], fields["created"], fields["size"], target_oid=fields["target_oid"])
 
 
-def find(target: Session, name: str) -> Subscription | None:
-    if not layout.version(target):
+def find(state: State) -> Subscription | None:
+    if not layout.version(state.session):
         return None
-    for row in target.rows("SELECT *, definition::text AS json FROM pgsub.subscription WHERE name = $1", name):
+    for row in state.rows("SELECT *, definition::text AS json FROM pgsub.subscription WHERE name = $1"):
         source = Identity(row.source_system, row.source_database)
         definition = Definition(**json.loads(row.json))
         phase = Phase(row.cutover) if row.cutover else None
         return Subscription(
-            name,
+            state.name,
             row.id,
             definition,
             source,
@@ -191,38 +200,40 @@ def find(target: Session, name: str) -> Subscription | None:
             row.failover,
             row.anchors,
             row.passes,
+            row.carrying,
         )
     return None
 
 
-def add_anchors(target: Session, name: str, oids: Sequence[int]) -> None:
+def add_anchors(state: State, oids: Sequence[int]) -> None:
     query = """UPDATE pgsub.subscription SET anchors = ARRAY(SELECT unnest(anchors) UNION SELECT unnest($2::oid[]))
                WHERE name = $1 AND NOT anchors @> $2::oid[]"""
-    target.run(query, name, list(oids))
+    state.run(query, list(oids))
 
 
 def find_reverse(source: Session, forward: Subscription) -> Subscription | None:
     """The reverse subscription, which is stored on the forward subscription's source."""
-    found = find(source, forward.name)
+    found = find(source.state)
     return found if found and found.reverses == forward.id else None
 
 
-def require(target: Session, name: str) -> Subscription:
-    if subscription := find(target, name):
+def require(state: State) -> Subscription:
+    if subscription := find(state):
         return subscription
-    others = target.column("SELECT name FROM pgsub.subscription ORDER BY 1") if layout.version(target) else []
+    others = (
+        state.session.column("SELECT name FROM pgsub.subscription ORDER BY 1") if layout.version(state.session) else []
+    )
     raise Refused(
-        f"the target has no subscription named {name}",
+        f"the target has no subscription named {state.name}",
         hint=f"Choose one with --name: {', '.join(others)}" if others else "Create it with: pgsub run",
     )
 
 
-def create(target: Session, subscription: Subscription) -> None:
-    target.run(
+def create(state: State, subscription: Subscription) -> None:
+    state.run(
         """INSERT INTO pgsub.subscription (name, id, definition, source_system, source_database, reverses,
                                            following, failover, passes, added, removed, anchors, target_major)
            VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10::text[], $11::text[], $12::oid[], $13)""",
-        subscription.name,
         subscription.id,
         json.dumps(asdict(subscription.definition)),
         subscription.source.system,
@@ -232,27 +243,26 @@ def create(target: Session, subscription: Subscription) -> None:
         subscription.failover,
         subscription.passes_fence_of,
         *map(list, (subscription.added, subscription.removed, subscription.anchors)),
-        target.major,
+        state.session.major,
     )
-    target.run("INSERT INTO pgsub.progress (subscription) VALUES ($1)", subscription.name)
+    state.run("INSERT INTO pgsub.progress (subscription) VALUES ($1)")
 
 
-def store_definition(target: Session, subscription: Subscription) -> None:
-    query = "UPDATE pgsub.subscription SET definition = $2 WHERE name = $1"
-    target.run(query, subscription.name, json.dumps(asdict(subscription.definition)))
+def store_definition(state: State, definition: Definition) -> None:
+    state.run("UPDATE pgsub.subscription SET definition = $2 WHERE name = $1", json.dumps(asdict(definition)))
 
 
-def applied(target: Session, name: str) -> Lsn | None:
-    position: Lsn | None = target.value("SELECT lsn FROM pgsub.progress WHERE subscription = $1", name)
+def applied(state: State) -> Lsn | None:
+    position: Lsn | None = state.value("SELECT lsn FROM pgsub.progress WHERE subscription = $1")
     return position
 
 
-def store_start(target: Session, name: str, position: Lsn, source_clock: datetime | None) -> None:
+def store_start(state: State, position: Lsn, source_clock: datetime | None) -> None:
     """Store where the main slot starts. From this commit on, the subscription counts as fully created."""
-    target.run("UPDATE pgsub.progress SET lsn = $2, as_of = $3 WHERE subscription = $1", name, position, source_clock)
+    state.run("UPDATE pgsub.progress SET lsn = $2, as_of = $3 WHERE subscription = $1", position, source_clock)
 
 
-def mark_ready(target: Session, name: str, since: Mapping[int, Lsn], beyond: Lsn = FOREVER) -> None:
+def mark_ready(state: State, since: Mapping[int, Lsn], beyond: Lsn = FOREVER) -> None:
     """Skip the states of a copy, for tables that have every commit before their positions.
 
     One whose position is past `beyond`, the stream's, waits in SYNCDONE until the stream gets there.
@@ -260,55 +270,53 @@ def mark_ready(target: Session, name: str, since: Mapping[int, Lsn], beyond: Lsn
     query = """UPDATE pgsub.rel SET state = CASE WHEN given.lsn > $4 THEN 's' ELSE 'r' END::"char", lsn = given.lsn
                FROM unnest($2::oid[], $3::text[]::pg_lsn[]) given (relid, lsn)
                WHERE subscription = $1 AND rel.relid = given.relid"""
-    target.run(query, name, list(since), list(map(str, since.values())), beyond)
+    state.run(query, list(since), list(map(str, since.values())), beyond)
 
 
-def read_rels(target: Session, name: str, relids: Iterable[int] | None = None) -> dict[int, Rel]:
-    rows = target.rows(
+def read_rels(state: State, relids: Iterable[int] | None = None) -> dict[int, Rel]:
+    rows = state.rows(
         """SELECT relid, description::text, target_schema, target_table, scope, created, size, state, lsn, slot,
                   attempt, replace, target_oid::oid
            FROM pgsub.rel WHERE subscription = $1 AND (relid = ANY ($2::oid[]) OR $3) ORDER BY table_name""",
-        name,
         list(relids or ()),
         relids is None,
     )
     return {
-        relid: Rel(_described(text), TableName(schema, table), scope, made, size, State(state), *rest)
-        for relid, text, schema, table, scope, made, size, state, *rest in rows
+        relid: Rel(_described(text), TableName(schema, table), scope, made, size, TableState(code), *rest)
+        for relid, text, schema, table, scope, made, size, code, *rest in rows
     }
 
 
 @lru_cache(maxsize=20_000)
 def _described(description: str) -> SourceTable:
     """A table's row is read at each change of its state, and parsing its description is most of that."""
-    return SourceTable.load(json.loads(description))
+    table: SourceTable = wire.load(description)
+    return table
 
 
-def insert_rels(target: Session, name: str, rels: Sequence[Rel]) -> None:
+def insert_rels(state: State, rels: Sequence[Rel]) -> None:
     _with_rows(
-        target,
+        state,
         """INSERT INTO pgsub.rel (subscription, relid, table_name, description, target_schema, target_table, scope,
                                   created, size, attempt, target_oid) SELECT $1, * FROM new ON CONFLICT DO NOTHING""",
-        name,
         rels,
     )
 
 
-def store_table_definitions(target: Session, name: str, rels: Sequence[Rel]) -> None:
+def store_table_definitions(state: State, rels: Sequence[Rel]) -> None:
     """Store what is known of each table now, unless another attempt to copy it has begun meanwhile."""
     _with_rows(
-        target,
+        state,
         """UPDATE pgsub.rel SET (table_name, description, target_schema, target_table, scope, target_oid)
                = (new.table_name, new.description, new.target_schema, new.target_table, new.scope, new.target_oid)
            FROM new WHERE rel.subscription = $1 AND rel.relid = new.relid AND rel.attempt = new.attempt""",
-        name,
         rels,
     )
 
 
-def _with_rows(target: Session, statement: str, name: str, rels: Sequence[Rel]) -> None:
+def _with_rows(state: State, statement: str, rels: Sequence[Rel]) -> None:
     rows = [
-        (r.relid, r.label, r.source.dump(), *r.target, r.scope, r.created, r.size, r.attempt, r.target_oid)
+        (r.relid, r.label, wire.dump(r.source), *r.target, r.scope, r.created, r.size, r.attempt, r.target_oid)
         for r in rels
     ]
     if rows:
@@ -316,45 +324,42 @@ def _with_rows(target: Session, statement: str, name: str, rels: Sequence[Rel]) 
                            target_oid)
                  AS (SELECT (r ->> 0)::oid, r ->> 1, (r ->> 2)::json, r ->> 3, r ->> 4, r ->> 5, (r ->> 6)::bool,
                             (r ->> 7)::int8, (r ->> 8)::int4, (r ->> 9)::oid FROM json_array_elements($2::json) r) """
-        target.run(new + statement, name, json.dumps(rows, ensure_ascii=False))
+        state.run(new + statement, json.dumps(rows, ensure_ascii=False))
 
 
-def update_rels(target: Session, name: str, relids: Sequence[int], **columns: object) -> None:
+def update_rels(state: State, relids: Sequence[int], /, **columns: object) -> None:
     """Set columns of the tables' rows. A change of state that the state machine lacks is refused."""
     entering = columns.get("state") or columns.get("handover")
-    allowed = ENTERED_FROM[entering] if isinstance(entering, State) else tuple(State)
-    settings = commas(sql.SQL(f"{{}} = ${n}").format(sql.Identifier(column)) for n, column in enumerate(columns, 4))
-    count = target.run(
-        sql.SQL(
-            "UPDATE pgsub.rel SET {} WHERE subscription = $1 AND relid = ANY ($2::oid[]) AND state::text = ANY ($3)"
-        ).format(settings),
-        name,
+    allowed = ENTERED_FROM[entering] if isinstance(entering, TableState) else tuple(TableState)
+    settings = ", ".join(f"{column} = ${number}" for number, column in enumerate(columns, 4))
+    count = state.run(
+        f"""UPDATE pgsub.rel SET {settings}
+            WHERE subscription = $1 AND relid = ANY ($2::oid[]) AND state::text = ANY ($3)""",
         list(relids),
-        [str(state) for state in allowed],
-        *(str(value) if isinstance(value, State) else value for value in columns.values()),
+        list(map(str, allowed)),
+        *(str(value) if isinstance(value, TableState) else value for value in columns.values()),
     )
     if count != len(relids):
         raise Transient("a table was removed or resynced while it was being worked on")
 
 
-def finish_copies(target: Session, name: str, position: Lsn, copied: Mapping[int, tuple[int, int]]) -> None:
+def finish_copies(state: State, position: Lsn, copied: Mapping[int, tuple[int, int]]) -> None:
     """Store FINISHEDCOPY at a snapshot's position, with each table's rows and bytes."""
-    update_rels(target, name, list(copied), state=State.FINISHEDCOPY, lsn=position, replace=False)
+    update_rels(state, list(copied), state=TableState.FINISHEDCOPY, lsn=position, replace=False)
     query = """UPDATE pgsub.rel SET copied_rows = c.rows, copied_bytes = c.bytes
                FROM unnest($2::oid[], $3::int8[], $4::int8[]) c (relid, rows, bytes)
                WHERE subscription = $1 AND rel.relid = c.relid"""
-    target.run(query, name, list(copied), *map(list, zip(*copied.values(), strict=True)))
-    delete_for(target, name, list(copied), "chunk", "error")
+    state.run(query, list(copied), *map(list, zip(*copied.values(), strict=True)))
+    delete_for(state, list(copied), "chunk", "error")
 
 
-def clear_handover(target: Session, name: str, relids: Sequence[int]) -> None:
+def clear_handover(state: State, relids: Sequence[int]) -> None:
     """Take tables out of SYNCWAIT and CATCHUP, which hold only while their worker lives."""
     query = """UPDATE pgsub.rel SET handover = NULL
                WHERE subscription = $1 AND relid = ANY ($2::oid[]) AND handover IS NOT NULL"""
-    target.run(query, name, list(relids))
+    state.run(query, list(relids))
 
 
-def delete_for(target: Session, name: str, relids: Sequence[int], *tables: str) -> None:
+def delete_for(state: State, relids: Sequence[int], *tables: str) -> None:
     for table in tables:
-        query = sql.SQL("DELETE FROM pgsub.{} WHERE subscription = $1 AND relid = ANY ($2::oid[])")
-        target.run(query.format(sql.Identifier(table)), name, list(relids))
+        state.run(f"DELETE FROM pgsub.{table} WHERE subscription = $1 AND relid = ANY ($2::oid[])", list(relids))

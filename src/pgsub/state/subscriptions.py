@@ -5,7 +5,7 @@ Nothing here commits. A caller whose change must survive a crash makes it in a d
 
 from collections.abc import Sequence
 
-from pgsub.db import Session
+from pgsub.db import Session, State
 from pgsub.errors import Transient
 from pgsub.phases import ENTERED_FROM, Phase
 from pgsub.source.server import Identity
@@ -16,70 +16,84 @@ def any_exist(target: Session) -> bool:
     return bool(layout.version(target) and target.value("SELECT count(*) FROM pgsub.subscription"))
 
 
-def mark_dropping(target: Session, name: str) -> None:
-    target.run("UPDATE pgsub.subscription SET dropping = true WHERE name = $1", name)
+def mark_dropping(state: State) -> None:
+    state.run("UPDATE pgsub.subscription SET dropping = true WHERE name = $1")
 
 
-def mark_failover(target: Session, name: str) -> None:
-    target.run("UPDATE pgsub.subscription SET failover = true WHERE name = $1", name)
+def mark_failover(state: State) -> None:
+    state.run("UPDATE pgsub.subscription SET failover = true WHERE name = $1")
 
 
-def mark_following(target: Session, name: str) -> None:
-    target.run("UPDATE pgsub.subscription SET following = true WHERE name = $1", name)
+def mark_following(state: State) -> None:
+    state.run("UPDATE pgsub.subscription SET following = true WHERE name = $1")
 
 
-def record_added(target: Session, name: str, labels: Sequence[str]) -> None:
+def is_carrying(state: State) -> bool:
+    return bool(state.value("SELECT carrying FROM pgsub.subscription WHERE name = $1"))
+
+
+def store_carrying(state: State, carrying: bool) -> None:
+    state.run("UPDATE pgsub.subscription SET carrying = $2 WHERE name = $1", carrying)
+
+
+def end_carrying(state: State) -> None:
+    """Also forget all that was stored for following."""
+    store_carrying(state, False)
+    for table in ("shape", "comparison", "recopy"):
+        state.run(f"DELETE FROM pgsub.{table} WHERE subscription = $1")
+
+
+def record_added(state: State, labels: Sequence[str]) -> None:
     """Remember the tables that `add` was given, so that `refresh` does not remove them."""
-    _move_tables(target, name, labels, into="added", out_of="removed")
+    _move_tables(state, labels, into="added", out_of="removed")
 
 
-def record_removed(target: Session, name: str, labels: Sequence[str]) -> None:
+def record_removed(state: State, labels: Sequence[str]) -> None:
     """Remember the tables that `remove` was given, so that `refresh` does not add them again."""
-    _move_tables(target, name, labels, into="removed", out_of="added")
+    _move_tables(state, labels, into="removed", out_of="added")
 
 
-def _move_tables(target: Session, name: str, labels: Sequence[str], *, into: str, out_of: str) -> None:
-    target.run(
+def _move_tables(state: State, labels: Sequence[str], *, into: str, out_of: str) -> None:
+    state.run(
         f"""UPDATE pgsub.subscription SET {into} = ARRAY(SELECT unnest({into}) UNION SELECT unnest($2::text[])),
                 {out_of} = ARRAY(SELECT unnest({out_of}) EXCEPT SELECT unnest($2::text[])) WHERE name = $1""",
-        name,
         list(labels),
     )
 
 
-def carried_slots(target: Session, name: str) -> list[str]:
-    return list(target.value("SELECT carried_slots FROM pgsub.subscription WHERE name = $1", name) or ())
+def carried_slots(state: State) -> list[str]:
+    return list(state.value("SELECT carried_slots FROM pgsub.subscription WHERE name = $1") or ())
 
 
-def store_carried_slots(target: Session, name: str, slots: Sequence[str]) -> None:
-    target.run("UPDATE pgsub.subscription SET carried_slots = $2::text[] WHERE name = $1", name, list(slots))
+def store_carried_slots(state: State, slots: Sequence[str]) -> None:
+    state.run("UPDATE pgsub.subscription SET carried_slots = $2::text[] WHERE name = $1", list(slots))
 
 
-def leftover_slots(target: Session, name: str) -> list[str]:
-    return list(target.value("SELECT leftover_slots FROM pgsub.subscription WHERE name = $1", name) or ())
+def leftover_slots(state: State) -> list[str]:
+    return list(state.value("SELECT leftover_slots FROM pgsub.subscription WHERE name = $1") or ())
 
 
-def store_leftover_slots(target: Session, name: str, slots: Sequence[str]) -> None:
-    target.run("UPDATE pgsub.subscription SET leftover_slots = $2::text[] WHERE name = $1", name, list(slots))
+def store_leftover_slots(state: State, slots: Sequence[str]) -> None:
+    state.run("UPDATE pgsub.subscription SET leftover_slots = $2::text[] WHERE name = $1", list(slots))
 
 
-def is_verified(target: Session, name: str) -> bool:
-    return bool(target.value("SELECT verified FROM pgsub.subscription WHERE name = $1", name))
+def is_verified(state: State) -> bool:
+    return bool(state.value("SELECT verified FROM pgsub.subscription WHERE name = $1"))
 
 
-def store_verified(target: Session, name: str, is_equal: bool) -> None:
-    target.run("UPDATE pgsub.subscription SET verified = $2 WHERE name = $1", name, is_equal)
+def store_verified(state: State, is_equal: bool) -> None:
+    state.run("UPDATE pgsub.subscription SET verified = $2 WHERE name = $1", is_equal)
 
 
-def swap_target_major(target: Session, name: str) -> int | None:
+def swap_target_major(state: State) -> int | None:
     """Store the target's version, and return the one that was stored before."""
-    former: int | None = target.value("SELECT target_major FROM pgsub.subscription WHERE name = $1", name)
-    if former != target.major:
-        target.run("UPDATE pgsub.subscription SET target_major = $2 WHERE name = $1", name, target.major)
+    former: int | None = state.value("SELECT target_major FROM pgsub.subscription WHERE name = $1")
+    if former != state.session.major:
+        state.run("UPDATE pgsub.subscription SET target_major = $2 WHERE name = $1", state.session.major)
     return former
 
 
-def store_phase(target: Session, name: str, phase: Phase | None) -> None:
+def store_phase(state: State, phase: Phase | None) -> None:
     """Store a cutover's phase, if the stored one may lead to it.
 
     The row stays locked until the transaction ends, whose commit waits for the disk.
@@ -87,33 +101,33 @@ def store_phase(target: Session, name: str, phase: Phase | None) -> None:
     query = """UPDATE pgsub.subscription SET cutover = $2 WHERE name = $1 AND coalesce(cutover, '') = ANY ($3)
                RETURNING pg_catalog.set_config('synchronous_commit', 'on', true)"""
     predecessors = [str(each or "") for each in ENTERED_FROM[phase]]
-    if not target.run(query, name, phase and str(phase), predecessors):
+    if not state.run(query, phase and str(phase), predecessors):
         raise Transient("another command has changed the cutover's phase")
 
 
-def settled_phase(target: Session, name: str) -> Phase | None:
+def settled_phase(state: State) -> Phase | None:
     """Read a cutover's phase, after waiting for any transaction that is changing it.
 
     The transaction that commits `done` locks the subscription's row before the source makes its fence permanent. So if
     this finds another phase, no commit of `done` can follow from a decision that has been made so far.
     """
-    phase = target.value("SELECT cutover FROM pgsub.subscription WHERE name = $1 FOR UPDATE", name)
+    phase = state.value("SELECT cutover FROM pgsub.subscription WHERE name = $1 FOR UPDATE")
     return Phase(phase) if phase else None
 
 
-def awaits_second_attempt(session: Session, name: str, source: Identity) -> bool:
+def awaits_second_attempt(state: State, source: Identity) -> bool:
     """Whether a rollback has left this database as the target of `source`. Another role's state is not read."""
     is_own = """SELECT pg_get_userbyid(relowner) = current_user
                 FROM pg_namespace n JOIN pg_class c ON relnamespace = n.oid JOIN pg_attribute ON attrelid = c.oid
                 WHERE (nspname, relname, attname) = ('pgsub', 'subscription', 'passes')"""
     query = """SELECT true FROM pgsub.subscription WHERE name = $1 AND passes IS NOT NULL AND cutover IS NULL
                AND (source_system, source_database) = ($2, $3)"""
-    return bool(session.value(is_own) and session.value(query, name, source.system, source.database))
+    return bool(state.session.value(is_own) and state.value(query, source.system, source.database))
 
 
-def databases_since_last_change(target: Session, name: str) -> list[str]:
+def databases_since_last_change(state: State) -> list[str]:
     """The server's databases that were created or altered after this subscription, as by its cutover, last was."""
     query = (
         """SELECT datname FROM pg_database d, pgsub.subscription s WHERE s.name = $1 AND age(d.xmin) < age(s.xmin)"""
     )
-    return target.column(query, name) if layout.version(target) else []
+    return state.column(query) if layout.version(state.session) else []

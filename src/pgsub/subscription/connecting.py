@@ -14,7 +14,7 @@ from pgsub.state.store import Subscription
 def connected(endpoints: Endpoints) -> Iterator[tuple[Session, Session, Subscription]]:
     """Yield the source, the target and the subscription, once they are known to belong together."""
     with endpoints.source("command") as source, endpoints.target("command") as target:
-        subscription = store.require(target, endpoints.name)
+        subscription = store.require(target.state)
         if subscription.dropping:
             raise Refused("the subscription is half dropped", hint=f"Finish that: {subscription.command('drop')}")
         server.require_identity(source, subscription.source)

@@ -15,14 +15,13 @@ from pgsub.db import Endpoints, Session
 from pgsub.errors import Error, Refused, Usage
 from pgsub.failpoints import Failpoint
 from pgsub.findings import Finding, counted, raise_blockers, summarized
+from pgsub.model.reading import read_definitions, read_tables
 from pgsub.planning import checks, plan
 from pgsub.protocol.lsn import Lsn
 from pgsub.schema import restore
 from pgsub.source import ddl_triggers, identities, publication, server, slots
-from pgsub.source.catalog import read_tables
 from pgsub.source.selection import Definition
-from pgsub.source.shapes import read_shapes
-from pgsub.state import dumper, layout, shapes, store, subscriptions
+from pgsub.state import access, dumper, layout, shapes, store, subscriptions
 from pgsub.state.store import Subscription
 from pgsub.subscription import extension_data, publishing
 from pgsub.subscription.starts import builtin, clone, reservation
@@ -66,10 +65,10 @@ def _survey(
         subscription = replace(subscription, has_ddl_triggers=True)
     elif definition.follow_ddl:
         findings.append(checks.cannot_have_triggers(source, endpoints.name))
-    before = read_shapes(source) if definition.follow_ddl else {}  # whatever changes later is followed
+    before = read_definitions(source) if definition.follow_ddl else {}  # whatever changes later is followed
     selected = plan.select(source, subscription, strict=True)
     tables = list(selected.published_tables.values())
-    inherited = set() if set_identity else _altered_by_forward(source, target, endpoints.name)
+    inherited = set() if set_identity else _altered_by_forward(source, target)
     alters = set_identity or bool(inherited)
     planned = plan.make(endpoints, source, target, subscription, selected, tables, None, alters)
     for table in tables if inherited else ():
@@ -87,13 +86,13 @@ def _survey(
     return subscription, planned
 
 
-def _altered_by_forward(source: Session, target: Session, name: str) -> set[TableName]:
+def _altered_by_forward(source: Session, target: Session) -> set[TableName]:
     """For a reverse subscription, find the old database's tables that pgsub has given a replica identity.
 
     Their copies in the new database need one too.
     """
     altered = identities.altered(target)
-    forward = store.find(source, name) if altered else None
+    forward = store.find(source.state) if altered else None
     if not forward or forward.source != server.identity(target):
         return set()
     return {TableName(table.schema, table.name) for table in read_tables(target, list(altered)).values()}
@@ -129,7 +128,7 @@ def create(
     if definition.from_clone:
         start = clone.survey(endpoints, source, target, definition, set_identity)
         _require_no_blocker(start.planned.findings, list(clone.hazards(source, target)))
-        return clone.create(source, target, start)
+        return clone.create(endpoints, source, target, start)
     subscription, planned = survey(endpoints, source, target, definition, set_identity)
     if definition.brings_roles:
         raise_blockers([*plan.but_for_roles(planned.findings), *roles.foresee(source, target)])
@@ -143,7 +142,7 @@ def create(
     except Refused:
         raise_blockers(plan.rehearse(target, planned))  # a rehearsal names every obstacle, and not only the first
         raise
-    restore.finish(target, subscription.name, planned.schema.steps)
+    restore.finish(target, planned.schema.steps)
     restore.read_back(endpoints, source, target)
     log.info("created subscription %s with %s", subscription.name, counted(len(planned.rels), "table"))
     return subscription
@@ -153,11 +152,12 @@ def store_new(target: Session, subscription: Subscription, planned: plan.Plan) -
     try:
         with target.atomic(durable=True):  # before anything is made on the source, so that `drop` can find it
             layout.install(target)
-            store.create(target, subscription)
-            store.add_anchors(target, subscription.name, planned.anchors)
-            store.insert_rels(target, subscription.name, planned.rels)
-            shapes.store(target, subscription.name, planned.shapes)
-            restore.queue(target, subscription.name, planned.schema)
+            store.create(target.state, subscription)
+            store.add_anchors(target.state, planned.anchors)
+            store.insert_rels(target.state, planned.rels)
+            shapes.store(target.state, planned.shapes)
+            access.store(target.state, planned.access)
+            restore.queue(target, planned.schema)
             dumper.review(target)
     except Error as error:
         if error.exit_code == Refused.exit_code:
@@ -173,7 +173,7 @@ def enable_failover(endpoints: Endpoints, source: Session, target: Session, subs
             if is_permanent:
                 slots.release(source, slot)
                 replication.run(sql.SQL("ALTER_REPLICATION_SLOT {} (FAILOVER)").format(sql.Identifier(slot)))
-    subscriptions.mark_failover(target, subscription.name)
+    subscriptions.mark_failover(target.state)
     return replace(subscription, failover=True)
 
 
@@ -190,18 +190,18 @@ def complete(
 ) -> Lsn:
     """Make whatever a stored subscription still lacks. Returns its position."""
     name = subscription.name
-    restore.finish(target, name)
+    restore.finish(target)
     if subscription.definition.from_clone:
         clone.clear_up(source, target, subscription)
-    position = store.applied(target, name)
+    position = store.applied(target.state)
     if subscription.definition.adopt:
         position = position or builtin.take_over(source, target, subscription)
-        builtin.drop_leftovers(source, target, name)
+        builtin.drop_leftovers(source, target)
     if position is not None:
         return position
 
     # The publication comes first: a slot that starts before it would fail, or on 18 leave changes out.
-    rels = store.read_rels(target, name)
+    rels = store.read_rels(target.state)
     copies_nothing = subscription.definition.no_copy_data
     if any(rel.created for rel in rels.values()):
         extension_data.bring_needed(source, target)
@@ -223,23 +223,20 @@ def open_stream(
     undescribed: dict[int, store.Rel],
 ) -> Lsn:
     """Make the main slot, once the tables are published. Returns its position."""
-    name = subscription.name
     position = publishing.open_slot(endpoints, source, subscription)
     Failpoint.MAIN_SLOT_CREATED.reach()
 
     with target.atomic(durable=True):
         clock = source.value("SELECT now()")
-        store.store_start(target, name, position, clock)
+        store.store_start(target.state, position, clock)
         if undescribed:
             describe_again(source, target, subscription, undescribed)
         if subscription.definition.no_copy_data:
-            store.mark_ready(target, name, dict.fromkeys(store.read_rels(target, name), position))
+            store.mark_ready(target.state, dict.fromkeys(store.read_rels(target.state), position))
     return position
 
 
 def describe_again(source: Session, target: Session, subscription: Subscription, rels: dict[int, store.Rel]) -> None:
     """Store the descriptions of tables as they are published. Otherwise their copy would do that."""
     tables = subscription.published(source, list(rels))
-    store.store_table_definitions(
-        target, subscription.name, [replace(rels[n], source=table) for n, table in tables.items()]
-    )
+    store.store_table_definitions(target.state, [replace(rels[n], source=table) for n, table in tables.items()])

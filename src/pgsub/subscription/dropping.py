@@ -1,13 +1,13 @@
 """drop: removes a subscription's slots, publication and state, and never a table or a replicated row."""
 
 import logging
-import time
 from dataclasses import dataclass
 from functools import partial
 
 from pgsub.copy import chunks
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Blocked, Transient
+from pgsub.polling import attempts
 from pgsub.schema import spelling
 from pgsub.source import fence, fence_triggers, server, slots
 from pgsub.source.selection import Definition
@@ -15,7 +15,7 @@ from pgsub.state import layout, locks, step_queue, store, subscriptions
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Subscription
 from pgsub.subscription.publishing import remove_from_source, until_lock_is_free
-from pgsub.sync import State
+from pgsub.sync import TableState
 from pgsub.writing.writer import Writer, enter_replica_mode
 
 log = logging.getLogger(__name__)
@@ -45,14 +45,14 @@ def drop(
     for session in filter(None, (source, target) if subscription.cutover else (target,)):
         enter_replica_mode(session)  # or a user's event trigger would write on one side only
     with target.atomic(durable=True):
-        subscriptions.mark_dropping(target, name)
-    deadline = time.monotonic() + 30
-    while not locks.try_runner(target, name):
-        if time.monotonic() > deadline:
-            raise Transient("the runner's connection to the target does not end")
-        locks.end_runner(target, name)
-        time.sleep(0.02)
-    rels = store.read_rels(target, name)
+        subscriptions.mark_dropping(target.state)
+    for _ in attempts(30):
+        if locks.try_runner(target.state):
+            break
+        locks.end_runner(target.state)
+    else:
+        raise Transient("the runner's connection to the target does not end")
+    rels = store.read_rels(target.state)
     locks.end_tables(target, subscription.id, list(rels))
     if not source:
         log.warning("if the source still exists, drop its slots %s*, which keep its WAL", subscription.slot)
@@ -65,16 +65,16 @@ def drop(
         _clear_source(source, subscription, lift_fence)
     if not subscription.inherits_fence:
         remove_fence(target, subscription.target_fence)
-    if copying := [rel for rel in rels.values() if rel.state is State.DATASYNC]:
+    if copying := [rel for rel in rels.values() if rel.state is TableState.DATASYNC]:
         try:
             with Writer(endpoints, "drop", "UTF8") as writer, writer.atomic():
-                chunks.discard(writer, name, copying)
+                chunks.discard(writer, copying)
         except Blocked as error:
             log.warning("a half-copied table keeps the rows that it has got so far: %s", error.message)
     spelling.drop_scratch(target, [spelling.scratch_name(subscription)])
-    pending = step_queue.read(target, name, *Stage)
+    pending = step_queue.read(target.state, *Stage)
     with target.atomic(durable=True):
-        layout.forget(target, name)
+        layout.forget(target.state)
     statements = [f"{queued.validation};" if queued.stage == Stage.VALIDATE else queued.statement for queued in pending]
     side = next((each.side for each in (source, target) if each and fence.is_permanent(each, name)), "")
     return Dropped(name, statements, bool(side), side)

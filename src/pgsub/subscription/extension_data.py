@@ -18,22 +18,23 @@ from typing import Any
 
 from psycopg import sql
 
-from pgsub import dialect
+from pgsub import versions
 from pgsub.codes import Code
 from pgsub.db import Session, commas, identifiers
 from pgsub.errors import Blocked, Error
 from pgsub.findings import Finding, blocker
+from pgsub.versions import GENERATED
 
 log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 10_000
-_TABLES = """
+_TABLES = f"""
     SELECT extname AS extension, relname AS name, c.oid, c.oid::regclass::text AS label, condition,
            has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE')
                AND NOT row_security_active(c.oid) AS readable,
            quote_ident(current_user) AS role,
            ARRAY(SELECT ARRAY[attname::text, format_type(atttypid, atttypmod)] FROM pg_attribute
-                 WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attnum)
+                 WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND {GENERATED} = '' ORDER BY attnum)
                AS columns,
            ARRAY(SELECT confrelid FROM pg_constraint WHERE conrelid = c.oid AND confrelid <> c.oid) AS referenced
     FROM pg_extension, unnest(extconfig, extcondition) listed (relid, condition) JOIN pg_class c ON c.oid = relid
@@ -63,8 +64,8 @@ class _Side:
     def rows(self) -> sql.Composable:
         """The users' rows, as a subquery."""
         text = sql.SQL("ROW({})::text").format(identifiers(self.columns))
-        query = "(SELECT ctid AS pgsub_place, sha256(convert_to({}, 'UTF8')) AS pgsub_hash, * FROM ONLY {} {}) users"
-        return sql.SQL(dialect.for_version(query, self.oldest)).format(
+        digest = versions.filled(versions.digest("convert_to({}, 'UTF8')"), self.oldest)
+        return sql.SQL(f"(SELECT ctid AS pgsub_place, {digest} AS pgsub_hash, * FROM ONLY {{}} {{}}) users").format(
             text, sql.SQL(self.table.label), sql.SQL(self.table.condition)
         )
 
@@ -106,7 +107,7 @@ class ExtensionData:
     def rehearse(self) -> list[Finding]:
         """Write the rows and roll that back. If it fails, report it, and leave the rows out from here on."""
         try:
-            with self._target.rehearsal():
+            with self._target.atomic(keep=False):
                 self.write()
         except Blocked as error:
             self._pairs = []
@@ -145,7 +146,7 @@ def bring_needed(source: Session, target: Session) -> None:
         if data.relids:
             with target.atomic():
                 target.set_local(lock_timeout="2s")
-                with suppress(Blocked), target.errors(), target.conn.transaction():
+                with suppress(Blocked), target.atomic():
                     target.set_local(session_replication_role="replica")
                 data.write()
     except Blocked as error:

@@ -13,9 +13,10 @@ from contextlib import suppress
 
 from pgsub.db import Endpoints, Session
 from pgsub.errors import LOCK_NOT_AVAILABLE, Blocked, Error
+from pgsub.model.objects import SourceTable
+from pgsub.model.reading import read_tables
 from pgsub.source import publication
 from pgsub.source.altering import altering
-from pgsub.source.catalog import SourceTable, read_tables
 from pgsub.state import requests, store
 from pgsub.state.store import Subscription
 from pgsub.subscription import publishing
@@ -38,11 +39,11 @@ def find(source: Session, subscription: Subscription) -> list[SourceTable]:
 
 def holds_only_copies(target: Session, subscription: Subscription, table: SourceTable) -> bool:
     """Whether a new copy would take nothing from the target, nor bring a row that was not to be copied."""
-    rel = store.read_rels(target, subscription.name).get(table.relid)
+    rel = store.read_rels(target.state).get(table.relid)
     if not rel or not rel.created or subscription.definition.no_copy_data:
         return False
     try:
-        sharing.require_separable(target, subscription.name, [rel])
+        sharing.require_separable(target, [rel])
     except Blocked:
         return False
     there = describe(target, [rel.target], replica=True).get(rel.target)
@@ -82,4 +83,4 @@ def mend(
     if release(source, subscription, table, keeps_it=set_identity or not may_copy) and may_copy:
         # Its tablesync worker reports the table until it can publish it, and then replaces its rows.
         with endpoints.target("monitor") as target, target.atomic(durable=True):
-            requests.submit(target, subscription.name, requests.Kind.RESYNC, relids=[table.relid])
+            requests.submit(target.state, requests.Kind.RESYNC, relids=[table.relid])

@@ -5,19 +5,19 @@ A command does not change that set itself, since the apply worker must do so bet
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from functools import partial
 
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Transient
 from pgsub.findings import raise_blockers, summarized
+from pgsub.model.objects import SourceTable, tables_among
+from pgsub.model.reading import read_definitions
 from pgsub.planning import plan
 from pgsub.planning.scope import Selection
 from pgsub.schema import restore
 from pgsub.source import publication, server
-from pgsub.source.catalog import SourceTable
-from pgsub.source.shapes import read_shapes
-from pgsub.state import requests, shapes, store
+from pgsub.state import access, requests, shapes, store
 from pgsub.state.requests import Kind
 from pgsub.state.store import Rel, Subscription
 from pgsub.subscription import publishing
@@ -29,10 +29,10 @@ class Unsteady(Transient):
     """A table was altered while it was being added, so what is created may not match its stored shape."""
 
 
-def expected(target: Session, name: str) -> dict[int, Rel]:
+def expected(target: Session) -> dict[int, Rel]:
     """The tables that the subscription will have once every request has been served."""
-    waiting = requests.pending(target, name)  # first, so that one which is served meanwhile is seen twice, not never
-    rels = store.read_rels(target, name)
+    waiting = requests.pending(target.state)  # first, so that one which is served meanwhile is seen twice, not never
+    rels = store.read_rels(target.state)
     for request in waiting:
         if request.kind is Kind.ADD:
             rels = {rel.relid: rel for rel in map(Rel.load, request.body["rels"])} | rels
@@ -51,12 +51,11 @@ def add(
     set_identity: bool,
 ) -> list[str]:
     """Check tables and create what the target lacks for them. Returns those that were not subscribed already."""
-    name = subscription.name
-    rels = expected(target, name)
+    rels = expected(target)
     if not (tables := [table for table in tables if table.relid not in rels]):
         return []
     make = partial(plan.make, endpoints, source, target, subscription, selected, tables, [*rels.values()], set_identity)
-    planned = _with_shapes(source, selected, tables, make) if subscription.definition.follow_ddl else make()
+    planned = _with_shapes(source, selected, tables, make) if subscription.follows else make()
     raise_blockers(planned.findings)
     for finding in summarized(planned.findings):
         log.warning("%s", finding)
@@ -65,14 +64,15 @@ def add(
             publication.create(source, own)
             publishing.until_lock_is_free(table, partial(publishing.give_identity, source, own, table))
     with target.atomic(durable=True):
-        store.add_anchors(target, name, planned.anchors)
-        restore.queue(target, name, planned.schema)
+        store.add_anchors(target.state, planned.anchors)
+        restore.queue(target, planned.schema)
+        access.store(target.state, planned.access, replacing=False)
         if planned.shapes:
-            known = shapes.read(target, name)
-            shapes.store(target, name, [shape for shape in planned.shapes if shape["oid"] not in known])
-        added, rerouted = (list(map(asdict, each)) for each in (planned.rels, planned.rerouted))
-        requests.submit(target, name, Kind.ADD, rels=added, rerouted=rerouted)
-    restore.finish(target, name, planned.schema.steps)
+            known = shapes.read(target.state)
+            shapes.store(target.state, [shape for shape in planned.shapes if shape.oid not in known])
+        added, rerouted = ([rel.dump() for rel in each] for each in (planned.rels, planned.rerouted))
+        requests.submit(target.state, Kind.ADD, rels=added, rerouted=rerouted)
+    restore.finish(target, planned.schema.steps)
     return [table.label for table in tables]
 
 
@@ -82,10 +82,10 @@ def _with_shapes(
     """Make a plan, with the shapes that the tables had all the while."""
     followed = list(plan.tables_to_follow(selected, [table.relid for table in tables]))
     since = server.now(source)
-    before = read_shapes(source, followed)
+    before = tables_among(read_definitions(source, followed))
     planned = make()
-    renamed = any(before.get(table.relid, {}).get("label") != table.label for table in tables)
-    if renamed or before != read_shapes(source, followed):
+    renamed = any(table.relid not in before or before[table.relid].label != table.label for table in tables)
+    if renamed or before != read_definitions(source, followed):
         raise Unsteady("a table was altered while it was being added", hint="Try again.")
-    planned.shapes = [{**shape, "since": since} for shape in before.values()]
+    planned.shapes = [replace(shape, since=int(since)) for shape in before.values()]
     return planned

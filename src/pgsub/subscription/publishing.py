@@ -10,9 +10,9 @@ from pgsub.copy import together
 from pgsub.db import Endpoints, Session
 from pgsub.errors import LOCK_NOT_AVAILABLE, Error
 from pgsub.findings import some
+from pgsub.model.objects import SourceTable
 from pgsub.protocol.lsn import Lsn
 from pgsub.source import ddl_triggers, identities, publication, server, slots
-from pgsub.source.catalog import SourceTable
 from pgsub.state.store import Subscription
 
 log = logging.getLogger(__name__)

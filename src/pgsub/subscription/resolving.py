@@ -24,7 +24,7 @@ class Decision:
 
 def resolve(target: Session, subscription: Subscription, use: Resolution) -> Decision:
     """Decide one conflict. The apply worker's comes first, and then that of each tablesync worker."""
-    blocking = problems.blocking(target, subscription.name)
+    blocking = problems.blocking(target.state)
     if not blocking:
         raise Refused("no conflict blocks the stream", hint=f"See: {subscription.command('status')}")
     if not (about_rows := [conflict for conflict in blocking if conflict.kind != ConflictKind.REJECTED]):
@@ -36,7 +36,7 @@ def resolve(target: Session, subscription: Subscription, use: Resolution) -> Dec
 
 
 def skip(target: Session, subscription: Subscription, lsn: Lsn) -> Decision:
-    blocking = problems.blocking(target, subscription.name)
+    blocking = problems.blocking(target.state)
     if not (chosen := [conflict for conflict in blocking if conflict.final_lsn == lsn]):
         positions = ", ".join(sorted({str(conflict.final_lsn) for conflict in blocking}))
         hint = f"The stream is blocked at {positions}." if blocking else "Nothing blocks the stream."
@@ -46,8 +46,8 @@ def skip(target: Session, subscription: Subscription, lsn: Lsn) -> Decision:
 
 def _decide(target: Session, subscription: Subscription, conflicts: list[Conflict], resolution: Resolution) -> Decision:
     for conflict in conflicts:
-        problems.decide(target, subscription.name, conflict, resolution)
-    requests.notify(target, subscription.name, retry=True)
-    alive = locks.runner(target, subscription.name) is not None
+        problems.decide(target.state, conflict, resolution)
+    requests.notify(target.state, retry=True)
+    alive = locks.runner(target.state) is not None
     first = conflicts[0]
     return Decision(alive, first.table_name, first.key, str(first.final_lsn), str(resolution))

@@ -15,7 +15,8 @@ from pgsub.source import fence, server, slots
 from pgsub.state import followed, locks, overview, pauses, problems, runners, shapes, step_queue, store
 from pgsub.state.store import IN_REVERSE, Subscription
 from pgsub.subscription.progress import Progress, Rates, Sample
-from pgsub.sync import State
+from pgsub.sync import TableState
+from pgsub.versions import with_ancestors
 
 HEARTBEAT_SECONDS = 10  # a runner that has been silent for longer is taken to hang
 RATES = "rates"  # the one key of the runner's activity that is no relid
@@ -90,25 +91,25 @@ class Status:
 def read(source: Callable[[], Session], target: Session, subscription: Subscription, *, compare: bool = True) -> Status:
     """Read the status. An unreachable source counts as a problem. With `compare`, look for drift too."""
     name = subscription.name
-    status = Status(name, pending_objects=step_queue.outstanding(target, name))
-    status.conflicts = problems.conflict_counts(target, name) if compare else {}
+    status = Status(name, pending_objects=step_queue.outstanding(target.state))
+    status.conflicts = problems.conflict_counts(target.state) if compare else {}
     status.cutover = subscription.cutover and str(subscription.cutover)
     if subscription.cutover is Phase.DONE:
         return _after_cutover(source, target, subscription, status, compare)
     if subscription.cutover and subscription.cutover is not Phase.PREPARED:
         status.problems.append(_unfinished_cutover(source, subscription, status))
-    elif (pause := pauses.read(target, name)) and not pause.ended:
+    elif (pause := pauses.read(target.state)) and not pause.ended:
         status.problems.append(_left_fenced(subscription))
     activity = _read_runner(target, subscription, status)
-    rows = overview.tables(target, name)
+    rows = overview.tables(target.state)
     rates = activity.pop(RATES, None)
-    errors = {error.relid: error for error in problems.errors(target, name) if not _is_over(error, activity)}
+    errors = {error.relid: error for error in problems.errors(target.state) if not _is_over(error, activity)}
     labels = {row.relid: row.table_name for row in rows}
     status.problems += [Problem(e.message, e.detail, e.hint, labels.get(e.relid)) for e in errors.values()]
     status.problems += _lock_waits(target, subscription)
     status.tables = [_table(row, activity.get(str(row.relid)), errors.get(row.relid)) for row in rows]
-    status.progress = _progress(status, [row.size for row in rows], step_queue.indexes_left(target, name))
-    status.applied_lsn = _text(overview.position(target, name).lsn)
+    status.progress = _progress(status, [row.size for row in rows], step_queue.indexes_left(target.state))
+    status.applied_lsn = _text(overview.position(target.state).lsn)
     try:
         blocked = [int(relid) for relid, facts in activity.items() if facts.get("blocked", 0) > LOCK_WAIT_SECONDS]
         status.problems += (_source_lock(source(), relid, labels[relid]) for relid in blocked if relid in labels)
@@ -132,10 +133,10 @@ def _after_cutover(
     """Once a cutover is done, the status is that of the reverse subscription, if there is one."""
     name = subscription.name
     reverse = store.find_reverse(source(), subscription)
-    unmoved = _unmoved_clients(target, name, subscription.command("cutover"))
+    unmoved = _unmoved_clients(target, subscription.command("cutover"))
     if reverse and reverse.cutover is Phase.DONE:
         status.cutover = ROLLED_BACK
-        unmoved = _unmoved_clients(source(), name, subscription.command("rollback"))
+        unmoved = _unmoved_clients(source(), subscription.command("rollback"))
     elif reverse and reverse.cutover:
         hint = f"If it has been interrupted, finish it: {subscription.command('rollback')}"
         state = _fence(target, name, "target", status)
@@ -150,9 +151,9 @@ def _after_cutover(
     return status
 
 
-def _unmoved_clients(session: Session, name: str, command: str) -> list[Problem]:
+def _unmoved_clients(session: Session, command: str) -> list[Problem]:
     """A runner that finishes a cutover cannot run its switch."""
-    if not ((pause := pauses.read(session, name)) and pause.awaits_switch):
+    if not ((pause := pauses.read(session.state)) and pause.awaits_switch):
         return []
     return [
         Problem(
@@ -174,11 +175,11 @@ def _progress(status: Status, sizes: list[int], indexes_left: int) -> Progress:
     states = {table.state for table in status.tables}
     if status.cutover not in (None, Phase.PREPARED):
         progress.phase = "cutting_over"
-    elif states & {State.INIT, State.DATASYNC}:
+    elif states & {TableState.INIT, TableState.DATASYNC}:
         progress.phase = "copying"
     elif indexes_left:
         progress.phase = "indexing"
-    elif states - {State.READY}:
+    elif states - {TableState.READY}:
         progress.phase = "catching_up"
     return progress
 
@@ -239,10 +240,10 @@ def _read_runner(target: Session, subscription: Subscription, status: Status) ->
     """Returns what the runner says of its tablesync workers."""
     if subscription.dropping:
         status.problems.append(Problem("the subscription is half dropped", hint=f"Run: {subscription.command('drop')}"))
-    if locks.runner(target, subscription.name) is None:
+    if locks.runner(target.state) is None:
         status.problems.append(Problem("no runner is alive", hint=f"Start one: {subscription.command('run')}"))
         return {}
-    beat = runners.heartbeat(target, subscription.name)
+    beat = runners.heartbeat(target.state)
     if not beat:
         return {}
     status.runner = Runner(beat.host, beat.pid)
@@ -255,7 +256,7 @@ def _read_runner(target: Session, subscription: Subscription, status: Status) ->
 def _lock_waits(target: Session, subscription: Subscription) -> Iterator[Problem]:
     for row in target.rows(
         """SELECT split_part(application_name, ' ', 3) AS worker, pg_blocking_pids(pid) AS blockers
-           FROM pg_stat_activity WHERE datname = current_database() AND starts_with(application_name, $1)
+           FROM pg_stat_activity WHERE datname = current_database() AND strpos(application_name, $1) = 1
              AND wait_event_type = 'Lock' AND now() - query_start > $2 * interval '1 s'""",
         f"pgsub {subscription.name} ",
         LOCK_WAIT_SECONDS,
@@ -266,10 +267,10 @@ def _lock_waits(target: Session, subscription: Subscription) -> Iterator[Problem
 
 def _source_lock(source: Session, relid: int, label: str) -> Problem:
     holder = source.value(
-        """SELECT coalesce('pid ' || pid, 'a prepared transaction') FROM pg_locks
+        f"""SELECT coalesce('pid ' || pid, 'a prepared transaction') FROM pg_locks
            WHERE granted AND mode NOT IN ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock')
              AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
-             AND (relation = $1::oid OR $1::oid IN (SELECT pg_partition_ancestors(relation)))""",
+             AND $1::oid = ANY ({with_ancestors("relation")})""",
         relid,
     )
     return Problem(
@@ -284,11 +285,11 @@ def _table(
     size = row.bytes
     progress = 1.0
     left = None
-    if row.state in (State.INIT, State.DATASYNC):
+    if row.state in (TableState.INIT, TableState.DATASYNC):
         progress = row.done
         if activity and activity["rows"]:
             rows, size, progress, left = (activity[key] for key in ("rows", "bytes", "done", "seconds_left"))
-    doing = activity["doing"] if activity and row.state != State.READY else None
+    doing = activity["doing"] if activity and row.state != TableState.READY else None
     return TableStatus(
         row.table_name,
         row.state,
@@ -309,11 +310,11 @@ def _read_source(source: Session, target: Session, subscription: Subscription, s
     status.slots = [SlotStatus(s.name, s.pid is not None, s.retained, s.waiting_for) for s in found.values()]
     allowances = [slot.allowance for slot in found.values() if slot.allowance is not None]
     status.progress.wal_allowance_bytes = min(allowances, default=None)
-    progress = overview.position(target, subscription.name)  # after the slots, or one that moves on would seem ahead
+    progress = overview.position(target.state)  # after the slots, or one that moves on would seem ahead
     position = server.position(source)
     clock = source.value("SELECT clock_timestamp()")
     status.source_lsn = str(position)
-    if mismatch := timeline.mismatch(source, target, subscription.name):
+    if mismatch := timeline.mismatch(source, target):
         status.problems.append(Problem(mismatch.message, mismatch.detail, mismatch.hint))
     elif progress.lsn is not None:
         status.applied_lsn = str(progress.lsn)
@@ -339,8 +340,8 @@ def _read_source(source: Session, target: Session, subscription: Subscription, s
     if compare:
         comparison = drift.compare(source, target, subscription)
         status.problems += [Problem(finding.message, hint=finding.fix) for finding in comparison.drift]
-        if subscription.definition.follow_ddl:
-            outcome = followed.last(target, subscription.name)
-            remaining = [*(outcome.differences if outcome else ()), *shapes.kept(target, subscription.name)]
+        if subscription.follows:
+            outcome = followed.last(target.state)
+            remaining = [*(outcome.differences if outcome else ()), *shapes.kept(target.state)]
             status.problems += [Problem(each.message, hint=each.fix) for each in remaining]
         status.unsubscribed_tables = [table.label for table in (*comparison.new_partitions, *comparison.new_tables)]

@@ -2,7 +2,7 @@
 
 from pgsub.findings import counted
 from pgsub.subscription.status import Status
-from pgsub.sync import State
+from pgsub.sync import TableState
 from pgsub.units import duration, size
 
 
@@ -23,7 +23,7 @@ def headline(status: Status) -> list[str]:
 
 
 def _lag(status: Status) -> str:
-    ready = sum(table.state == State.READY for table in status.tables)
+    ready = sum(table.state == TableState.READY for table in status.tables)
     line = f"{ready:,} of {counted(len(status.tables), 'table')} ready"
     if status.lag_bytes is not None:
         line += f", lag {size(status.lag_bytes)} ({duration(status.lag_seconds)})"

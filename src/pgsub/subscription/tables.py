@@ -3,15 +3,16 @@
 Each is done once its request is stored on the target. The runner serves it then, or when it next starts.
 """
 
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Refused, Usage
+from pgsub.model.objects import SourceTable
+from pgsub.model.reading import read_tables
 from pgsub.planning import plan
+from pgsub.polling import poll
 from pgsub.source import selection
-from pgsub.source.catalog import SourceTable, read_tables
 from pgsub.state import locks, requests, subscriptions
 from pgsub.state.requests import Kind
 from pgsub.state.store import Rel, Subscription
@@ -47,7 +48,7 @@ def subscribed(
     source: Session, target: Session, subscription: Subscription, patterns: Sequence[str]
 ) -> tuple[list[Rel], list[str]]:
     """The subscribed tables that the patterns name, by an old name or a new one, and the labels that they matched."""
-    rels = membership.expected(target, subscription.name)
+    rels = membership.expected(target)
     catalog = read_tables(source)
     known = [*catalog.values(), *(rel.source for rel in rels.values())]
     relids: set[int] = set()
@@ -88,54 +89,46 @@ def add(
     selected = plan.select(source, subscription.with_added(labels))
     tables = [table for relid, table in selected.published_tables.items() if relid in relids]
     added = membership.add(endpoints, source, target, subscription, selected, tables, set_identity)
-    subscriptions.record_added(target, subscription.name, labels)
-    return TableChanges(_await_served(target, subscription), added=added)
+    subscriptions.record_added(target.state, labels)
+    return TableChanges(_await_served(target), added=added)
 
 
 def remove(source: Session, target: Session, subscription: Subscription, patterns: Sequence[str]) -> TableChanges:
     _require_own(subscription)
     rels, labels = subscribed(source, target, subscription, patterns)
     with target.atomic(durable=True):
-        subscriptions.record_removed(target, subscription.name, labels)
-        requests.submit(target, subscription.name, Kind.REMOVE, relids=[rel.relid for rel in rels])
-    return TableChanges(_await_served(target, subscription), removed=[rel.label for rel in rels])
+        subscriptions.record_removed(target.state, labels)
+        requests.submit(target.state, Kind.REMOVE, relids=[rel.relid for rel in rels])
+    return TableChanges(_await_served(target), removed=[rel.label for rel in rels])
 
 
 def resync(source: Session, target: Session, subscription: Subscription, patterns: Sequence[str]) -> TableChanges:
     rels, _ = subscribed(source, target, subscription, patterns)
-    sharing.require_separable(target, subscription.name, rels)
+    sharing.require_separable(target, rels)
     for rel in rels:
         rel.require_copyable()
-    requests.submit(target, subscription.name, Kind.RESYNC, relids=[rel.relid for rel in rels])
-    return TableChanges(_await_served(target, subscription), resynced=[rel.label for rel in rels])
+    requests.submit(target.state, Kind.RESYNC, relids=[rel.relid for rel in rels])
+    return TableChanges(_await_served(target), resynced=[rel.label for rel in rels])
 
 
 def refresh(
     endpoints: Endpoints, source: Session, target: Session, subscription: Subscription, set_identity: bool
 ) -> TableChanges:
     selected = plan.select(source, subscription)
-    gone = [
-        rel
-        for rel in membership.expected(target, subscription.name).values()
-        if rel.relid not in selected.published_tables
-    ]
-    remove_gone(target, subscription, gone)
+    gone = [rel for rel in membership.expected(target).values() if rel.relid not in selected.published_tables]
+    _remove_gone(target, subscription, gone)
     added = membership.add(
         endpoints, source, target, subscription, selected, list(selected.published_tables.values()), set_identity
     )
-    return TableChanges(_await_served(target, subscription), added, [rel.label for rel in gone])
+    return TableChanges(_await_served(target), added, [rel.label for rel in gone])
 
 
-def remove_gone(target: Session, subscription: Subscription, gone: Sequence[Rel]) -> None:
+def _remove_gone(target: Session, subscription: Subscription, gone: Sequence[Rel]) -> None:
     if gone:
-        requests.submit(target, subscription.name, Kind.REMOVE, relids=[rel.relid for rel in gone])
+        requests.submit(target.state, Kind.REMOVE, relids=[rel.relid for rel in gone])
 
 
-def _await_served(target: Session, subscription: Subscription) -> bool:
+def _await_served(target: Session) -> bool:
     """Give a live runner a moment, so that the next `status` shows the change. Returns whether one is alive."""
-    deadline = time.monotonic() + 2
-    while alive := locks.runner(target, subscription.name) is not None:
-        if not requests.pending(target, subscription.name) or time.monotonic() > deadline:
-            break
-        time.sleep(0.01)
-    return alive
+    poll(lambda: locks.runner(target.state) is None or not requests.pending(target.state), 2)
+    return locks.runner(target.state) is not None

@@ -14,16 +14,16 @@ from pgsub.errors import Blocked, Refused, Transient
 from pgsub.findings import raise_blockers
 from pgsub.narration import narrating
 from pgsub.phases import Phase
+from pgsub.polling import attempts, poll
 from pgsub.protocol.lsn import Lsn
 from pgsub.source import server, slots
-from pgsub.state import followed, locks, overview, problems, requests, step_queue, store
+from pgsub.state import access, followed, locks, overview, problems, requests, step_queue, store
 from pgsub.state.store import Subscription
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.02
 _TELL_SECONDS = 30.0
-_DRAIN_POLL_SECONDS = 0.002
 _DRAIN_LOOK_SECONDS = 0.25
 _COMPARE_SECONDS = 0.2
 _FOLLOW_SECONDS = 2.0  # after this long, the runner is asked again to follow a change
@@ -34,11 +34,8 @@ _START_SECONDS = 10.0  # a runner that is starting or reconnecting may take this
 
 def require_runner(target: Session, subscription: Subscription, why: str) -> None:
     """Raise if no runner is alive. This waits a while, since one may be starting or relaunching its worker."""
-    deadline = time.monotonic() + _START_SECONDS
-    while locks.runner(target, subscription.name) is None:
-        if time.monotonic() > deadline:
-            raise _no_runner(subscription, why)
-        time.sleep(_POLL_SECONDS)
+    if not poll(lambda: locks.runner(target.state), _START_SECONDS):
+        raise _no_runner(subscription, why)
 
 
 def _no_runner(subscription: Subscription, why: str) -> Blocked:
@@ -62,14 +59,11 @@ def drain(source: Session, target: Session, subscription: Subscription, goal: Ls
     waiter = _Waiter(name, compare=False)
     waiter.begin(target, subscription, goal)
     waiter.knows_history = True
-    began = time.monotonic()
     while True:
-        requests.announce_goal(target, name, goal)
-        look_at = time.monotonic() + _DRAIN_LOOK_SECONDS
-        while True:
+        requests.announce_goal(target.state, goal)
+        for _ in attempts(_DRAIN_LOOK_SECONDS):
             between()
-            time.sleep(min(_POLL_SECONDS, _DRAIN_POLL_SECONDS + (time.monotonic() - began) / 4))
-            if time.monotonic() > look_at or (store.applied(target, name) or 0) >= goal:
+            if (store.applied(target.state) or 0) >= goal:
                 break
         if not waiter.obstacle(source, target):
             return
@@ -132,12 +126,12 @@ class _Waiter:
     def begin(self, target: Session, subscription: Subscription, goal: Lsn) -> None:
         self.goal = goal
         self._since = target.value("SELECT clock_timestamp()")
-        self._last_request = max((request.number for request in requests.pending(target, self._name)), default=0)
+        self._last_request = max((request.number for request in requests.pending(target.state)), default=0)
         self._id = subscription.id
 
     def obstacle(self, source: Session, target: Session) -> str | None:
         """Return what is still to wait for, or None. Raises Blocked if waiting will not help."""
-        subscription = store.find(target, self._name)
+        subscription = store.find(target.state)
         is_gone = not subscription or subscription.id != self._id or subscription.dropping
         if self._id and is_gone:
             raise Refused(f"subscription {self._name} has been dropped")
@@ -148,25 +142,25 @@ class _Waiter:
         if not self._id:
             server.require_identity(source, subscription.source)
             self.begin(target, subscription, server.now(source))
-            requests.notify(target, self._name, retry=True)
+            requests.notify(target.state, retry=True)
         if reason := self._behind(source, target, subscription):
-            requests.notify(target, self._name)
+            requests.notify(target.state)
             return reason
         if not self._compare:
             return None
         follows = subscription.definition.follow_ddl
-        outcome = followed.last(target, self._name)
+        outcome = followed.last(target.state)
         has_just_asked = time.monotonic() - self._asked_at < _FOLLOW_SECONDS
         if follows and outcome == self._outdated and has_just_asked:
             return _UNFOLLOWED
-        if follows and not (outcome and outcome.holds_for(followed.look(source, target, self._name))):
+        if follows and not (outcome and outcome.holds_for(followed.look(source, target.state))):
             return self._ask_to_follow(target, outcome)
         comparison = drift.compare(source, target, subscription)
         if comparison.unfollowed or comparison.stale:
             return self._ask_to_follow(target, outcome)
         raise_blockers(comparison.drift, Blocked)
         if new := comparison.new_partitions or (comparison.new_tables if follows else []):
-            requests.notify(target, self._name, retry=True)
+            requests.notify(target.state, retry=True)
             time.sleep(_COMPARE_SECONDS)  # both this and the runner read whole catalogs each time
             return f"the new table {new[0].label} has not been added"
         if outcome and outcome.differences and self._insists:
@@ -178,16 +172,15 @@ class _Waiter:
     def _ask_to_follow(self, target: Session, outdated: followed.Outcome | None) -> str:
         self._outdated = outdated
         self._asked_at = time.monotonic()
-        requests.notify(target, self._name, retry=True)
+        requests.notify(target.state, retry=True)
         return _UNFOLLOWED
 
     def _behind(self, source: Session, target: Session, subscription: Subscription) -> str | None:
-        name = self._name
-        alive = locks.runner(target, self._name) is not None
+        alive = locks.runner(target.state) is not None
         if alive:
             self.runner_seen = time.monotonic()
         abandoned = time.monotonic() - self.runner_seen > _RESTART_SECONDS
-        errors = problems.errors(target, name)
+        errors = problems.errors(target.state)
         for error in errors:
             # An older error may have been fixed just before this wait. The runner has been asked to try again.
             is_recent = self._since and error.at >= self._since
@@ -195,26 +188,28 @@ class _Waiter:
                 raise Blocked(error.message, error.detail, error.hint)
         if not alive:
             main = slots.read(source, subscription.slot).get(subscription.slot)
-            applied = store.applied(target, name)
+            applied = store.applied(target.state)
             if abandoned and applied and (fault := slots.fault(subscription.slot, main, applied)):
                 raise fault
             if time.monotonic() - self.runner_seen > self._absence:
                 raise _no_runner(subscription, "the target is behind")
         if errors:
             return errors[0].message
-        mismatch = None if self.knows_history else timeline.mismatch(source, target, name)
-        reason = mismatch.message if mismatch else self._unfinished(target)
+        mismatch = None if self.knows_history else timeline.mismatch(source, target)
+        reason = mismatch.message if mismatch else self._unfinished(target, subscription)
         return reason if alive or not reason else "no runner is alive"
 
-    def _unfinished(self, target: Session) -> str | None:
-        name = self._name
-        if any(r.number <= self._last_request or r.kind is requests.Kind.ADD for r in requests.pending(target, name)):
+    def _unfinished(self, target: Session, subscription: Subscription) -> str | None:
+        if subscription.carrying:
+            return _UNFOLLOWED
+        if any(r.number <= self._last_request or r.kind is requests.Kind.ADD for r in requests.pending(target.state)):
             return "a request has not been served"
-        if table := overview.first_unready_table(target, name):
+        if table := overview.first_unready_table(target.state):
             return f"{table} is not ready"
-        if count := step_queue.outstanding(target, name):
+        if count := step_queue.outstanding(target.state):
             return f"indexes, constraints and triggers still to create: {count}"
-        applied = store.applied(target, name)
+        applied = store.applied(target.state)
         if applied is not None and applied >= self.goal:
-            return None
+            is_opening = not subscription.follows and not subscription.cutover and access.closed(target.state)
+            return "a table has not got the source's privileges and policies yet" if is_opening else None
         return f"the target is at {applied}, before {self.goal}"

@@ -7,14 +7,14 @@ before it writes, so it never acts on a stale description.
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from importlib.resources import files
 from typing import Any, NamedTuple
 
 from psycopg import sql
 
 from pgsub.db import Session
-from pgsub.source.types import BASE_TYPE, COLUMN, DOMAINS, Column
+from pgsub.model.objects import BasicColumn
 from pgsub.target import owners
+from pgsub.versions import collation_name, since, sql_file, with_ancestors
 
 
 class TableName(NamedTuple):
@@ -22,8 +22,8 @@ class TableName(NamedTuple):
     name: str
 
 
-@dataclass(frozen=True)
-class TargetColumn(Column):
+@dataclass(frozen=True, slots=True)
+class TargetColumn(BasicColumn):
     base_type: str  # It has no modifier, so a cast to it cuts nothing off.
     origin: str | None  # The table that the column is inherited from, other than as a partition.
     always_identity: bool
@@ -62,7 +62,6 @@ class TargetTable:
     label: str
     partitioned: bool
     is_partition: bool
-    has_heirs: bool  # It has inheritance children that are not partitions.
     top: str | None  # The qualified name of the topmost table that it inherits from.
     owner: Owner
     columns: dict[str, TargetColumn]
@@ -127,17 +126,15 @@ CALLS_CODE = r"""(
     OR EXISTS (SELECT FROM regexp_matches(tree::text, ':resulttype (\d+)', 'g') result
                WHERE result[1]::oid >= 16384 AND result[1]::oid <> ALL ({types})))"""
 
-_TABLES = (
-    (files(__package__) / "catalog.sql")
-    .read_text()
-    .format(
-        domains=DOMAINS,
-        base_type=BASE_TYPE,
-        column=COLUMN,
-        stamp=STAMP.format(members="c.members", types="c.types"),
-        calls_code=CALLS_CODE.format(types="c.types"),
-        trusted=owners.TRUSTED.format("acting.owner"),
-    )
+_TABLES = sql_file(
+    __package__,
+    "catalog.sql",
+    stamp=STAMP.format(members="c.members", types="c.types"),
+    calls_code=CALLS_CODE.format(types="c.types"),
+    trusted=owners.TRUSTED.format("acting.owner"),
+    deterministic=since(12, "collisdeterministic", "true"),
+    collation=collation_name("collate_as"),
+    ancestors=with_ancestors("c.oid"),
 )
 
 

@@ -1,8 +1,12 @@
 -- The target's tables of the schemas $1 and names $2, with the fields of catalog.TargetTable. $3 is whether the
 -- session is in replica mode.
-{domains},
-tables AS MATERIALIZED (
-    SELECT c.*, n.nspname, members, ARRAY(
+WITH RECURSIVE domains (oid, base, typmod) AS (
+    SELECT oid, typbasetype, typtypmod FROM pg_type WHERE typtype = 'd'
+    UNION ALL SELECT d.oid, t.typbasetype, greatest(d.typmod, t.typtypmod)
+    FROM domains d JOIN pg_type t ON t.oid = d.base AND t.typtype = 'd'),
+tables AS {materialized} (
+    SELECT c.oid, c.relname, c.relnamespace, c.relkind, c.relispartition, c.relowner, c.relrowsecurity,
+           c.relforcerowsecurity, n.nspname, members, ARRAY(
         WITH RECURSIVE used (oid) AS (
             SELECT atttypid FROM pg_attribute WHERE attrelid = c.oid AND atttypid >= 16384
             UNION SELECT part FROM used, LATERAL (
@@ -18,16 +22,21 @@ tables AS MATERIALIZED (
                  SELECT c.oid UNION ALL
                  SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = tree.oid WHERE c.relkind = 'p')
              SELECT array_agg(oid) AS members FROM tree) tree),
-equality AS MATERIALIZED (
+equality AS {materialized} (
     SELECT c.oid AS class, opcdefault, opcintype AS type, format('%I.%s', nspname, oprname) AS operator
     FROM pg_opclass c JOIN pg_am am ON am.oid = opcmethod AND amname = 'btree'
     JOIN pg_amop ON (amopfamily, amoplefttype, amoprighttype, amopstrategy) = (opcfamily, opcintype, opcintype, 3)
     JOIN pg_operator o ON o.oid = amopopr JOIN pg_namespace n ON n.oid = oprnamespace),
-columns AS MATERIALIZED (
+columns AS {materialized} (
     SELECT a.attrelid, json_agg(row ORDER BY a.attnum) AS list
-    FROM tables c JOIN pg_attribute a ON a.attrelid = c.oid {base_type}
+    FROM tables c JOIN pg_attribute a ON a.attrelid = c.oid
+    LEFT JOIN domains d ON d.oid = a.atttypid AND d.base NOT IN (SELECT oid FROM domains)
+    JOIN pg_type b ON b.oid = coalesce(d.base, a.atttypid)
     LEFT JOIN equality e ON e.type = b.oid AND e.opcdefault,
-    LATERAL (SELECT {column}, format_type(b.oid, -1) AS base_type, a.attidentity = 'a' AS always_identity,
+    LATERAL (SELECT a.attname AS name, quote_ident(a.attname) AS label, format_type(a.atttypid, a.atttypmod) AS type,
+             a.atttypid::int8 AS type_oid, b.oid::int8 AS base_oid, coalesce(d.typmod, a.atttypmod) AS typmod,
+             b.typtype = 'e' AS is_enum, {generated} AS generated, a.attnotnull AS not_null,
+             format_type(b.oid, -1) AS base_type, a.attidentity = 'a' AS always_identity,
              CASE WHEN a.attinhcount > 0 AND NOT c.relispartition THEN (
                  WITH RECURSIVE above (oid) AS (
                      SELECT a.attrelid UNION SELECT inhparent FROM above JOIN pg_inherits ON inhrelid = above.oid)
@@ -41,7 +50,7 @@ columns AS MATERIALIZED (
              coalesce(e.operator, CASE WHEN b.typtype = 'e' OR b.oid = 'varchar'::regtype THEN 'pg_catalog.=' END)
                  AS equality,
              (b.oid >= 16384 AND b.typtype <> 'e') OR EXISTS (
-                 SELECT FROM pg_collation WHERE oid = a.attcollation AND NOT collisdeterministic) AS loose_equality,
+                 SELECT FROM pg_collation WHERE oid = a.attcollation AND NOT {deterministic}) AS loose_equality,
              CASE WHEN b.oid < 16384 AND b.oid <> 'regclass'::regtype THEN 'text' ELSE (
                  SELECT max(string) FROM unnest(ARRAY['bpchar', 'text', 'varchar']) string
                  WHERE NOT EXISTS (SELECT FROM pg_cast WHERE (castsource, casttarget, castmethod) = (string::regtype, b.oid, 'f'))
@@ -50,14 +59,13 @@ columns AS MATERIALIZED (
 SELECT to_json(t)::text FROM (
     SELECT c.oid::int8, c.nspname AS schema, c.relname AS name, format('%I.%I', c.nspname, c.relname) AS label,
         c.relkind = 'p' AS partitioned, c.relispartition AS is_partition,
-        c.relkind = 'r' AND c.relhassubclass AS has_heirs,
         (WITH RECURSIVE above (oid, height) AS (
              SELECT c.oid, 0 UNION ALL
              SELECT inhparent, height + 1 FROM above JOIN pg_inherits ON inhrelid = above.oid AND inhseqno = 1)
          SELECT oid::regclass::text FROM above WHERE height > 0 ORDER BY height DESC LIMIT 1) AS top,
         coalesce(columns.list, '[]') AS columns,
         ARRAY(SELECT (SELECT json_object_agg(attname, json_build_array(
-                                 operator, CASE WHEN collate_as <> attcollation THEN collate_as::regcollation::text END))
+                                 operator, CASE WHEN collate_as <> attcollation THEN {collation} END))
                       FROM unnest(indkey::int2[], indclass::oid[], indcollation::oid[]) part (attnum, class, collate_as)
                       JOIN pg_attribute USING (attnum) LEFT JOIN equality USING (class)
                       WHERE attrelid = c.oid AND class IS NOT NULL)
@@ -74,11 +82,11 @@ SELECT to_json(t)::text FROM (
                 SELECT conbin::text FROM pg_constraint WHERE conrelid = ANY (c.members) AND contype = 'c'
                 UNION ALL SELECT conbin::text FROM pg_constraint WHERE contypid = ANY (c.types) AND c.types <> '{{}}'
                 UNION ALL SELECT adbin::text FROM pg_attrdef JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum)
-                    WHERE adrelid = ANY (c.members) AND attgenerated <> ''
+                    WHERE adrelid = ANY (c.members) AND {generated} <> ''
                 UNION ALL SELECT unnest(ARRAY[indexprs::text, indpred::text]) FROM pg_index WHERE indrelid = ANY (c.members)
                 UNION ALL SELECT to_jsonb(s) ->> 'stxexprs' FROM pg_statistic_ext s WHERE stxrelid = ANY (c.members)
                 UNION ALL SELECT partexprs::text FROM pg_partitioned_table WHERE partrelid = ANY (
-                    c.members || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid) WHERE c.relispartition))
+                    c.members || {ancestors})
                 UNION ALL SELECT ':funcid ' || rngsubdiff::oid FROM pg_range WHERE rngtypid = ANY (c.types)
             ) expressions (tree) WHERE {calls_code}) AS has_code,
         ARRAY(SELECT privilege FROM unnest('{{SELECT,INSERT,UPDATE,DELETE,TRUNCATE}}'::text[]) privilege
@@ -105,7 +113,7 @@ SELECT to_json(t)::text FROM (
                      coalesce(contype = 't', true),
                      CASE WHEN tgdeferrable THEN format('%s.%I', connamespace::regnamespace, conname) END
               FROM pg_trigger LEFT JOIN pg_constraint k ON k.oid = tgconstraint
-              WHERE tgrelid = ANY (c.members) AND NOT starts_with(tgname, 'pgsub_fence_')
+              WHERE tgrelid = ANY (c.members) AND tgname !~ '^pgsub_fence_'
               UNION ALL SELECT rulename, ev_enabled, true, true, NULL FROM pg_rewrite WHERE ev_class = ANY (c.members)
              ) found (name, enabled, acts, code, deferred),
              LATERAL (SELECT enabled IN ('A', CASE WHEN $3 THEN 'R' ELSE 'O' END::"char") AS fires) session) fired) t

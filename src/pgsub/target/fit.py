@@ -5,6 +5,7 @@ since the error stops the stream before anything is lost.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from enum import Enum, auto
 
 from psycopg.postgres import types as builtin
@@ -12,9 +13,9 @@ from psycopg.postgres import types as builtin
 from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.findings import Finding, blocker, warning
-from pgsub.source.catalog import SourceTable
-from pgsub.source.types import Column
-from pgsub.target import fixes
+from pgsub.model import statements
+from pgsub.model.objects import BasicColumn, Column, SourceTable, Table
+from pgsub.model.reading import read_definition
 from pgsub.target.catalog import TargetTable
 
 
@@ -64,7 +65,7 @@ def _fraction_digits(typmod: int) -> int:
     return 6 if typmod < 0 else min(6, typmod & 0xFFFF)
 
 
-def exact_up_to(type_oid: int, column: Column) -> int | None:
+def exact_up_to(type_oid: int, column: BasicColumn) -> int | None:
     """Return up to which size a floating-point column holds integers of this type exactly, if it may round any."""
     return _EXACT_UP_TO.get((_name(type_oid), _name(column.base_oid)))
 
@@ -79,11 +80,11 @@ def too_large(source: Session, table: SourceTable, target: TargetTable) -> Itera
             if source.value(f"SELECT true FROM {rows} WHERE NOT ({within}) AND {table.row_filter or 'true'} LIMIT 1"):
                 message = f"column {column.label} of {target.label} is {found.type} on the target, and the source has"
                 yield blocker(
-                    Code.COLUMN, f"{message} integers that would be rounded", target=fixes.retype(column, target)
+                    Code.COLUMN, f"{message} integers that would be rounded", target=_retyping(column, target)
                 )
 
 
-def loss(type_oid: int, typmod: int, column: Column) -> Loss | None:
+def loss(type_oid: int, typmod: int, column: BasicColumn) -> Loss | None:
     """What may happen to a value of a source type on its way into a column."""
     source_type = _name(type_oid)
     target_type = _name(column.base_oid)
@@ -114,6 +115,20 @@ def loss(type_oid: int, typmod: int, column: Column) -> Loss | None:
     return None if target_type in holds_all else Loss.POSSIBLE
 
 
+def addition(source: Session, relid: int, column: Column, target: TargetTable) -> str:
+    """The SQL that gives the target a column that it lacks."""
+    table = read_definition(source, relid)
+    with_text = table.by_attnum.get(column.attnum, column) if isinstance(table, Table) else column
+    if target.is_partition or target.partitioned:  # Before 17, those cannot be given an identity.
+        with_text = replace(with_text, identity="")
+    return statements.script(statements.add_column(target.holder(column.name), with_text, complete=True))
+
+
+def _retyping(column: Column, target: TargetTable) -> str:
+    with_cast = target.columns[column.name].base_oid != column.base_oid
+    return f"{statements.retype(target.holder(column.name), column, with_cast=with_cast)};"
+
+
 def check_columns(source: Session, table: SourceTable, target: TargetTable) -> Iterator[Finding]:
     for column in table.columns:
         found = target.columns.get(column.name)
@@ -132,18 +147,16 @@ def check_columns(source: Session, table: SourceTable, target: TargetTable) -> I
                 Code.COLUMN,
                 f"the target lacks {where}",
                 hint,
-                target=fixes.add_column(source, table.relid, column, target),
+                target=addition(source, table.relid, column, target),
             )
         elif found.generated and not column.generated:
             message = f"{where} is generated on the target, so it cannot take the source's values"
-            yield blocker(Code.COLUMN, message, target=fixes.drop_expression(column, target))
+            yield blocker(Code.COLUMN, message, target=f"{statements.drop_expression(holder, column)};")
         elif lost := loss(column.base_oid, column.typmod, found):
             message = f"{where} is {found.type} on the target and {column.type} on the source"
             if lost is Loss.SILENT:
                 yield blocker(
-                    Code.COLUMN, f"{message}, so values would be rounded or cut", target=fixes.retype(column, target)
+                    Code.COLUMN, f"{message}, so values would be rounded or cut", target=_retyping(column, target)
                 )
             else:
-                yield warning(
-                    Code.COLUMN, f"{message}, so some values may not fit", target=fixes.retype(column, target)
-                )
+                yield warning(Code.COLUMN, f"{message}, so some values may not fit", target=_retyping(column, target))

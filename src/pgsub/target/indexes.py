@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pgsub.db import Session
+from pgsub.versions import KEY_COLUMNS, collation_name
 
 
 @dataclass(frozen=True)
@@ -17,15 +18,15 @@ class Index:
     nulls_collide: bool  # NULLS NOT DISTINCT
 
 
-_INDEXES = """
+_INDEXES = f"""
     SELECT c.relname AS name, indisunique AS unique,
         ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = indrelid AND (
-                  attnum = ANY (indkey[:indnkeyatts - 1]) OR (num_nonnulls(indexprs, indpred) > 0 AND attnum IN (
+                  attnum = ANY (indkey[:{KEY_COLUMNS} - 1]) OR (num_nonnulls(indexprs, indpred) > 0 AND attnum IN (
                       SELECT refobjsubid FROM pg_depend
                       WHERE (classid, objid, refclassid, refobjid) = (c.tableoid, c.oid, c.tableoid, indrelid)))))
             AS columns,
-        ARRAY(SELECT pg_get_indexdef(indexrelid, n, false) FROM generate_series(1, indnkeyatts) n) AS expressions,
-        ARRAY(SELECT concat('COLLATE ' || nullif(collate_as, 0)::regcollation, ' OPERATOR(',
+        ARRAY(SELECT pg_get_indexdef(indexrelid, n, false) FROM generate_series(1, {KEY_COLUMNS}) n) AS expressions,
+        ARRAY(SELECT concat('COLLATE ' || {collation_name("nullif(collate_as, 0)")}, ' OPERATOR(',
                             oprnamespace::regnamespace, '.', oprname, ')')
               FROM unnest(indclass::oid[], indcollation::oid[]) WITH ORDINALITY p (class, collate_as, n)
               JOIN pg_opclass k ON k.oid = class JOIN pg_amop ON amopfamily = opcfamily

@@ -50,7 +50,7 @@ class Access:
             create_definer(session, _READ, _READ_BODY, self.owner)
         if self.needs_path:
             # The planner inlines such a function once, and keeps the result. So no query of pgsub's needs that path.
-            with session.rehearsal():
+            with session.atomic(keep=False):
                 session.run(f"{SEAL}; SET LOCAL search_path TO DEFAULT")
                 session.run(self.wrap(sql.SQL(f"SELECT true FROM ONLY {self.needs_path} LIMIT 0"), ["pg_catalog.bool"]))
 
@@ -122,7 +122,7 @@ def _is_planned(session: Session, label: str) -> bool:
 def _works(session: Session, wanted: Access) -> bool:
     """Try reading as the owner, since a privilege may be lacking or an event trigger may object."""
     try:
-        with session.rehearsal():
+        with session.atomic(keep=False):
             wanted.prepare(session)
     except Error as error:
         if isinstance(error, Blocked) or error.sqlstate == FENCED:
@@ -147,7 +147,7 @@ def has_rows(session: Session, label: str, lock_timeout: str = "0") -> bool:
     )
 
     def query_finds_row(table: str, table_access: Access) -> bool:
-        with session.rehearsal():
+        with session.atomic(keep=False):
             session.set_local(lock_timeout=lock_timeout)
             table_access.prepare(session)
             session.run(SEAL)
@@ -171,7 +171,7 @@ def has_rows(session: Session, label: str, lock_timeout: str = "0") -> bool:
 def _copy_finds_row(session: Session, label: str, lock_timeout: str) -> bool:
     """COPY of a whole table is not planned. It has no LIMIT, so it is cancelled at its first row."""
     found = False
-    with session.rehearsal():
+    with session.atomic(keep=False):
         session.set_local(lock_timeout=lock_timeout)
         with suppress(_Enough), session.conn.cursor().copy(session.encode(f"COPY {label} TO STDOUT")) as rows:
             if found := bool(rows.read()):

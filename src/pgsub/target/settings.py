@@ -28,7 +28,7 @@ _CURRENT = "SELECT name, setting FROM pg_catalog.pg_settings WHERE name = ANY ($
 # reset_val is as old as the session, and pgsub may have run ALTER DATABASE ... SET since. So the catalog comes first.
 _DEFAULTS = """
     SELECT name, coalesce((SELECT substr(entry, length(name) + 2) FROM pg_db_role_setting, unnest(setconfig) AS entry
-                           WHERE starts_with(lower(entry), lower(name) || '=')
+                           WHERE strpos(lower(entry), lower(name) || '=') = 1
                              AND setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database()))
                              AND setrole IN (0, (SELECT oid FROM pg_roles WHERE rolname = session_user))
                            ORDER BY setrole = 0, setdatabase = 0 LIMIT 1), reset_val) AS value
@@ -85,7 +85,7 @@ def _compare(source: Session, target: Session, own: dict[str, str]) -> Settings:
 
 
 def _fraction_digits(session: Session, locale: str) -> int:
-    with session.rehearsal():
+    with session.atomic(keep=False):
         session.set_local(lc_monetary=locale)
         return int(session.value("SELECT scale(1::money::numeric)"))
 
@@ -110,7 +110,7 @@ def money_findings(target: Session) -> Iterator[Finding]:
 
 def _accepts(target: Session, name: str, value: str) -> bool:
     try:
-        with target.rehearsal():
+        with target.atomic(keep=False):
             target.set_local(**{name: value})
     except Blocked:
         return False

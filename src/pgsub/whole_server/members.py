@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from pgsub.errors import Error, Refused, Transient
 from pgsub.findings import some, summarized
 from pgsub.migrate.side_by_side import side_by_side
 from pgsub.phases import Phase
+from pgsub.polling import attempts
 from pgsub.source import databases
 from pgsub.source.selection import Definition
 from pgsub.state import store
@@ -56,7 +56,7 @@ class Server:
             if not set(self.excluded) <= set(stored.exclude_databases):
                 definition = replace(stored, exclude_databases=[*stored.exclude_databases, *self.excluded])
                 with endpoints.target("command") as target, target.atomic(durable=True):
-                    store.store_definition(target, replace(member, definition=definition))
+                    store.store_definition(target.state, definition)
 
     def members(self) -> dict[str, Subscription]:
         """This needs only the target. A database that cannot be reached is an error, since it may be a member."""
@@ -68,7 +68,7 @@ class Server:
         def find(endpoints: Endpoints) -> Subscription | None:
             try:
                 with endpoints.target("command") as session:
-                    return store.find(session, endpoints.name)
+                    return store.find(session.state)
             except Error:
                 if endpoints.database in left_out:
                     return None
@@ -104,12 +104,10 @@ class Server:
 
     def await_members(self, timeout: float | None) -> dict[str, Subscription]:
         """Wait until a runner has subscribed to every database."""
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        while lacking := self.unsubscribed(members := self.members()):
-            if time.monotonic() > deadline:
-                raise Transient(f"timed out after {timeout:g} s: these databases have no subscription: {some(lacking)}")
-            time.sleep(0.5)
-        return members
+        for _ in attempts(math.inf if timeout is None else timeout, longest_pause=0.5):
+            if not (lacking := self.unsubscribed(members := self.members())):
+                return members
+        raise Transient(f"timed out after {timeout:g} s: these databases have no subscription: {some(lacking)}")
 
     def definition(self, given: Definition, members: dict[str, Subscription]) -> Definition:
         """What a further database is subscribed with: the same as the first."""

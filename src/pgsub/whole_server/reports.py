@@ -29,7 +29,7 @@ from pgsub.whole_server.members import AT_ONCE, Server
 
 def status_of(endpoints: Endpoints) -> Status:
     with endpoints.target("status") as target, closing(Reconnecting(partial(endpoints.source, "command"))) as source:
-        return status.read(source, target, store.require(target, endpoints.name))
+        return status.read(source, target, store.require(target.state))
 
 
 def status_of_all(server: Server) -> Status:

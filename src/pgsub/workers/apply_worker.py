@@ -11,25 +11,28 @@ since that table's copy or its tablesync worker brings them.
 import logging
 import signal
 import time
+from dataclasses import replace
 
 from pgsub import drift, sync
 from pgsub.db import Endpoints
-from pgsub.errors import Blocked, Error, Refused, backoff, explain
+from pgsub.errors import Blocked, Error, Refused, explain
 from pgsub.failpoints import Failpoint
 from pgsub.findings import raise_blockers, some
 from pgsub.phases import Phase
+from pgsub.polling import backoff
 from pgsub.protocol.lsn import FOREVER, Lsn
 from pgsub.schema import restore
-from pgsub.state import apply_pauses, dumper, problems, requests, step_queue, store
-from pgsub.state.problems import REQUESTS, SCHEMA, STREAM, TRUNCATIONS
+from pgsub.state import apply_pauses, dumper, problems, requests, step_queue, store, subscriptions
+from pgsub.state.problems import OPENING, REQUESTS, SCHEMA, STREAM, TRUNCATIONS
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Subscription
-from pgsub.sync import State
+from pgsub.sync import TableState
 from pgsub.workers import startup
 from pgsub.workers.channel import METRICS, Allowance, Applied, Channel, Ended, Envelope
 from pgsub.workers.context import Context
 from pgsub.workers.following.task import Following
 from pgsub.workers.monitors import Described, Monitors, Notified, Stale, Unfollowed, review_state
+from pgsub.workers.opening import Opening
 from pgsub.workers.options import Options
 from pgsub.workers.tablesync_workers import TablesyncWorkers
 from pgsub.workers.tasks import RetryingTask, copy_truncated, create_post_data, serve_requests
@@ -59,17 +62,19 @@ class ApplyWorker:
         self._post_data = RetryingTask(context, SCHEMA, self._create_post_data)
         self._truncations = RetryingTask(context, TRUNCATIONS, self._copy_truncated)
         self._following: Following | None = None
-        if context.subscription.definition.follow_ddl:
+        self._opening = RetryingTask(context, OPENING, Opening(context).run)
+        if context.subscription.follows:
             self._following = Following(context, tablesyncs, self._run_queued_steps)
         self._stopping = False
         self._notified = True
+        self._may_be_asked_to_carry = False
         self._pause_lsn = FOREVER  # how far a pause, or a cutover, lets the stream go
         self._pause_read_at = 0.0
         self._goal = FOREVER  # a command waits for this position to be stored
         self._failures = 0
         self._report_rows_at = 0.0
         self._retry_at = self._attempt_began = time.monotonic()
-        monitors.is_syncing = lambda: any(rel.state is not State.READY for rel in context.rels.values())
+        monitors.is_syncing = lambda: any(rel.state is not TableState.READY for rel in context.rels.values())
         monitors.activity = lambda: {
             relid: facts for each in list(tablesyncs.activity.values()) for relid, facts in each.items()
         }
@@ -93,17 +98,22 @@ class ApplyWorker:
             may_have_ended = self._pause_lsn < FOREVER and time.monotonic() - self._pause_read_at > _PAUSE_POLL_SECONDS
             if self._notified or may_have_ended:
                 self._pause_read_at = time.monotonic()
-                self._pause_lsn, phase = apply_pauses.pause_lsn(context.writer, context.name, self._engine.position)
+                self._pause_lsn, phase = apply_pauses.pause_lsn(context.writer.state, self._engine.position)
                 self._monitors.note_phase(phase)
                 if phase is Phase.DONE:
                     log.info("subscription %s has been cut over", context.name)
                     break
+            if self._may_be_asked_to_carry:
+                self._carry_if_asked()
             self._requests.run()
             if self._pause_lsn == FOREVER:
                 self._truncations.run()
             moved = self._apply_batch()
             if self._following and self._pause_lsn == FOREVER:
                 self._following.after_batch()
+                self._following = self._following if context.subscription.follows else None
+            elif self._pause_lsn == FOREVER:
+                self._opening.run()
             self._tablesyncs.launch_workers()
             self._mark_tables_ready()
             self._post_data.run()
@@ -121,6 +131,15 @@ class ApplyWorker:
         self._engine.stop()
         context.writer.close()
         return not self._stopping
+
+    def _carry_if_asked(self) -> None:
+        context = self._context
+        self._may_be_asked_to_carry = False
+        if not self._following and subscriptions.is_carrying(context.writer.state):
+            log.info("following the source's schema changes, for a cutover")
+            context.subscription = replace(context.subscription, carrying=True)
+            context.reload(None)
+            self._following = Following(context, self._tablesyncs, self._run_queued_steps)
 
     def _read_inbox(self) -> None:
         inbox = self._context.channel.inbox
@@ -142,7 +161,9 @@ class ApplyWorker:
                     self._goal = goal or FOREVER
                     self._notified = True
                     self._requests.request(retry=retry)
+                    self._opening.request(retry=retry)
                     if retry:
+                        self._may_be_asked_to_carry = True
                         self._retry_at = 0.0
                         self._tablesyncs.look_again(retry=True)
                         self._post_data.request(retry=True)
@@ -173,11 +194,11 @@ class ApplyWorker:
                 self._following.before_batch()
             moved = engine.step(min(self._limit, self._pause_lsn))
         except Refused as error:
-            if apply_pauses.pause_lsn(context.writer, context.name, engine.position)[1] is Phase.DONE:
+            if apply_pauses.pause_lsn(context.writer.state, engine.position)[1] is Phase.DONE:
                 self._notified = True  # the cutover has dropped the slot
                 return True
             error = Refused(error.message, error.detail, error.hint or drift.start_again(context.subscription))
-            problems.record_error(context.writer, context.name, STREAM, error, time.monotonic())
+            problems.record_error(context.writer.state, STREAM, error, time.monotonic())
             raise error from None
         except Error as error:
             if engine.failed_table and self._copy_truncated():  # then its rows have met those from before the TRUNCATE
@@ -202,13 +223,16 @@ class ApplyWorker:
         """Set READY on the tables whose handover position the stream has reached."""
         context = self._context
         position = self._engine.position
-        due = [relid for relid, lsn in context.syncdone.items() if sync.becomes_ready(State.SYNCDONE, lsn, position)]
+        due = [
+            relid for relid, lsn in context.syncdone.items() if sync.becomes_ready(TableState.SYNCDONE, lsn, position)
+        ]
         # Wait for a table's worker to exit, so that its slot is gone by the time the table is ready.
         if due and (due := list(set(due) - self._tablesyncs.busy)):
             self._engine.store()
-            store.update_rels(context.writer, context.name, due, state=State.READY)
+            store.update_rels(context.writer.state, due, state=TableState.READY)
             Failpoint.READY_STORED.reach()
             context.reload(due)
+            self._opening.request()
             self._post_data.request()
             if self._following:
                 self._following.request()
@@ -234,19 +258,19 @@ class ApplyWorker:
             create_post_data(self._context)
             context = self._context
             stages = (Stage.INDEXES, Stage.POST_DATA)
-            if not self._following and not step_queue.read(context.writer, context.name, *stages, limit=1):
+            if not self._following and not step_queue.read(context.writer.state, *stages, limit=1):
                 restore.read_back(context.endpoints, context.source(), context.writer)
             with self._context.writer.atomic():
                 dumper.review(self._context.writer)  # now that the tables have their grants and policies
         finally:
-            if step_queue.read(self._context.writer, self._context.name, Stage.VALIDATE, Stage.CONCURRENT):
+            if step_queue.read(self._context.writer.state, Stage.VALIDATE, Stage.CONCURRENT):
                 self._monitors.validate.set()
 
     def _review_at_end(self) -> None:
         """Check the target once more, since a short run may end before the monitors have done so."""
         context = self._context
         with context.endpoints.target("setup") as target:
-            review_state(target, context.name)
+            review_state(target)
             raise_blockers(list(unlogged.faults(target, context.subscription, context.rels)), Blocked)
 
     def _at_end(self) -> bool:
@@ -254,9 +278,9 @@ class ApplyWorker:
         context = self._context
         return (
             self._engine.position >= self._limit
-            and all(rel.state is State.READY for rel in context.rels.values())
-            and not step_queue.outstanding(context.writer, context.name)
-            and not requests.pending(context.writer, context.name)
+            and all(rel.state is TableState.READY for rel in context.rels.values())
+            and not step_queue.outstanding(context.writer.state)
+            and not requests.pending(context.writer.state)
             and not self._copy_truncated()
             and (not self._following or self._following.is_done(self._limit))
         )

@@ -12,9 +12,10 @@ from pgsub.apply.engine import Engine
 from pgsub.db import Endpoints, Reconnecting, Session
 from pgsub.errors import Error
 from pgsub.protocol.lsn import Lsn
+from pgsub.schema.gate import Gate
 from pgsub.state import followed, problems, store
 from pgsub.state.store import Rel, Subscription
-from pgsub.sync import State
+from pgsub.sync import TableState
 from pgsub.workers.channel import Channel
 from pgsub.workers.options import Options
 from pgsub.writing.writer import Writer
@@ -41,7 +42,7 @@ class Errors:
             log.error("more tables fail as %s does: see pgsub status", causes.subject(self._logged[min(earlier)]))
         for key in keys:
             self._logged[key] = error.message
-            problems.record_error(target, self._name, key, error, began)
+            problems.record_error(target.state, key, error, began)
 
     @property
     def any_stored(self) -> bool:
@@ -49,7 +50,7 @@ class Errors:
 
     def clear(self, target: Session, key: int) -> None:
         if self._logged.get(key) != "":
-            store.delete_for(target, self._name, [key], "error")
+            store.delete_for(target.state, [key], "error")
             self._logged[key] = ""
 
 
@@ -74,8 +75,16 @@ class Context:
         self.writer = writer
         self.source = source
         self.source_major = source().major
+        self.gate = Gate(source, writer, lambda: self.rels)
         self.engine = Engine(
-            subscription, writer, options.policy, options.read_ahead, subscription.slot, position, channel.wake
+            subscription,
+            writer,
+            options.policy,
+            options.read_ahead,
+            subscription.slot,
+            position,
+            channel.wake,
+            self.gate,
         )
         self.errors = Errors(self.name)
         self.rels: dict[int, Rel] = {}
@@ -89,13 +98,13 @@ class Context:
 
     def reload(self, relids: list[int] | None) -> None:
         """Read these tables' rows again, or all of them. Only this changes which tables the engine applies."""
-        found = store.read_rels(self.writer, self.name, relids)
+        found = store.read_rels(self.writer.state, relids)
         stale = set(self.rels if relids is None else relids)
         self.rels = {relid: rel for relid, rel in self.rels.items() if relid not in stale} | found
-        if self.subscription.definition.follow_ddl:
-            self.awaiting_schema = followed.awaiting_schema(self.writer, self.name) & self.rels.keys()
+        if self.subscription.follows:
+            self.awaiting_schema = followed.awaiting_schema(self.writer.state) & self.rels.keys()
         since = {relid: rel.lsn for relid, rel in self.rels.items() if sync.handed_over(rel.state) and rel.lsn}
-        self.syncdone = {relid: lsn for relid, lsn in since.items() if self.rels[relid].state is State.SYNCDONE}
+        self.syncdone = {relid: lsn for relid, lsn in since.items() if self.rels[relid].state is TableState.SYNCDONE}
         self.last_handover = max(since.values(), default=Lsn(0))
         self.engine.own(self.rels, since)
 
@@ -106,6 +115,6 @@ class Context:
         self.writer.rollback()
         if not self.options.loop:
             for key in keys:
-                problems.record_error(self.writer, self.name, key, error, began)
+                problems.record_error(self.writer.state, key, error, began)
             raise error
         self.errors.record(self.writer, keys, error, began)

@@ -31,7 +31,7 @@ _BACKENDS = """
            wait_event_type AS waits_for, wait_event, concat(query_start, state_change) AS began,
            nullif(concat({counters}), '') AS counters
     FROM pg_stat_activity a
-    WHERE datname = current_database() AND backend_type = 'client backend' AND starts_with(application_name, $1)
+    WHERE datname = current_database() AND backend_type = 'client backend' AND strpos(application_name, $1) = 1
       AND split_part(application_name, ' ', 3) IN ('apply', 'sync', 'validate')"""
 _COUNTERS = "(SELECT p::text FROM pg_stat_progress_{} p WHERE p.pid = a.pid)"
 _COUNTED_SINCE = {"create_index": 12, "analyze": 13, "copy": 14}
@@ -144,7 +144,7 @@ class Hangs:
             sharing = (tablesyncs[each] for each in sorted(relids) if each in tablesyncs)
             counters = [(each["doing"], each["rows"], each.get("bytes"), each["turns"]) for each in sharing]
             if self._is_silent("tablesync", relid, counters, own, SILENT_SECONDS):
-                label = overview.table_name(target, self._subscription.name, relid)
+                label = overview.table_name(target.state, relid)
                 yield _silence(f"the tablesync worker of {label}", SILENT_SECONDS)
 
     def _is_silent(self, kind: str, number: int, counters: object, own: list[_Backend], seconds: float) -> bool:

@@ -24,7 +24,8 @@ from pathlib import Path
 from setproctitle import setproctitle
 
 from pgsub.db import Endpoints
-from pgsub.errors import Error, Refused, Transient, Usage, backoff, explain
+from pgsub.errors import Error, Refused, Transient, Usage, explain
+from pgsub.polling import backoff
 from pgsub.state.store import Subscription
 from pgsub.subscription.merging import merged
 from pgsub.subscription.status import Status

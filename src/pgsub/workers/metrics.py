@@ -24,7 +24,7 @@ from pgsub.state import store
 from pgsub.state.problems import ConflictKind
 from pgsub.subscription import status
 from pgsub.subscription.status import Problem, Status
-from pgsub.sync import State
+from pgsub.sync import TableState
 from pgsub.workers.channel import Applied, Channel, Databases, Envelope, Restarted
 
 FRESH_SECONDS = 1.0
@@ -56,7 +56,7 @@ class _Database:
         name = self.endpoints.name
         if time.monotonic() - self._read_at > FRESH_SECONDS:
             try:
-                self._status = status.read(self._source, self._target(), store.require(self._target(), name))
+                self._status = status.read(self._source, self._target(), store.require(self._target().state))
             except Exception:
                 self._status = Status(name, problems=[Problem(_SEE_STATUS)])
             if self.endpoints.database:  # one of many must not keep two more connections
@@ -82,7 +82,13 @@ class _Database:
                 ["slot"],
                 {s.name: s.retained_bytes for s in found.slots},
             ),
-            (gauge, "tables", "Tables in a state", ["state"], {state.name.lower(): states[state] for state in State}),
+            (
+                gauge,
+                "tables",
+                "Tables in a state",
+                ["state"],
+                {state.name.lower(): states[state] for state in TableState},
+            ),
             (counter, "rows", "Changes applied by this runner", ["table", "operation"], dict(self.rows)),
             (counter, "conflicts", "Conflicts recorded", ["kind"], conflicts),
             (counter, "restarts", "Workers of this runner that failed", ["worker"], dict(self.restarts)),

@@ -69,9 +69,9 @@ class Stale:
     reasons: list[tuple[Rel, str]]
 
 
-def review_state(target: Session, name: str) -> None:
+def review_state(target: Session) -> None:
     """Keep up with what users have changed on the target."""
-    unlogged.watch(target, name)
+    unlogged.watch(target)
     with target.atomic():
         dumper.review(target)
 
@@ -133,15 +133,15 @@ class Monitors:
         os._exit(1)
 
     def _heartbeat(self) -> None:
-        if locks.runner(self._target, self._name) != self._backend:
+        if locks.runner(self._target.state) != self._backend:
             raise Transient("the apply worker's connection to the target has been ended")
         activity = self.activity()
         published: dict[str, object] = {str(relid): facts for relid, facts in activity.items()}
         if self._rates:
             published[status.RATES] = asdict(self._rates)
-        runners.store_heartbeat(self._target, self._name, socket.gethostname(), os.getppid(), published)
+        runners.store_heartbeat(self._target.state, socket.gethostname(), os.getppid(), published)
         self._last_heartbeat = time.monotonic()
-        if self._phase in PAUSED and pauses.is_abandoned(self._target, self._name):
+        if self._phase in PAUSED and pauses.is_abandoned(self._target.state):
             self._channel.send(Abandoned())
         if self._is_quiet:
             return
@@ -232,10 +232,10 @@ class Monitors:
 
     def _compare(self, source: Reconnecting, target: Reconnecting, known: set[str]) -> set[str]:
         """Compare the catalogs, and act on any drift. `known` and the result are the messages logged so far."""
-        subscription = store.require(target(), self._name)
+        subscription = store.require(target().state)
         if subscription.cutover:
             return known  # a cutover makes its own comparison, and no table may be added while it runs
-        review_state(target(), self._name)
+        review_state(target())
         server.require_identity(source(), subscription.source)
         if subscription.definition.brings_roles:
             for finding in roles.bring(source(), [target()], self._name):
@@ -246,13 +246,13 @@ class Monitors:
         for finding in summarized([each for each in found.drift if each.message not in known and not found.stale]):
             log.warning("%s", finding)
         if found.accepted:
-            store.store_table_definitions(target(), self._name, found.accepted)
+            store.store_table_definitions(target().state, found.accepted)
             self._channel.post(Described([rel.relid for rel in found.accepted]))
         if any(rel.created for rel in found.rels.values()):
             extension_data.bring_needed(source(), target())
         if found.horizon:
-            xids.store_horizon(target(), self._name, found.horizon)
-        if subscription.definition.follow_ddl:
+            xids.store_horizon(target().state, found.horizon)
+        if subscription.follows:
             if found.unfollowed or subscription.awaits_triggers:
                 self._channel.post(Unfollowed())
             if found.stale or (known and not found.unfollowed):  # an earlier report may no longer hold
@@ -278,7 +278,7 @@ class Monitors:
             began = time.monotonic()
             pause = None
             try:
-                step_queue.run_in_background(target(), self._name)
+                step_queue.run_in_background(target().state)
                 self._errors.clear(target(), VALIDATION)
             except Transient:
                 pause = 0.5  # a schema change has interrupted it, or the target is away

@@ -17,13 +17,14 @@ from pgsub.findings import raise_blockers
 from pgsub.narration import narrating
 from pgsub.phases import Phase
 from pgsub.planning import checks, feeds
+from pgsub.polling import attempts
 from pgsub.protocol.lsn import Lsn
 from pgsub.source import ddl_triggers, server
 from pgsub.state import locks, problems, step_queue, store, subscriptions
 from pgsub.state.problems import STREAM
 from pgsub.state.step_queue import QueuedStep, Stage
 from pgsub.state.store import Subscription
-from pgsub.subscription import agreement, creation, first_shapes, keyless, publishing
+from pgsub.subscription import agreement, creation, keyless, publishing
 from pgsub.workers.channel import Channel, Connected
 from pgsub.workers.context import Context
 from pgsub.workers.monitors import Monitors, review_state
@@ -45,7 +46,7 @@ def start(
     source = Reconnecting(lambda: endpoints.source("control"))
     source()
     with _target_or_release_keys(endpoints, source(), known, options) as target:
-        found = store.find(target, name) if target.major >= checks.OLDEST_SOURCE else None
+        found = store.find(target.state) if target.major >= checks.OLDEST_SOURCE else None
         raise_blockers(list(checks.versions(source(), target, is_reverse=bool(found and found.reverses))))
         raise_blockers(list(checks.same_database(source(), target)))
         if options.failover:
@@ -53,7 +54,7 @@ def start(
         if options.endpos == "now":
             options = replace(options, endpos=server.now(source()))
         endpos = options.endpos if isinstance(options.endpos, Lsn) else None
-        if not known and (known := store.find(target, name)):
+        if not known and (known := store.find(target.state)):
             if known.dropping:
                 raise Refused(f"subscription {name} is half dropped", hint=f"Finish that: {known.command('drop')}")
             if known.cutover is Phase.DONE:
@@ -66,9 +67,7 @@ def start(
         channel.send(Connected(known, endpos))
 
         writer = Writer(endpoints, f"apply {token}", wire_encoding(source().server_encoding, target.server_encoding))
-        known, subscription = _take_over(
-            writer, target, name, known, lambda seen: channel.send(Connected(seen, endpos))
-        )
+        known, subscription = _take_over(writer, target, known, lambda seen: channel.send(Connected(seen, endpos)))
         if known and _has_been_dropped(known, subscription):
             publishing.remove_from_source(source(), known)  # in case a worker made a slot while `drop` was at work
             log.info("subscription %s has been dropped", name)
@@ -98,15 +97,15 @@ def start(
             for finding in checks.absent_standby(target):  # which may be back in a moment
                 log.warning("%s", finding)
             if feeds.any_exist(source(), besides=subscription):
-                rels = store.read_rels(target, name).values()
+                rels = store.read_rels(target.state).values()
                 raise_blockers(list(feeds.circles(source(), target, subscription, rels)))
             with narrating(endpoints, "publishing the tables and creating the slot"):
                 position = creation.complete(endpoints, source(), target, subscription, options.set_identity)
-            review_state(target, name)
-            _analyze_if_upgraded(target, name)
+            review_state(target)
+            _analyze_if_upgraded(target)
         except Error as error:
             with suppress(Error):
-                problems.record_error(target, name, STREAM, error, began)
+                problems.record_error(target.state, STREAM, error, began)
             raise
     return Context(channel, endpoints, options, subscription, writer.serving(subscription), source, position), monitors
 
@@ -124,19 +123,19 @@ def _target_or_release_keys(
         raise
 
 
-def _analyze_if_upgraded(target: Session, name: str) -> None:
+def _analyze_if_upgraded(target: Session) -> None:
     """pg_upgrade leaves few planner statistics or none. They are gathered beside the stream."""
     with target.atomic():
-        if subscriptions.swap_target_major(target, name) in (None, target.major):
+        if subscriptions.swap_target_major(target.state) in (None, target.major):
             return
         log.info("the target has been upgraded, so its tables are analyzed")
         steps = []
-        for table, relid in {rel.target: rel.relid for rel in store.read_rels(target, name).values()}.items():
+        for table, relid in {rel.target: rel.relid for rel in store.read_rels(target.state).values()}.items():
             label = sql.Identifier(*table).as_string()
             # An expression of extended statistics may fail on a row, which is no reason to stop.
             block = sql.Literal(f"BEGIN ANALYZE {label}; EXCEPTION WHEN OTHERS THEN END").as_string()
             steps.append(QueuedStep(Stage.VALIDATE, [relid], f"statistics of {label}", None, "", f"DO {block}"))
-        step_queue.insert(target, name, steps)
+        step_queue.insert(target.state, steps)
 
 
 def _has_been_dropped(known: Subscription, current: Subscription | None) -> bool:
@@ -147,10 +146,10 @@ def _has_been_dropped(known: Subscription, current: Subscription | None) -> bool
 def _ready_to_follow(source: Session, target: Session, subscription: Subscription) -> Subscription:
     """Turn --follow-ddl on for an existing subscription, and bring the source's event triggers up to date."""
     server.require_identity(source, subscription.source)
-    subscription = replace(subscription, definition=replace(subscription.definition, follow_ddl=True))
+    subscription = replace(subscription, definition=replace(subscription.definition, follow_ddl=True), carrying=False)
     with target.atomic(durable=True):
-        store.store_definition(target, subscription)
-        first_shapes.require(source, target, subscription)
+        store.store_definition(target.state, subscription.definition)
+        subscriptions.store_carrying(target.state, False)
     if subscription.awaits_triggers:
         creation.try_triggers_again(source, subscription)
     ddl_triggers.update(source, subscription.name)
@@ -159,27 +158,29 @@ def _ready_to_follow(source: Session, target: Session, subscription: Subscriptio
 
 
 def _take_over(
-    writer: Writer, target: Session, name: str, seen: Subscription | None, tell: Callable[[Subscription], None]
+    writer: Writer, target: Session, seen: Subscription | None, tell: Callable[[Subscription], None]
 ) -> tuple[Subscription | None, Subscription | None]:
     """Wait for the runner's lock, and only then read the subscription. Gives up on one that is being dropped.
 
     Returns the first subscription that it has seen, which another runner may have created, and the current one.
     """
-    since = time.monotonic()
     told = False
-    while not locks.try_runner(writer, name):
+    for waited in attempts(longest_pause=0.25):
+        if locks.try_runner(writer.state):
+            break
         # The lock's holder may be the backend of this run's previous apply worker, whose process is dead.
-        locks.end_runner(writer, name, writer.value("SHOW application_name"))
-        found = store.find(target, name)
+        locks.end_runner(writer.state, writer.value("SHOW application_name"))
+        found = store.find(target.state)
         if found and not seen:
             tell(seen := found)
         if seen and (not found or found.dropping):
             return seen, None
-        if not told and time.monotonic() - since > 0.5:
-            log.info("another runner has subscription %s: waiting as a standby, to take over when it ends", name)
+        if not told and waited > 0.5:
+            log.info(
+                "another runner has subscription %s: waiting as a standby, to take over when it ends", target.state.name
+            )
             told = True
-        time.sleep(0.25 if told else 0.02)
     if told:
-        log.info("taking over subscription %s", name)
-    found = store.find(target, name)
+        log.info("taking over subscription %s", target.state.name)
+    found = store.find(target.state)
     return seen or found, found

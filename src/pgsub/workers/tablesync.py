@@ -12,6 +12,7 @@ import queue
 import signal
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 
@@ -25,12 +26,13 @@ from pgsub.errors import Blocked, Error, Refused, explain
 from pgsub.failpoints import Failpoint
 from pgsub.protocol.lsn import FOREVER, Lsn
 from pgsub.protocol.pgoutput import Relation
+from pgsub.schema.gate import Gate
 from pgsub.source import publication, server, slots
 from pgsub.state import locks, problems, step_queue, store, sync_slots
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Rel
 from pgsub.subscription import publishing
-from pgsub.sync import State
+from pgsub.sync import TableState
 from pgsub.workers.channel import (
     APPLY,
     METRICS,
@@ -99,24 +101,24 @@ class Tablesync:
         threading.Thread(target=self._exchange_messages, name="letters", daemon=True).start()
         self._writer = writer = Writer(self._endpoints, "sync", self._launch.encoding).serving(self._subscription)
         locks.take_tables(writer, self._subscription.id, self._relids)
-        rels = self._read(State.INIT, State.DATASYNC, State.FINISHEDCOPY)
+        rels = self._read(TableState.INIT, TableState.DATASYNC, TableState.FINISHEDCOPY)
         self._relids = [rel.relid for rel in rels]
         if not rels:
             return
         self._title(rels[0])
         if len(rels) > 1:
             writer.set(lock_timeout="1s")  # a table that has to wait gets a worker of its own
-        if uncopied := [rel for rel in rels if rel.state is not State.FINISHEDCOPY]:
+        if uncopied := [rel for rel in rels if rel.state is not TableState.FINISHEDCOPY]:
             self._publish(uncopied)
             if uncopied := [rel for rel in uncopied if rel.relid in self._relids]:
                 self._doing = "creating its slot"
                 Copier(self._endpoints, self._subscription, writer, self._slot, self).run(uncopied)
         self._build_indexes({rel.relid for rel in uncopied})
-        if rels := self._read(State.FINISHEDCOPY):
+        if rels := self._read(TableState.FINISHEDCOPY):
             self._catch_up(rels)
 
-    def _read(self, *states: State) -> list[Rel]:
-        return [rel for rel in store.read_rels(self._writer, self._name, self._relids).values() if rel.state in states]
+    def _read(self, *states: TableState) -> list[Rel]:
+        return [rel for rel in store.read_rels(self._writer.state, self._relids).values() if rel.state in states]
 
     def _title(self, rel: Rel) -> None:
         setproctitle(f"{self._endpoints.title} sync {rel.label}")
@@ -204,14 +206,14 @@ class Tablesync:
 
     def _build_indexes(self, copied: set[int]) -> None:
         self._doing = "building indexes"
-        pending = step_queue.read(self._writer, self._name, Stage.INDEXES, needing=self._relids)
-        rels = self._read(State.FINISHEDCOPY)
+        pending = step_queue.read(self._writer.state, Stage.INDEXES, needing=self._relids)
+        rels = self._read(TableState.FINISHEDCOPY)
         small = [rel for rel in rels if rel.relid in copied and rel.size < together.MOST_BYTES and rel.scope is None]
         built: set[int] = set()
         for batch in together.batches(small) if small[1:] else ():
             relids = {rel.relid for rel in batch}
             steps = [queued for queued in pending if not relids.isdisjoint(queued.needs)]
-            if indexes.build_together(self._writer, self._name, batch, steps):
+            if indexes.build_together(self._writer, batch, steps):
                 built |= relids
         for rel in (rel for rel in rels if rel.relid not in built):
 
@@ -223,26 +225,39 @@ class Tablesync:
             own = [queued for queued in pending if rel.relid in queued.needs]
             try:
                 if own or rel.relid in copied:
-                    indexes.build(self._writer, self._name, rel, own, another, lambda: self.jobs)
+                    indexes.build(self._writer, rel, own, another, lambda: self.jobs)
             except Error as error:
                 self.failed(rel, error.within(rel.label))
+
+    def _gate(self, rels: Iterable[Rel]) -> Gate:
+        by_relid = {rel.relid: rel for rel in rels}
+        return Gate(self._source, self._writer, lambda: by_relid)
+
+    def close_access(self, relids: list[int]) -> None:
+        self._gate(store.read_rels(self._writer.state, relids).values()).close()
 
     def _catch_up(self, rels: list[Rel]) -> None:
         """Apply the tables' changes since their copy, and hand the tables over to the apply worker."""
         writer = self._writer
-        name = self._name
         relids = [rel.relid for rel in rels]
         since = {rel.relid: rel.lsn for rel in rels if rel.lsn is not None}
         arrived = threading.Event()
         options = self._options
         engine = Engine(
-            self._subscription, writer, options.policy, options.read_ahead, self._slot, min(since.values()), arrived
+            self._subscription,
+            writer,
+            options.policy,
+            options.read_ahead,
+            self._slot,
+            min(since.values()),
+            arrived,
+            self._gate(rels),
         )
         engine.own({rel.relid: rel for rel in rels}, since)
-        if self._subscription.definition.follow_ddl:
+        if self._subscription.follows:
             engine.expects = partial(_is_as_copied, {rel.relid: rel for rel in rels}, writer.codec)
         # Other tables may still need this slot, so it must not be confirmed beyond their positions.
-        engine.floor = sync_slots.needed_by_others_from(writer, name, self._slot, relids)
+        engine.floor = sync_slots.needed_by_others_from(writer.state, self._slot, relids)
         cleared = False
 
         def advance(goal: Lsn) -> None:
@@ -258,7 +273,7 @@ class Tablesync:
                         server.now(self._source())
                         flush_at = math.inf
                 if engine.has_recovered and not cleared:
-                    store.delete_for(writer, name, relids, "error")
+                    store.delete_for(writer.state, relids, "error")
                     cleared = True
 
         try:
@@ -269,12 +284,12 @@ class Tablesync:
                 advance(max(server.position(self._source()), *since.values()))
                 if time.monotonic() - began < CLOSE_SECONDS:
                     break
-            store.update_rels(writer, name, relids, handover=State.SYNCWAIT)
+            store.update_rels(writer.state, relids, handover=TableState.SYNCWAIT)
             Failpoint.SYNCWAIT.reach()
             self._doing = "handing over"
             self._channel.send(Envelope(APPLY, SyncWait(engine.position)))
             offered = self._offers.get()
-            store.update_rels(writer, name, relids, handover=State.CATCHUP)
+            store.update_rels(writer.state, relids, handover=TableState.CATCHUP)
             Failpoint.CATCHUP.reach()
             advance(offered)
         except Error as error:
@@ -290,9 +305,11 @@ class Tablesync:
         # The slot is dropped only once the handover position is on disk. A crash between the two leaves a slot that no
         # table needs, which the apply worker drops.
         with writer.atomic(durable=True):
-            store.update_rels(writer, name, relids, state=State.SYNCDONE, handover=None, lsn=engine.position, slot=None)
-            store.delete_for(writer, name, relids, "error")
-            problems.unblock(writer, name, relids)
+            store.update_rels(
+                writer.state, relids, state=TableState.SYNCDONE, handover=None, lsn=engine.position, slot=None
+            )
+            store.delete_for(writer.state, relids, "error")
+            problems.unblock(writer.state, relids)
         Failpoint.SYNCDONE_STORED.reach()
         self._relids = []
         self._channel.send(Envelope(APPLY, SyncDone()))

@@ -15,13 +15,14 @@ from dataclasses import dataclass, field, replace
 
 from pgsub import sync
 from pgsub.copy import together
-from pgsub.errors import Error, Transient, backoff
+from pgsub.errors import Error, Transient
 from pgsub.failpoints import Failpoint
+from pgsub.polling import backoff
 from pgsub.source import server, slots
 from pgsub.state import locks, store, sync_slots
 from pgsub.state.problems import STREAM
 from pgsub.state.store import Rel
-from pgsub.sync import State
+from pgsub.sync import TableState
 from pgsub.workers.channel import (
     METRICS,
     Activity,
@@ -167,7 +168,7 @@ class TablesyncWorkers:
                 if not context.writer.lost:
                     context.errors.record(context.writer, [STREAM], error, began)
                 raise
-            store.clear_handover(context.writer, context.name, relids)
+            store.clear_handover(context.writer.state, relids)
             context.reload(relids)
 
     def cancel(self, relids: list[int]) -> None:
@@ -211,7 +212,7 @@ class TablesyncWorkers:
         context = self._context
         source = context.source()
         server.require_identity(source, context.subscription.source)
-        needed = sync_slots.needed(context.writer, context.name)
+        needed = sync_slots.needed(context.writer.state)
         in_use = [worker.slot for worker in self._workers.values()]
         for slot in slots.read(source, context.subscription.sync_slot("")):
             if slot not in needed and slot.removesuffix("_t") not in in_use:
@@ -230,7 +231,7 @@ class TablesyncWorkers:
             for rel in context.rels.values()
             if not sync.handed_over(rel.state) and rel.relid not in busy and self._not_before.get(rel.relid, 0) <= now
         ]
-        waiting.sort(key=lambda rel: (rel.state is not State.FINISHEDCOPY, -rel.size))
+        waiting.sort(key=lambda rel: (rel.state is not TableState.FINISHEDCOPY, -rel.size))
         allowed = self._allowance.workers
         if waiting and len(self._workers) < allowed:
             source = context.source()
@@ -240,7 +241,7 @@ class TablesyncWorkers:
                 live = [worker.slot for worker in self._workers.values()]
                 if len(live) >= allowed:
                     break
-                if rel.relid in busy or (rel.state is State.FINISHEDCOPY and rel.slot in live):
+                if rel.relid in busy or (rel.state is TableState.FINISHEDCOPY and rel.slot in live):
                     continue
                 group, slot = self._group(rel, [each for each in waiting if each.relid not in busy])
                 free_slots = room.slots - sum(name not in existing for name in (*live, slot))
@@ -255,8 +256,8 @@ class TablesyncWorkers:
         """Choose the tables that share a worker with `first`, and that worker's slot."""
         subscription = self._context.subscription
         groupable = [rel for rel in waiting if self._failures[rel.relid] < 2]
-        if first.state is State.FINISHEDCOPY and first.slot:
-            sharing = [rel for rel in groupable if rel.state is State.FINISHEDCOPY and rel.slot == first.slot]
+        if first.state is TableState.FINISHEDCOPY and first.slot:
+            sharing = [rel for rel in groupable if rel.state is TableState.FINISHEDCOPY and rel.slot == first.slot]
             return sharing if first in sharing else [first], first.slot
         small = [rel for rel in groupable if rel.size < SMALL_BYTES and rel.lsn is None]
         if len(small) <= MANY_SMALL or first not in small:

@@ -12,17 +12,18 @@ from dataclasses import replace
 
 from pgsub import sync
 from pgsub.copy import chunks
-from pgsub.drift import truncation
-from pgsub.errors import LOCK_NOT_AVAILABLE, Error, backoff
+from pgsub.drift.rewrites import UNSENT_TRUNCATE, Rewrites
+from pgsub.errors import LOCK_NOT_AVAILABLE, Error
 from pgsub.failpoints import Failpoint
 from pgsub.findings import some
+from pgsub.polling import backoff
 from pgsub.source import identities, publication
 from pgsub.state import dumper, layout, problems, requests, shapes, step_queue, store
 from pgsub.state.requests import Kind, Request
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Rel
 from pgsub.subscription import publishing
-from pgsub.sync import State
+from pgsub.sync import TableState
 from pgsub.workers.context import Context
 from pgsub.workers.tablesync_workers import TablesyncWorkers
 
@@ -69,10 +70,10 @@ class RetryingTask:
 
 def resync(context: Context, relids: list[int]) -> None:
     """Return tables to INIT, to be copied again. Call this in a transaction, after cancelling their workers."""
-    store.delete_for(context.writer, context.name, relids, "chunk", "error", "rel_trace", "unlogged")
-    problems.unblock(context.writer, context.name, relids)
+    store.delete_for(context.writer.state, relids, "chunk", "error", "rel_trace", "unlogged", "leaf")
+    problems.unblock(context.writer.state, relids)
     fresh = {"lsn": None, "slot": None, "replace": True, "copied_rows": 0, "copied_bytes": 0}
-    store.update_rels(context.writer, context.name, relids, state=State.INIT, **fresh)
+    store.update_rels(context.writer.state, relids, state=TableState.INIT, **fresh)
 
 
 def empty(context: Context, rels: list[Rel]) -> None:
@@ -85,7 +86,7 @@ def empty(context: Context, rels: list[Rel]) -> None:
     tables = writer.describe(rels)
     bounded = [rel if rel.scope and not rel.created else replace(rel, scope=None) for rel in rels]
     writer.empty([(rel, tables[rel.target]) for rel in bounded if rel.target in tables], truncate=True)
-    store.update_rels(writer, context.name, [rel.relid for rel in rels], replace=False)
+    store.update_rels(writer.state, [rel.relid for rel in rels], replace=False)
 
 
 def _inseparable(context: Context, relids: list[int]) -> list[Rel]:
@@ -100,20 +101,18 @@ def copy_truncated(context: Context, tablesyncs: TablesyncWorkers) -> bool:
     """Have the tables copied again that a source of version 10 has truncated. Returns whether there were any."""
     if context.source_major > 10:
         return False
-    if not (
-        rels := truncation.truncated(context.source(), context.writer, context.subscription, context.rels.values())
-    ):
+    if not (rels := Rewrites(context.source(), context.writer).truncated(context.subscription, context.rels.values())):
         return False
-    log.info("%s: to be copied again, since %s", some([rel.label for rel in rels], 3), truncation.REASON)
+    log.info("%s: to be copied again, since %s", some([rel.label for rel in rels], 3), UNSENT_TRUNCATE)
     merged = {rel.target for rel in _inseparable(context, [rel.relid for rel in rels])}
     relids = [rel.relid for rel in context.rels.values() if rel in rels or rel.target in merged]
-    requests.submit(context.writer, context.name, Kind.RESYNC, relids=relids)
+    requests.submit(context.writer.state, Kind.RESYNC, relids=relids)
     serve_requests(context, tablesyncs)
     return True
 
 
 def serve_requests(context: Context, tablesyncs: TablesyncWorkers) -> None:
-    for request in requests.pending(context.writer, context.name):
+    for request in requests.pending(context.writer.state):
         context.served += 1
         _serve(context, tablesyncs, request)
         Failpoint.REQUEST_SERVED.reach()
@@ -121,7 +120,6 @@ def serve_requests(context: Context, tablesyncs: TablesyncWorkers) -> None:
 
 def _serve(context: Context, tablesyncs: TablesyncWorkers, request: Request) -> None:
     writer = context.writer
-    name = context.name
     added = [Rel.load(fields) for fields in request.body.get("rels", ())]
     relids = [rel.relid for rel in added] or [relid for relid in request.body["relids"] if relid in context.rels]
     if request.kind is not Kind.ADD:
@@ -130,22 +128,24 @@ def _serve(context: Context, tablesyncs: TablesyncWorkers, request: Request) -> 
         _reroute(context, tablesyncs, rerouted)
     with writer.atomic(durable=True):
         if request.kind is Kind.ADD:
-            store.insert_rels(writer, name, added)
+            store.insert_rels(writer.state, added)
             dumper.review(writer)  # before any value of theirs is stored
         else:
             writer.set_local(lock_timeout="1s")  # the stream waits for this
-            chunks.discard(writer, name, [context.rels[relid] for relid in relids])
+            chunks.discard(writer, [context.rels[relid] for relid in relids])
             if request.kind is Kind.REMOVE:
-                layout.leave_behind(writer, name, relids)
+                layout.leave_behind(writer.state, relids)
+            else:
+                context.gate.close_dependents(relids)
             resync(context, relids)
         if request.kind is Kind.RESYNC and (merged := _inseparable(context, relids)):
             empty(context, merged)
         if request.kind is Kind.REMOVE:
-            store.delete_for(writer, name, relids, "rel", "recopy")
+            store.delete_for(writer.state, relids, "rel", "recopy", "access")
             for relid in relids:
-                shapes.delete(writer, name, relid)
+                shapes.delete(writer.state, relid)
         else:
-            requests.delete(writer, name, request.number)
+            requests.delete(writer.state, request.number)
     for rel in added or map(context.rels.__getitem__, relids):
         log.info(
             "%s: %s", rel.label, {Kind.ADD: "added", Kind.REMOVE: "removed"}.get(request.kind, "to be copied again")
@@ -161,7 +161,7 @@ def _serve(context: Context, tablesyncs: TablesyncWorkers, request: Request) -> 
             publication.remove(source, context.subscription.slot, relid)
         if own := context.subscription.own_publication:
             _take_identities_back(context, own, request)
-        requests.delete(writer, name, request.number)
+        requests.delete(writer.state, request.number)
 
 
 def _take_identities_back(context: Context, own: str, removal: Request) -> None:
@@ -169,7 +169,7 @@ def _take_identities_back(context: Context, own: str, removal: Request) -> None:
 
     A table that has been added again meanwhile is left alone, since it was checked with the identity that it has now.
     """
-    later = [each for each in requests.pending(context.writer, context.name) if each.number > removal.number]
+    later = [each for each in requests.pending(context.writer.state) if each.number > removal.number]
     again = {Rel.load(fields).relid for each in later for fields in each.body.get("rels", ())}
     for table in identities.to_take_back(context.source(), own, set(removal.body["relids"]) - again):
         publishing.take_identity_back(context.source(), own, table)
@@ -178,17 +178,16 @@ def _take_identities_back(context: Context, own: str, removal: Request) -> None:
 def _reroute(context: Context, tablesyncs: TablesyncWorkers, rels: list[Rel]) -> None:
     """Send these tables' changes to other target tables. Their rows stay, and only an unfinished copy starts over."""
     writer = context.writer
-    name = context.name
     relids = [rel.relid for rel in rels]
     tablesyncs.cancel([relid for relid in relids if not sync.handed_over(context.rels[relid].state)])
     with writer.atomic(durable=True):
         writer.set_local(lock_timeout="1s")  # the stream waits for this
-        chunks.discard(writer, name, [context.rels[relid] for relid in relids])
-        store.delete_for(writer, name, relids, "chunk")
+        chunks.discard(writer, [context.rels[relid] for relid in relids])
+        store.delete_for(writer.state, relids, "chunk")
         for rel in rels:
             route = {"target_schema": rel.target.schema, "target_table": rel.target.name, "scope": rel.scope}
             attempt = context.rels[rel.relid].attempt + 1  # so that no older description is stored over this
-            store.update_rels(writer, name, [rel.relid], attempt=attempt, target_oid=0, **route)
+            store.update_rels(writer.state, [rel.relid], attempt=attempt, target_oid=0, **route)
     context.reload(relids)
 
 
@@ -198,10 +197,12 @@ def create_post_data(context: Context) -> None:
     Between batches all ready tables stand at the same position, so a foreign key among them holds.
     """
     writer = context.writer
-    ready = {relid for relid, rel in context.rels.items() if rel.state is State.READY}
+    ready = {relid for relid, rel in context.rels.items() if rel.state is TableState.READY}
     failure = None
     stages = (Stage.POST_DATA, Stage.ACCESS) if len(ready) == len(context.rels) else (Stage.POST_DATA,)
-    grants_last = sorted(step_queue.read(writer, context.name, *stages), key=lambda step: step.stage == Stage.ACCESS)
+    if Stage.ACCESS in stages and step_queue.read(writer.state, Stage.ACCESS, limit=1):
+        context.gate.close()  # which takes back the queued grants that the source has revoked since
+    grants_last = sorted(step_queue.read(writer.state, *stages), key=lambda step: step.stage == Stage.ACCESS)
     for queued in grants_last:
         # Nothing is granted after a failure, since the missing object may be one that protects rows.
         is_withheld = failure is not None and queued.stage == Stage.ACCESS
@@ -209,13 +210,13 @@ def create_post_data(context: Context) -> None:
             try:
                 with writer.atomic():
                     writer.set_local(lock_timeout="200ms", enable_seqscan="on", check_function_bodies="off")
-                    step_queue.run(writer, context.name, queued)
+                    step_queue.run(writer.state, queued)
             except Error as error:
                 if error.sqlstate == LOCK_NOT_AVAILABLE or writer.lost:
                     raise
                 # The step may be outdated. If it is still needed, the reconciler's next plan has it again.
-                if context.subscription.definition.follow_ddl:
-                    step_queue.delete(writer, context.name, queued)
+                if context.subscription.follows:
+                    step_queue.delete(writer.state, queued)
                 else:
                     failure = failure or error
             if queued.validation:

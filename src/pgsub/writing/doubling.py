@@ -41,7 +41,7 @@ def removal(rel: Rel, table: TargetTable) -> str:
 def obstacle(target: Session, subscription: Subscription, rel: Rel, table: TargetTable) -> Finding | None:
     """Return why the copy must not start, if it must not, for a target table that has rows and no key."""
     message = f"{table.label} on the target is not empty, and no key keeps the copy from doubling its rows"
-    if not (left_behind.is_installed(target) and sharing.filled_by_others(target, subscription.name, rel)):
+    if not (left_behind.is_installed(target) and sharing.filled_by_others(target, rel)):
         hint = "To keep rows that are not the source's, move them aside until the table is ready."
         return blocker(Code.TARGET_ROWS, message, hint, target=removal(rel, table))
     if left_behind.contains(target, subscription.source, rel.label, table.oid):

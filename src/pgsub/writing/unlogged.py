@@ -23,7 +23,7 @@ def refusals(target: Session, rels: Sequence[Rel]) -> Iterator[Finding]:
 def faults(target: Session, subscription: Subscription, rels: dict[int, Rel]) -> Iterator[Finding]:
     """Yield a blocker for each table that is unlogged, or that a crash has emptied. This writes nothing."""
     yield from refusals(target, list(rels.values()))
-    for rel in (rels[relid] for relid in stored.emptied(target, subscription.name) if relid in rels):
+    for rel in (rels[relid] for relid in stored.emptied(target.state) if relid in rels):
         message = f"the target has crashed while its table for {rel.label} was unlogged, which has lost its rows"
         yield blocker(
             Code.TARGET_TABLE,
@@ -32,6 +32,6 @@ def faults(target: Session, subscription: Subscription, rels: dict[int, Rel]) ->
         )
 
 
-def watch(target: Session, name: str) -> None:
+def watch(target: Session) -> None:
     """Note which tables are unlogged, and which of them a crash has emptied. A resync deletes the note."""
-    stored.record(target, name)
+    stored.record(target.state)

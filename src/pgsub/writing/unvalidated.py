@@ -65,11 +65,11 @@ def find(target: Session, rels: Sequence[Rel], *, valid_too: bool = False) -> li
     """Return the NOT VALID checks of these tables, of their parents and of their columns' domains."""
     schemas = [rel.target.schema for rel in rels]
     names = [rel.target.name for rel in rels]
-    with target.errors(), target.conn.transaction(), settings.of_the_source(target):  # Queued steps run under these.
+    with target.atomic(), settings.of_the_source(target):  # Queued steps run under these.
         return target.records(Check, _CHECKS, [rel.relid for rel in rels], schemas, names, valid_too)
 
 
-def suspects(target: Session, name: str, rel: Rel, error: Error) -> list[Check]:
+def suspects(target: Session, rel: Rel, error: Error) -> list[Check]:
     """Return the checks that may have rejected a row.
 
     An error from within a function names no check, so then every check that calls a function is a suspect.
@@ -80,7 +80,7 @@ def suspects(target: Session, name: str, rel: Rel, error: Error) -> list[Check]:
     may_be_a_check = rejected_by_target and (violation or from_function)
     if not (rel.created and may_be_a_check):
         return []
-    rels = store.read_rels(target, name)
+    rels = store.read_rels(target.state)
     return [
         check
         for check in find(target, list(rels.values()), valid_too=True)
@@ -89,12 +89,12 @@ def suspects(target: Session, name: str, rel: Rel, error: Error) -> list[Check]:
     ]
 
 
-def set_aside_failing(target: Session, name: str, rel: Rel, error: Error) -> bool:
+def set_aside_failing(target: Session, rel: Rel, error: Error) -> bool:
     """Postpone until cutover each suspect that the source has too. Returns whether there was one.
 
     The caller must have a transaction open.
     """
-    if not (found := suspects(target, name, rel, error)):
+    if not (found := suspects(target, rel, error)):
         return False
     with target.other_side() as source:
         on_source = source.column(_ON_THE_SOURCE, [check.name for check in found])
@@ -104,25 +104,42 @@ def set_aside_failing(target: Session, name: str, rel: Rel, error: Error) -> boo
         target.run(check.drop)
         validation = check.validate if check.valid else None
         step_queue.insert(
-            target,
-            name,
-            [QueuedStep(Stage.CUTOVER, check.relids, check.identity, check.identity, check.create, validation)],
+            target.state,
+            [
+                QueuedStep(
+                    Stage.CUTOVER,
+                    check.relids,
+                    check.identity,
+                    check.identity,
+                    check.create,
+                    validation,
+                    kind=step_queue.CHECK,
+                )
+            ],
         )
     return bool(failing)
 
 
-def set_aside(target: Session, name: str, copying: Sequence[Rel]) -> None:
+def set_aside(target: Session, copying: Sequence[Rel]) -> None:
     """Before a copy, drop the NOT VALID checks of its tables. They are added again once their tables are ready."""
     if not target.value("SELECT true FROM pg_catalog.pg_constraint WHERE NOT convalidated AND contype <> 'f' LIMIT 1"):
         return
-    rels = store.read_rels(target, name)
+    rels = store.read_rels(target.state)
     for check in find(target, list(rels.values())):
         if any(rel.relid in check.relids for rel in copying) and all(rels[relid].created for relid in check.relids):
             with target.atomic():
                 target.set_local(lock_timeout="1s")  # The table's readers queue behind this lock.
                 target.run(check.drop)
                 step_queue.insert(
-                    target,
-                    name,
-                    [QueuedStep(Stage.POST_DATA, check.relids, check.identity, check.identity, check.create)],
+                    target.state,
+                    [
+                        QueuedStep(
+                            Stage.POST_DATA,
+                            check.relids,
+                            check.identity,
+                            check.identity,
+                            check.create,
+                            kind=step_queue.CHECK,
+                        )
+                    ],
                 )

@@ -44,7 +44,7 @@ def enter_replica_mode(target: Session) -> bool:
 
 
 def can_enter_replica_mode(target: Session) -> bool:
-    with target.rehearsal():
+    with target.atomic(keep=False):
         return enter_replica_mode(target)
 
 
@@ -147,7 +147,7 @@ class Writer(Session):
         self, tables: Sequence[tuple[Rel, TargetTable]], *, truncate: bool, restart: bool = False, chunks: bool = False
     ) -> None:
         """Remove the rows that come from these source tables, and never those of any other."""
-        require_separable(self, self.subscription_name, [rel for rel, _ in tables], chunks=chunks)
+        require_separable(self, [rel for rel, _ in tables], chunks=chunks)
         tables = [(rel, self.lock(rel, table)) for rel, table in tables]
         by_context: defaultdict[WriteContext, list[TargetTable]] = defaultdict(list)
         for rel, table in tables:

@@ -88,7 +88,7 @@ def _trial(target: Session, slot: Slot) -> Error | None:
     """The plugin is loaded before the slot waits for open transactions, so a timeout counts as success."""
     query = "SELECT pg_drop_replication_slot(slot_name) FROM pg_create_logical_replication_slot($1, $2, true)"
     try:
-        with target.rehearsal():
+        with target.atomic(keep=False):
             target.set_local(lock_timeout="100ms")
             target.run(query, f"pgsub_probe_{target.backend}", slot.plugin)
     except Error as error:
@@ -98,26 +98,26 @@ def _trial(target: Session, slot: Slot) -> Error | None:
     return None
 
 
-def create(target: Session, name: str, carried: Sequence[Slot]) -> None:
+def create(target: Session, carried: Sequence[Slot]) -> None:
     """The names are stored first, so that whoever undoes the cutover finds the slots."""
     if carried:
         with target.atomic(durable=True):
-            subscriptions.store_carried_slots(target, name, [slot.name for slot in carried])
+            subscriptions.store_carried_slots(target.state, [slot.name for slot in carried])
     for slot in carried:
         flags = [False, *([slot.two_phase] * (target.major >= 14)), *([slot.failover] * (target.major >= 17))]
         arguments = ", ".join(map(str, flags))
         target.run(f"SELECT pg_create_logical_replication_slot($1, $2, {arguments})", slot.name, slot.plugin)
 
 
-def discard(target: Session, name: str) -> None:
+def discard(target: Session) -> None:
     """Drop the slots of a cutover that is not done. They would send the rows that the stream writes from now on."""
-    if names := subscriptions.carried_slots(target, name):
+    if names := subscriptions.carried_slots(target.state):
         for slot in names:
             slots.drop(target, slot)
         with target.atomic(durable=True):
-            subscriptions.store_carried_slots(target, name, [])
+            subscriptions.store_carried_slots(target.state, [])
 
 
-def ends(target: Session, name: str) -> dict[str, str]:
+def ends(target: Session) -> dict[str, str]:
     """For each carried slot, a position of the source after which it has no change."""
-    return dict.fromkeys(subscriptions.carried_slots(target, name), str(store.applied(target, name)))
+    return dict.fromkeys(subscriptions.carried_slots(target.state), str(store.applied(target.state)))

@@ -57,7 +57,7 @@ def cut_over(databases: Sequence[Endpoints], options: Options, on_result: OnResu
 def _has_taken_over(endpoints: Endpoints) -> bool:
     """Whether the cutover is done, asking only the target."""
     with suppress(Error), endpoints.target("command") as target:
-        return store.require(target, endpoints.name).cutover is Phase.DONE
+        return store.require(target.state).cutover is Phase.DONE
     return False
 
 
@@ -112,7 +112,6 @@ def _undo(
     databases: Sequence[Endpoints], targets: Sequence[Session], switch: Switch, max_pause: float
 ) -> Cutover | None:
     """Returns None if a database has taken over, so that the cutover has had to go forward."""
-    name = databases[0].name
     result = Cutover("undone")
 
     def go_back() -> bool:
@@ -124,31 +123,31 @@ def _undo(
             switch.finish()
         return None
     for target in targets:
-        if (record := pauses.read(target, name)) and not record.ended:
+        if (record := pauses.read(target.state)) and not record.ended:
             message = "PgBouncer's pools may be paused or lead to the target, which stays fenced"
             result.warnings = result.warnings or [
                 warning(Code.POOLER, message, "Run rollback with --pgbouncer and --switch-command.")
             ]
         else:
-            pauses.forget(target, name)
+            pauses.forget(target.state)
     return result
 
 
 def _undo_or_find_reverse(databases: Sequence[Endpoints], options: Options) -> Cutover | Sequence[Endpoints]:
     """Undo an unfinished cutover. After a finished one, return the endpoints of the reverse subscriptions."""
     with _all_connected(databases) as sessions:
-        subscriptions = [store.require(target, endpoints.name) for endpoints, _, target in sessions]
+        subscriptions = [store.require(target.state) for endpoints, _, target in sessions]
         if subscriptions[0].reverses:  # the two were given in the order of the reverse subscription's `run`
             return databases
         if is_rolled_back := any(each.passes_fence_of and not each.cutover for each in subscriptions):
             next_attempt.activate_all(databases)
-            subscriptions = [store.require(target, endpoints.name) for endpoints, _, target in sessions]
+            subscriptions = [store.require(target.state) for endpoints, _, target in sessions]
         _, sources, targets = zip(*sessions, strict=True)
         with Switch.between(options, sources, targets, is_rollback=False) as switch:
-            switch.recall(pauses.read(target, databases[0].name) for target in targets)
+            switch.recall(pauses.read(target.state) for target in targets)
             switch.survey(strict=False)
             has_begun = any(each.cutover for each in subscriptions)
-            has_had_pause = any(pauses.read(target, databases[0].name) for target in targets)
+            has_had_pause = any(pauses.read(target.state) for target in targets)
             if is_rolled_back and not (has_begun or has_had_pause):
                 switch.state.has_run |= switch.means is SwitchedBy.COMMAND  # It may have failed last time.
                 return Cutover("done", reverse_command=subscriptions[0].command("run"), warnings=switch.back())

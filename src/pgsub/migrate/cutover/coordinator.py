@@ -114,7 +114,7 @@ class Coordinator:
 
     def _settle_earlier(self) -> bool:
         """Finish or undo what an interrupted command has left. Returns whether the cutover is done."""
-        self._switch.recall(pauses.read(each.target, self._name) for each in self._all)
+        self._switch.recall(pauses.read(each.target.state) for each in self._all)
         self._switch.survey(strict=False)
         found = {each.subscription.cutover for each in self._all}
         if found == {Phase.DONE} or (
@@ -132,7 +132,7 @@ class Coordinator:
 
     def _begin(self) -> None:
         for database in self._all:
-            undoing.claim(database.target, self._name)
+            undoing.claim(database.target)
         found = set(undoing.standings(self._pairs, self._name))
         if not found <= {Standing.OPEN, Standing.FOREIGN}:
             raise Transient("another cutover has come in between", hint="Run the same command again.")
@@ -150,14 +150,14 @@ class Coordinator:
 
     def _require_same_switch(self) -> None:
         """A cutover that moves no clients would leave them paused, or on the database that it fences."""
-        undone = pauses.read(self._all[0].target, self._name)
+        undone = pauses.read(self._all[0].target.state)
         if undone and not undone.ended and not self._switch.means:
             raise Refused(
                 "an earlier cutover may have left PgBouncer's pools paused",
                 hint="Give this one the same --pgbouncer and --switch-command. "
                 "If you have seen to the pools yourself: --switch-command true",
             )
-        record = pauses.read(self._all[0].source, self._name) if self._subscription.reverses else None
+        record = pauses.read(self._all[0].source.state) if self._subscription.reverses else None
         if not record or not record.switched_by or self._switch.means:
             return
         if record.switched_by == SwitchedBy.PGBOUNCER:
@@ -220,7 +220,7 @@ class Coordinator:
 
     def _note_carried_slots(self) -> None:
         for database in self._all:
-            self._result.carried_slots |= carried_slots.ends(database.target, self._subscription.name)
+            self._result.carried_slots |= carried_slots.ends(database.target)
 
     @contextmanager
     def _step(self, name: str, doing: str) -> Iterator[None]:
@@ -283,7 +283,7 @@ class Coordinator:
     def _require_none_left_behind(self) -> None:
         """A database that the new server has got since the cutover has no reverse subscription."""
         new, old = self._all[0].source, self._all[0].target
-        recent = subscriptions.databases_since_last_change(new, self._subscription.name)
+        recent = subscriptions.databases_since_last_change(new.state)
         wanted = source_databases.selected(new, self._subscription.definition.exclude_databases)
         lacking = sorted(set(recent).intersection(wanted).difference(source_databases.movable(old)))
         if lacking:

@@ -47,7 +47,7 @@ class DatabaseCutover:
         self._options = options
         self._pause = pause
         self._name = endpoints.name
-        self.subscription = store.require(target, self._name)
+        self.subscription = store.require(target.state)
         self.oid_on_source: int = source.value(_OID)
         self.oid_on_target: int = target.value(_OID)
         self.reverse = reverse.of(endpoints, self.subscription)
@@ -101,7 +101,7 @@ class DatabaseCutover:
                     slots.release(target, slot.name)
 
     def _enter(self, phase: Phase) -> None:
-        undoing.enter(self.target, self._name, phase)
+        undoing.enter(self.target, phase)
 
     def _open_writer(self) -> None:
         encoding = wire_encoding(self.source.server_encoding, self.target.server_encoding)
@@ -121,8 +121,8 @@ class DatabaseCutover:
         """
         self._open_writer()
         self.writer.set(lock_timeout="2s")
-        pauses.take_charge(self.target, self._name, self.backends, self._pause.limit)
-        record = pauses.read(self.target, self._name)
+        pauses.take_charge(self.target.state, self.backends, self._pause.limit)
+        record = pauses.read(self.target.state)
         remainder = record.remainder if record else {}
         if not record:
             self._close_unrecorded()
@@ -198,7 +198,7 @@ class DatabaseCutover:
 
     def require_verified(self) -> None:
         """A clone that has started from a wrong position lacks rows, and nothing else would show that."""
-        if self.subscription.definition.from_clone and not subscriptions.is_verified(self.target, self._name):
+        if self.subscription.definition.from_clone and not subscriptions.is_verified(self.target.state):
             log.info("%s", self.endpoints.about("comparing every row, since no verify has passed on this clone"))
             verifier = verify.Verifier(
                 self.endpoints, self.source, self.target, self.subscription, DEFAULT_JOBS, lambda _: None
@@ -232,7 +232,7 @@ class DatabaseCutover:
 
     def _install_fences(self, on_source: list[Cover], on_target: list[Cover] | None) -> None:
         """Install the fences, which let writes pass so far, and all of the reverse subscription but its slot."""
-        if not store.require(self.target, self._name).cutover:
+        if not store.require(self.target.state).cutover:
             self._enter(Phase.PREPARED)
         if on_target is not None:
             self._fills_target = self._whole and fencing.fills(self.target, on_target)
@@ -271,7 +271,7 @@ class DatabaseCutover:
 
     def rehearse_finish(self) -> None:
         """Step 6, in a transaction that never commits."""
-        with apply_pauses.pausing(self.writer, self._name, 600):
+        with apply_pauses.pausing(self.writer.state, 600):
             self.warnings += self._finisher.in_the_pause(rehearsal=True)
             self._schema.moved()
 
@@ -287,8 +287,8 @@ class DatabaseCutover:
             "resets_read_only": self.target_fence.lifting.resets_read_only,
         }
         with target.atomic():
-            pauses.begin(target, self._name, self._pause.limit, switched_by, remainder)
-            pauses.take_charge(target, self._name, self.backends, self._pause.overdue_at - time.monotonic())
+            pauses.begin(target.state, self._pause.limit, switched_by, remainder)
+            pauses.take_charge(target.state, self.backends, self._pause.overdue_at - time.monotonic())
             self._enter(Phase.FENCED)
         self.target_fence.raise_(with_large_objects=self._fills_target and fencing.has_large_objects(self.source))
         self.source_fence.announce(self._pause.ends_at)
@@ -311,7 +311,7 @@ class DatabaseCutover:
     def close_stream(self) -> None:
         """Step 4."""
         self._enter(Phase.CLOSED)
-        with apply_pauses.pausing(self.writer, self._name, self._options.max_pause):
+        with apply_pauses.pausing(self.writer.state, self._options.max_pause):
             pass  # once the apply worker has seen the pause, it has read the phase too, and that keeps it stopped
 
     def open_reverse(self) -> None:
@@ -320,16 +320,15 @@ class DatabaseCutover:
         self._enter(Phase.REVERSED)
 
     def carry_slots(self) -> None:
-        carried_slots.create(self.target, self._name, self.slots_to_carry)
+        carried_slots.create(self.target, self.slots_to_carry)
 
     def finish(self) -> None:
         """Step 6. The transaction stays open. It also lifts the target's fence, which takes effect with its commit."""
-        name = self._name
         with self._unless_schema_changed():
             self.warnings += self._finisher.in_the_pause(rehearsal=False, first=self.target_fence.lifting.statements)
         # This locks the subscription's row before the decision. So another command that finds the fence permanent
         # waits for this transaction's outcome. See `subscriptions.settled_phase`.
-        subscriptions.store_phase(self.writer, name, Phase.DONE)
+        subscriptions.store_phase(self.writer.state, Phase.DONE)
 
     def look_again(self) -> None:
         """Look for changes that the fence could not refuse, such as nextval."""

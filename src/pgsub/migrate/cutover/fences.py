@@ -15,8 +15,8 @@ from pgsub.codes import Code
 from pgsub.db import Endpoints, Reconnecting, Session
 from pgsub.errors import Error, Refused, Transient
 from pgsub.findings import Finding, some, warning
+from pgsub.model.objects import SourceTable
 from pgsub.source import caches, fence, fence_triggers, read_only, revoked
-from pgsub.source.catalog import SourceTable
 from pgsub.source.fence_triggers import Cover
 from pgsub.state.store import Subscription
 from pgsub.subscription import dropping, publishing

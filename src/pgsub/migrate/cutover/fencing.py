@@ -14,9 +14,10 @@ from pgsub.codes import Code
 from pgsub.db import Endpoints, Session
 from pgsub.errors import Refused, Transient
 from pgsub.findings import Finding, blocker, some, warning
+from pgsub.model.objects import SourceTable
+from pgsub.model.reading import USER_SCHEMA, read_tables
 from pgsub.planning import feeds
 from pgsub.source import fence, fence_triggers, read_only, revoked, server
-from pgsub.source.catalog import USER_SCHEMA, SourceTable, read_tables
 from pgsub.source.fence_triggers import Cover
 from pgsub.state.store import Rel, Subscription
 from pgsub.target.catalog import TargetTable

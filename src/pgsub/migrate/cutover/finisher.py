@@ -59,7 +59,7 @@ class Finisher:
             (catalog[n].schema, catalog[n].name) for relid in taken for n in (relid, *catalog[relid].ancestors)
         }
         self._sequences = Sequences(source, writer, subscription, self.moving, self._whole)
-        forward = pauses.read(source, self._name) if subscription.reverses else None
+        forward = pauses.read(source.state) if subscription.reverses else None
         foreign = forward.remainder.get("foreign_objects", ()) if forward else ()
         self._objects = LargeObjects(source, self._name, bool(subscription.reverses) and self._whole, foreign)
         self._unlogged = UnloggedTables(endpoints, source, writer, subscription, unlogged)
@@ -79,25 +79,23 @@ class Finisher:
     def beforehand(self, rehearsal: bool) -> list[Finding]:
         """Copy what can be copied before the fence. A rehearsal leaves no large object or unlogged row behind."""
         writer = self._writer
-        ending = "ROLLBACK" if rehearsal else "COMMIT"
         findings: list[Finding] = []
         changes = list(self._objects.changes(writer, self._objects.read()).items())
         for at in range(0, len(changes), _OBJECTS_PER_TRANSACTION):
-            writer.run("BEGIN")
-            findings += self._objects.write(writer, dict(changes[at : at + _OBJECTS_PER_TRANSACTION]))
-            writer.run(ending)
+            with writer.atomic(keep=not rehearsal):
+                findings += self._objects.write(writer, dict(changes[at : at + _OBJECTS_PER_TRANSACTION]))
         if self._views.labels:
             self._refreshes = dict(self._source.rows(_REFRESHES))
             waiting.catch_up(self._endpoints)  # so that no view reads older rows than the source's has
-            writer.run("BEGIN; SET LOCAL lock_timeout = '10s'")  # readers queue behind a refresh that waits
-            self._unlogged.write()  # first, since a view may read an unlogged table
             undone = rehearsal and bool(self._unlogged.pairs)
-            findings += self._views.refresh(to_be_undone=undone)
-            writer.run("ROLLBACK" if undone else "COMMIT")
+            with writer.atomic(keep=not undone):
+                writer.set_local(lock_timeout="10s")  # readers queue behind a refresh that waits
+                self._unlogged.write()  # first, since a view may read an unlogged table
+                findings += self._views.refresh(to_be_undone=undone)
         if rehearsal:
             self._sequences.look_at_target()  # the first look is the slow one, and no real pause has it
         else:
-            findings += statistics.of_parents(writer, self._name)
+            findings += statistics.of_parents(writer)
             findings += statistics.of_the_rest(writer)
             self._sequences.write_all()
         return findings
@@ -109,7 +107,7 @@ class Finisher:
             "quick_views": self._views.labels,
             "refreshes": self._refreshes,
             "spared_objects": sorted(self._objects.spared),
-            "foreign_objects": large_objects.not_copied(self._writer, self._name),  # which a rollback leaves behind
+            "foreign_objects": large_objects.not_copied(self._writer.state),  # which a rollback leaves behind
         }
 
     def recall(self, remainder: dict[str, Any]) -> None:
@@ -137,15 +135,15 @@ class Finisher:
         writer.run(sql.SQL("BEGIN; SET LOCAL synchronous_commit = on; {}").format(first))
         self._extensions.write()
         self._unlogged.write()
-        held_back = step_queue.read(writer, self._name, Stage.CUTOVER)
+        held_back = step_queue.read(writer.state, Stage.CUTOVER)
         # Event triggers are created last, or they would fire for the other steps.
-        event_triggers = [queued for queued in held_back if "event trigger " in queued.title]
-        step_queue.run_all(writer, self._name, [queued for queued in held_back if "event trigger " not in queued.title])
+        event_triggers = [queued for queued in held_back if queued.kind == "EVENT TRIGGER"]
+        step_queue.run_all(writer.state, [queued for queued in held_back if queued.kind != "EVENT TRIGGER"])
         if self._is_a_slow_view_outdated():
             self._views.labels = self._all_views
         self._views.refresh()
         findings = self._write_objects(self._objects.read())
-        step_queue.run_all(writer, self._name, event_triggers)
+        step_queue.run_all(writer.state, event_triggers)
         return findings
 
     def _is_a_slow_view_outdated(self) -> bool:

@@ -24,6 +24,7 @@ from psycopg.conninfo import make_conninfo
 from pgsub import conninfos
 from pgsub.db import Session
 from pgsub.errors import Refused, Transient, hide_passwords, one_line
+from pgsub.polling import attempts
 
 T = TypeVar("T")
 Check = Callable[[], None]  # is called again and again during a wait, and raises to give up
@@ -214,18 +215,15 @@ class Console:
         return make_conninfo(self.conninfo, host="localhost" if host in ("*", "0.0.0.0", "::") else host)
 
     def _despite_restarts(self, action: Callable[[], T], check: Check) -> T:
-        deadline = time.monotonic() + _ANSWER_SECONDS
-        while True:
+        for _ in attempts(_ANSWER_SECONDS, longest_pause=0.05):
             try:
                 if not self._processes:
                     self._connect(check)
                 return action()
             except psycopg.Error as error:
                 unreachable = self._unreachable(error)
-                if time.monotonic() > deadline:
-                    raise unreachable from None
             check()
-            time.sleep(0.05)
+        raise unreachable
 
     def ask(self, command: str, check: Check = never) -> list[Row]:
         """Returns the rows of all processes."""

@@ -84,18 +84,18 @@ class _Attempt:
             targets = [self._connect(each.target) for each in self._databases]
             undoing.end_backends(targets[0], ending)
             for target in targets:
-                undoing.claim(target, name, unless_done=True)
-                undoing.end_backends(target, pauses.backends(target, name))
+                undoing.claim(target, unless_done=True)
+                undoing.end_backends(target, pauses.backends(target.state))
             # The targets are asked first: the user must learn that it is done, even if the source is gone.
-            done = [target for target in targets if subscriptions.settled_phase(target, name) is Phase.DONE]
+            done = [target for target in targets if subscriptions.settled_phase(target.state) is Phase.DONE]
             _end_read_only_sessions(done, name)
             if done == targets:
                 return Settled(is_done=True)
             for target in targets:
-                pauses.take_charge(target, name, [target.backend], self._seconds)
+                pauses.take_charge(target.state, [target.backend], self._seconds)
             pairs = list(zip((self._connect(each.source) for each in self._databases), targets, strict=True))
             found = undoing.standings(pairs, name)
-            records = [pauses.read(target, name) for target in targets]
+            records = [pauses.read(target.state) for target in targets]
             unfinished = [pair for pair, each in zip(pairs, found, strict=True) if each is not Standing.DONE]
             if Standing.DONE in found:
                 return Settled(is_done=True, warnings=self._finish(unfinished))
@@ -127,7 +127,7 @@ class _Attempt:
 def _end_read_only_sessions(targets: Sequence[Session], name: str) -> None:
     """The process that has committed `done` may have died before it could end them."""
     for target in targets:
-        record = pauses.read(target, name)
+        record = pauses.read(target.state)
         if record and record.ended and record.remainder["resets_read_only"]:
             read_only.EarlierSessions(target, before=record.ended).end_stragglers()
 
@@ -144,21 +144,20 @@ def pause_seconds(databases: Sequence[Endpoints], *, ends_now: bool) -> float | 
     with _targets(databases) as targets:
         for target in targets if ends_now else ():
             target.run(pauses.ending(name))
-        return max((record.seconds for target in targets if (record := pauses.read(target, name))), default=None)
+        return max((record.seconds for target in targets if (record := pauses.read(target.state))), default=None)
 
 
 def note_switched(databases: Sequence[Endpoints]) -> None:
     """Until this is noted, `status` reports that the clients may be waiting."""
     with suppress(Error), _targets(databases) as targets:
         for target in targets:
-            pauses.note_switched(target, databases[0].name)
+            pauses.note_switched(target.state)
 
 
 def take_over(databases: Sequence[Endpoints]) -> None:
     """For a runner that has found a cutover abandoned. It cannot reach a pooler, which it leaves to the watchdog."""
-    name = databases[0].name
     with _targets(databases) as targets:
-        records = [pauses.read(target, name) for target in targets if pauses.is_abandoned(target, name)]
+        records = [pauses.read(target.state) for target in targets if pauses.is_abandoned(target.state)]
     if not (record := next(filter(None, records), None)):
         return
     log.warning("a cutover has been abandoned in its pause, so the runner takes it over")

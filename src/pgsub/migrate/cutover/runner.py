@@ -3,12 +3,12 @@
 import logging
 import os
 import subprocess
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from pgsub import programs
 from pgsub.db import Endpoints, Session
+from pgsub.polling import poll
 from pgsub.state import locks
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ def ensured(databases: Sequence[tuple[Endpoints, Session]]) -> Iterator[None]:
     """Each database comes with a session on its target. A runner that this starts ends with the block."""
 
     def all_alive() -> bool:
-        return all(locks.runner(target, endpoints.name) is not None for endpoints, target in databases)
+        return all(locks.runner(target.state) is not None for endpoints, target in databases)
 
     if all_alive():
         yield
@@ -31,8 +31,7 @@ def ensured(databases: Sequence[tuple[Endpoints, Session]]) -> Iterator[None]:
     nowhere = subprocess.DEVNULL
     with subprocess.Popen(command, env=os.environ | addresses, stdin=nowhere, stdout=nowhere, stderr=nowhere) as runner:
         try:
-            while runner.poll() is None and not all_alive():
-                time.sleep(0.02)  # its start may take long on a busy machine
+            poll(lambda: runner.poll() is not None or all_alive())  # Its start may take long on a busy machine.
             yield
         finally:
             runner.terminate()

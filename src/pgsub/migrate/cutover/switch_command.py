@@ -6,11 +6,11 @@ import re
 import signal
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from pgsub.errors import Blocked, Refused, one_line
+from pgsub.polling import attempts
 
 log = logging.getLogger(__name__)
 
@@ -48,14 +48,14 @@ def run(
             stderr=output,
             start_new_session=True,
         )
-        deadline = time.monotonic() + SECONDS
         try:
             on_group(process.pid)
-            while process.poll() is None:
+            for _ in attempts(SECONDS, longest_pause=0.002):
+                if process.poll() is not None:
+                    break
                 check()
-                if time.monotonic() > deadline:
-                    raise Blocked(f"--switch-command has not ended within {SECONDS:.0f} s")
-                time.sleep(0.001)
+            else:
+                raise Blocked(f"--switch-command has not ended within {SECONDS:.0f} s")
         finally:
             if process.returncode is None:
                 end(process.pid)

@@ -33,8 +33,8 @@ def tidy_up(databases: Sequence[Endpoints]) -> Iterator[Finding]:
             claimed = []
             for endpoints in databases:
                 target = stack.enter_context(endpoints.target(undoing.RECOVERY))
-                undoing.claim(target, endpoints.name)
-                subscription = store.find(target, endpoints.name)
+                undoing.claim(target)
+                subscription = store.find(target.state)
                 if subscription and subscription.cutover is Phase.DONE:
                     claimed.append((endpoints, subscription))
             for step in (end_stream, remove_target_fence, analyze, validate, name_broken_keys, activate_next_attempt):
@@ -60,7 +60,7 @@ def release(source: Session, subscription: Subscription) -> None:
 
 def end_stream(endpoints: Endpoints, subscription: Subscription) -> list[Finding]:
     with endpoints.target("cutover") as target:
-        requests.notify(target, subscription.name)
+        requests.notify(target.state)
     with endpoints.source("cutover") as source:
         release(source, subscription)
     return []
@@ -95,11 +95,11 @@ def validate(endpoints: Endpoints, subscription: Subscription) -> Iterator[Findi
     with endpoints.target("cutover") as target:
         enter_replica_mode(target)  # or an event trigger would take this for the application's DDL
         target.set(idle_in_transaction_session_timeout=SILENCE_MS)
-        for queued in step_queue.read(target, subscription.name, Stage.VALIDATE):
+        for queued in step_queue.read(target.state, Stage.VALIDATE):
             log.info("validating %s", queued.title)
             try:
                 with target.atomic(), event_triggers.allowing_for(target):
-                    step_queue.run(target, subscription.name, queued)
+                    step_queue.run(target.state, queued)
             except Error as error:
                 yield warning(Code.TIDYING, error.message, target=f"{queued.validation};")
 
@@ -108,7 +108,7 @@ def name_broken_keys(endpoints: Endpoints, subscription: Subscription) -> list[F
     if not (subscription.reverses and subscription.partial):
         return []
     with endpoints.target("cutover") as old:
-        return list(reverse_checks.broken_keys(old, overview.target_oids(old, subscription.name)))
+        return list(reverse_checks.broken_keys(old, overview.target_oids(old.state)))
 
 
 def activate_next_attempt(endpoints: Endpoints, subscription: Subscription) -> list[Finding]:

@@ -15,6 +15,7 @@ from pgsub.errors import Error, Refused
 from pgsub.migrate import reverse
 from pgsub.migrate.cutover import carried_slots
 from pgsub.phases import Phase, Standing, standing
+from pgsub.polling import attempts
 from pgsub.source import fence, server
 from pgsub.state import locks, pauses, requests, store, subscriptions
 
@@ -34,39 +35,39 @@ def end_backends(target: Session, pids: Sequence[int]) -> None:
         target.run(query, list(pids), [target.endpoints.application(role) for role in ("command", "cutover", RECOVERY)])
 
 
-def claim(target: Session, name: str, *, unless_done: bool = False) -> None:
+def claim(target: Session, *, unless_done: bool = False) -> None:
     """Take the cutover's lock. Only its holder changes the phase, or lifts a fence that is permanent."""
-    began = time.monotonic()
-    while not locks.try_cutover(target, name):
-        if unless_done and store.require(target, name).cutover is Phase.DONE:
+    for waited in attempts():
+        if locks.try_cutover(target.state):
             return
-        end_backends(target, pauses.overdue_backends(target, name))
-        is_recovering = locks.cutover_holder(target, name) in (None, target.endpoints.application(RECOVERY))
-        if time.monotonic() - began > (_RECOVERY_SECONDS if is_recovering else _LOCK_SECONDS):
+        if unless_done and store.require(target.state).cutover is Phase.DONE:
+            return
+        end_backends(target, pauses.overdue_backends(target.state))
+        is_recovering = locks.cutover_holder(target.state) in (None, target.endpoints.application(RECOVERY))
+        if waited > (_RECOVERY_SECONDS if is_recovering else _LOCK_SECONDS):
             raise Refused(
                 "another cutover or rollback of this subscription is at work",
                 hint="If that command is suspended or cut off, end it, and try again.",
             )
-        time.sleep(0.02)
 
 
-def enter(target: Session, name: str, phase: Phase | None) -> None:
+def enter(target: Session, phase: Phase | None) -> None:
     """Commit a phase durably, and tell the runner of those that begin or end a pause.
 
     It reads CLOSED when `DatabaseCutover.close_stream` holds it, and the other two change nothing for it.
     """
-    subscriptions.store_phase(target, name, phase)
+    subscriptions.store_phase(target.state, phase)
     if phase not in (Phase.DRAINED, Phase.CLOSED, Phase.REVERSED):
-        requests.notify(target, name)
+        requests.notify(target.state)
 
 
 def standings(pairs: Sequence[Pair], name: str) -> list[Standing]:
     """End any leases, and return where each source and target stand. The caller holds the cutover's locks."""
     # The leases end first. The command that took them may have lost only its locks, and could otherwise still decide.
     for source, target in pairs:
-        server.require_identity(source, store.require(target, name).source)
+        server.require_identity(source, store.require(target.state).source)
         fence.end_lease(source, name)
-    return [standing(subscriptions.settled_phase(target, name), fence.read(source, name)) for source, target in pairs]
+    return [standing(subscriptions.settled_phase(target.state), fence.read(source, name)) for source, target in pairs]
 
 
 def undo(pairs: Sequence[Pair], name: str, go_back: Callable[[], bool]) -> None:
@@ -84,21 +85,21 @@ def undo(pairs: Sequence[Pair], name: str, go_back: Callable[[], bool]) -> None:
     clients_are_back = go_back()
     for _, target in pairs:
         with target.endpoints.naming_errors():
-            _reopen(target, name, clients_are_back)
+            _reopen(target, clients_are_back)
 
 
-def _reopen(target: Session, name: str, clients_are_back: bool) -> None:
-    subscription = store.require(target, name)
+def _reopen(target: Session, clients_are_back: bool) -> None:
+    subscription = store.require(target.state)
     if clients_are_back:
         if not subscription.inherits_fence:
             fence.lift(target, subscription.target_fence)
-        if (record := pauses.read(target, name)) and not record.ended:
-            target.run(pauses.ending(name))
+        if (record := pauses.read(target.state)) and not record.ended:
+            target.run(pauses.ending(target.state.name))
     if subscription.cutover:
         # The slots on the target must be gone before the apply worker goes on, or they would send its rows.
         reverse.of(target.endpoints, subscription).discard()
-        carried_slots.discard(target, name)
-        enter(target, name, None)
+        carried_slots.discard(target)
+        enter(target, None)
 
 
 @dataclass(frozen=True)
@@ -135,13 +136,12 @@ def sources_are_open(
     answers: queue.SimpleQueue[bool] = queue.SimpleQueue()
 
     def ask() -> None:
-        while time.monotonic() < deadline:
+        for _ in attempts(deadline - time.monotonic(), longest_pause=0.1):
             try:
                 return answers.put(not end_leases(sources).decided)
             except Error:
                 if may_be_decided or not insists:
                     return answers.put(False)
-            time.sleep(0.1)
         return None
 
     threading.Thread(target=ask, name="leases", daemon=True).start()

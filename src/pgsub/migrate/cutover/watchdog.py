@@ -22,10 +22,11 @@ from multiprocessing.connection import Connection, Pipe
 
 from pgsub import programs
 from pgsub.db import Endpoints, Reconnecting
-from pgsub.errors import Error, Transient, backoff
+from pgsub.errors import Error, Transient
 from pgsub.migrate.cutover import recovery, switch_command, tidying, undoing
 from pgsub.migrate.cutover.pause import Pause
 from pgsub.migrate.cutover.switch import State, Switch
+from pgsub.polling import backoff
 
 log = logging.getLogger("pgsub.watchdog")
 

@@ -7,7 +7,8 @@ from pgsub.db import Session
 from pgsub.findings import Finding, blocker
 from pgsub.migrate.cutover import carried_slots, fencing
 from pgsub.migrate.readiness import old_server, settings
-from pgsub.source.catalog import USER_SCHEMA, SourceTable
+from pgsub.model.objects import SourceTable
+from pgsub.model.reading import USER_SCHEMA
 from pgsub.state.store import Rel, Subscription
 from pgsub.subscription.starts import clone
 

@@ -79,7 +79,7 @@ def scheduled_jobs(source: Session, target: Session) -> Iterator[Finding]:
     if not source.value(_HAS_JOBS):
         return
     old, new = _Address(source), _Address(target)
-    with source.rehearsal():
+    with source.atomic(keep=False):
         source.set_local(row_security="on")  # a role sees its own jobs
         addresses = source.rows("SELECT nodename, nodeport::text, count(*) AS jobs FROM cron.job GROUP BY 1, 2")
     for host, port, jobs in addresses:

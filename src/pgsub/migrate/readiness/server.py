@@ -11,10 +11,10 @@ from pgsub.findings import Finding, blocker, warning
 from pgsub.migrate.readiness import server_objects, settings
 from pgsub.migrate.readiness.access import Judge
 from pgsub.migrate.readiness.host_rules import HostRules
+from pgsub.model.reading import USER_SCHEMA
 from pgsub.roles import catalog
 from pgsub.schema.roles import lacking
 from pgsub.source import databases, services
-from pgsub.source.catalog import USER_SCHEMA
 from pgsub.source.selection import Definition
 
 # The roles that use the databases $1, with their members. If only the tables $2 move, then those that use these.
@@ -73,7 +73,7 @@ def of_server(move: Move, *, rehearse: bool) -> list[Finding]:
     existing = set(catalog.read(target))
     if brings and not rehearse:
         findings += roles.bring(source, move.targets, name, everything=True)
-    with target.rehearsal() if rehearse else target.atomic():
+    with target.atomic(keep=False) if rehearse else target.atomic():
         findings += roles.rehearse(source, move.targets, name) if brings and rehearse else ()
         users = move.users()
         for statement in statements:

@@ -44,7 +44,7 @@ def lacking(endpoints: Endpoints, source: Session, target: Session) -> list[str]
 def carry(source: Session, target: Session, statement: str) -> Iterator[Finding]:
     """Inside the target's open transaction."""
     try:
-        with target.savepoint():
+        with target.atomic():
             target.run(sql.SQL(statement))
     except Blocked as error:
         yield report(source, statement, f": {error.message}")
@@ -59,7 +59,7 @@ def _has_effect(source: Session, statement: str) -> bool:
     """A label means nothing where its provider is not loaded, which the server says before it looks for the object."""
     if label := re.match(rf"SECURITY LABEL FOR {_NAME}", statement):
         try:
-            with source.rehearsal():
+            with source.atomic(keep=False):
                 source.run(sql.SQL(f'{label[0]} ON ROLE "pg_ no such role" IS NULL'))
         except Blocked as error:
             return error.sqlstate != _NOT_LOADED

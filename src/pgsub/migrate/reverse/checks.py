@@ -13,18 +13,20 @@ from pgsub.codes import Code
 from pgsub.db import Session, Side
 from pgsub.findings import Finding, blocker, warning
 from pgsub.migrate.cutover import fencing
+from pgsub.model.objects import SourceTable
+from pgsub.model.reading import read_tables
 from pgsub.planning.checks import state_published
 from pgsub.source import publication, server, services, slots
-from pgsub.source.catalog import SourceTable, read_tables
 from pgsub.state.store import Rel
 from pgsub.target.catalog import TableName, describe
 from pgsub.target.fit import check_columns
+from pgsub.versions import PARENT_CONSTRAINT, with_partitions
 from pgsub.writing.writer import can_enter_replica_mode, unsilenced_finding
 
 NO_REVERSE = "there can be no reverse subscription"
 _NO_REVERSE_LATER = f"{NO_REVERSE} (cutover --reverse)"  # `check` names the option that would fail
 _OTHER: dict[str, Side] = {"source": "target", "target": "source"}
-_CROSSING = """
+_CROSSING = f"""
     SELECT quote_ident(conname) AS name, conrelid::regclass::text AS label, confrelid::regclass::text AS referenced,
            concat(CASE c.relkind WHEN 'r' THEN 'ONLY ' END, conrelid::regclass) AS rows,
            concat(CASE p.relkind WHEN 'r' THEN 'ONLY ' END, confrelid::regclass) AS parents, columns.*
@@ -35,9 +37,8 @@ _CROSSING = """
         FROM unnest(conkey, confkey, conpfeqop) pair (here, there, equals) JOIN pg_operator o ON o.oid = equals
         JOIN pg_attribute own ON (own.attrelid, own.attnum) = (conrelid, here)
         JOIN pg_attribute theirs ON (theirs.attrelid, theirs.attnum) = (confrelid, there)) columns
-    WHERE contype = 'f' AND conparentid = 0 AND 1 = (
-        SELECT count(*) FROM unnest(ARRAY[conrelid, confrelid]) side WHERE side = ANY ($1::oid[])
-            OR EXISTS (SELECT FROM pg_partition_tree(side) WHERE relid = ANY ($1::oid[])))
+    WHERE contype = 'f' AND {PARENT_CONSTRAINT} = 0 AND 1 = (
+        SELECT count(*) FROM unnest(ARRAY[conrelid, confrelid]) side WHERE {with_partitions("side")} && $1::oid[])
     ORDER BY 2, 1"""
 
 
@@ -120,7 +121,7 @@ def _acting_twice(old: Session, rels: list[Rel]) -> Iterator[Finding]:
     for label, kind, name in old.rows(
         """SELECT relid::regclass::text, kind, quote_ident(name) FROM (
                SELECT tgrelid, 'TRIGGER', tgname FROM pg_trigger
-               WHERE tgenabled = 'A' AND NOT starts_with(tgname, 'pgsub_fence_')
+               WHERE tgenabled = 'A' AND tgname !~ '^pgsub_fence_'
                UNION ALL SELECT ev_class, 'RULE', rulename FROM pg_rewrite WHERE ev_enabled = 'A'
            ) always (relid, kind, name) WHERE relid = ANY ($1::oid[]) ORDER BY 1, 3""",
         [relid for rel in rels for relid in rel.source.leaves.values()],

@@ -16,12 +16,15 @@ from pgsub.codes import Code
 from pgsub.db import Endpoints
 from pgsub.findings import Finding, blocker
 from pgsub.migrate.reverse import checks
+from pgsub.model.reading import read_definitions
 from pgsub.phases import Phase
-from pgsub.planning import plan
+from pgsub.planning import plan, scope
+from pgsub.schema import gate
+from pgsub.schema.comparison import Purpose
+from pgsub.source import access as source_access
 from pgsub.source import ddl_triggers, identities, server
 from pgsub.source.mapping import Pair
-from pgsub.source.shapes import read_shapes
-from pgsub.state import large_objects, layout, shapes, store
+from pgsub.state import access, large_objects, layout, objects, shapes, store
 from pgsub.state.store import Subscription
 from pgsub.subscription import dropping, publishing
 from pgsub.subscription.starts import inherited
@@ -54,7 +57,7 @@ class NextAttempt:
         """Plan it with the first attempt's selection. It takes the tables that the reverse stream keeps equal."""
         name = self._reverse.name
         with self._endpoints.source("cutover") as old, self._endpoints.target("cutover") as new:
-            first = store.find(new, name)
+            first = store.find(new.state)
             if not first or first.id != self._reverse.reverses:
                 return [blocker(Code.REVERSE, f"{_NO_NEXT}, since the first subscription has been dropped")]
             identifier = hashlib.sha256(first.id.encode()).hexdigest()[:8]
@@ -79,10 +82,12 @@ class NextAttempt:
             self._set_identity = set_identity or bool(identities.altered(new))
             without_copy = replace(subscription, definition=replace(definition, no_copy_data=True))
             self._planned = planned = plan.route(old, new, without_copy, selected, tables, (), self._set_identity)
-            by_user = {rel.target for rel in store.read_rels(new, name).values() if not rel.created}
+            by_user = {rel.target for rel in store.read_rels(new.state).values() if not rel.created}
             planned.rels = [replace(rel, created=rel.target not in by_user) for rel in planned.rels]
             if definition.follow_ddl:
-                planned.shapes = plan.shapes_to_follow(read_shapes(old), selected, [table.relid for table in tables])
+                planned.shapes = plan.shapes_to_follow(
+                    read_definitions(old), selected, [table.relid for table in tables]
+                )
             findings = [*planned.findings, *checks.decoding(old)]
         return [
             replace(each, code=Code.REVERSE, message=f"{_NO_NEXT}: {each.message}")
@@ -95,10 +100,16 @@ class NextAttempt:
         assert self.subscription
         rels = self._planned.rels
         with self._endpoints.source("cutover") as old, self._endpoints.target("cutover") as new:
+            # What both databases have now is the source's, although the reverse subscription may have brought it there.
+            selected = plan.select(old, self.subscription)
+            compared = scope.compare(self._endpoints, old, new, self.subscription, selected, rels, Purpose.CREATE)
             with new.atomic(durable=True):
-                store.create(new, replace(self.subscription, name=self._key))
-                store.insert_rels(new, self._key, rels)
-                shapes.store(new, self._key, self._planned.shapes)
+                known = objects.read(new.state)
+                objects.store(new.state, [record for record in compared.adopted() if record.key not in known])
+                access.store(new.state.named(self._key), source_access.read(old, gate.showing(rels)))
+                store.create(new.state.named(self._key), self.subscription)
+                store.insert_rels(new.state.named(self._key), rels)
+                shapes.store(new.state.named(self._key), self._planned.shapes)
             enter_replica_mode(old)  # or a user's event trigger would write on this side only
             publishing.publish_all(
                 old, self.subscription, [rel.source for rel in rels], self._set_identity, insists=True
@@ -106,7 +117,9 @@ class NextAttempt:
             if self.subscription.has_ddl_triggers:
                 ddl_triggers.install(old, self._reverse.name)
             tables = self.subscription.published(old, [rel.relid for rel in rels])
-            store.store_table_definitions(new, self._key, [replace(rel, source=tables[rel.relid]) for rel in rels])
+            store.store_table_definitions(
+                new.state.named(self._key), [replace(rel, source=tables[rel.relid]) for rel in rels]
+            )
 
     def open(self) -> None:
         """Create the slot. The reverse stream must have ended."""
@@ -114,8 +127,8 @@ class NextAttempt:
         with self._endpoints.source("cutover") as old, self._endpoints.target("cutover") as new:
             position = publishing.open_slot(self._endpoints, old, self.subscription)
             with new.atomic(durable=True):
-                store.store_start(new, self._key, position, old.value("SELECT now()"))
-                store.mark_ready(new, self._key, {rel.relid: position for rel in self._planned.rels})
+                store.store_start(new.state.named(self._key), position, old.value("SELECT now()"))
+                store.mark_ready(new.state.named(self._key), {rel.relid: position for rel in self._planned.rels})
 
     def discard(self) -> None:
         discard(self._endpoints)
@@ -124,12 +137,12 @@ class NextAttempt:
 def discard(endpoints: Endpoints) -> None:
     """Drop the next attempt of a rollback that is not done, if there is one."""
     with endpoints.target("cutover") as new:
-        if found := store.find(new, _provisional(endpoints.name)):
+        if found := store.find(new.state.named(_provisional(endpoints.name))):
             with endpoints.source("cutover") as old:
                 enter_replica_mode(old)
                 publishing.remove_from_source(old, replace(found, name=endpoints.name))
             with new.atomic(durable=True):
-                layout.forget(new, found.name)
+                layout.forget(new.state.named(found.name))
 
 
 def activate_all(databases: Sequence[Endpoints]) -> None:
@@ -137,8 +150,8 @@ def activate_all(databases: Sequence[Endpoints]) -> None:
     unfinished = []
     for endpoints in databases:
         with endpoints.target("cutover") as new:
-            waiting = store.find(new, _provisional(endpoints.name))
-            current = store.find(new, endpoints.name)
+            waiting = store.find(new.state.named(_provisional(endpoints.name)))
+            current = store.find(new.state)
         if waiting and not _is_rolled_back(endpoints):
             return
         if waiting or (current and current.passes_fence_of):
@@ -149,7 +162,7 @@ def activate_all(databases: Sequence[Endpoints]) -> None:
 
 def _is_rolled_back(endpoints: Endpoints) -> bool:
     with endpoints.source("cutover") as old:
-        reverse = store.find(old, endpoints.name)
+        reverse = store.find(old.state)
         return bool(reverse and reverse.cutover is Phase.DONE)
 
 
@@ -157,13 +170,13 @@ def activate(endpoints: Endpoints) -> None:
     """Once the rollback is done, let the next attempt take the first one's place. This can be repeated."""
     name = endpoints.name
     with endpoints.target("cutover") as new:
-        waiting = store.find(new, _provisional(name))
-        current = store.find(new, name)
+        waiting = store.find(new.state.named(_provisional(name)))
+        current = store.find(new.state)
         if not (current and (waiting or current.passes_fence_of)):
             return
         with endpoints.source("cutover") as old:
             server.require_identity(old, current.source)
-            reverse = store.find(old, name)
+            reverse = store.find(old.state)
             if not reverse or reverse.cutover is not Phase.DONE or reverse.id != (waiting or current).passes_fence_of:
                 return
             if waiting:
@@ -171,7 +184,7 @@ def activate(endpoints: Endpoints) -> None:
                 publishing.remove_slots_and_publication(old, current)
                 enter_replica_mode(new)
                 with new.atomic(durable=True):
-                    layout.replace(new, name, waiting.name)
-                    large_objects.record_all(new, name)
-                    inherited.hold_back_triggers(new, name)
+                    layout.replace(new.state, waiting.name)
+                    large_objects.record_all(new.state)
+                    inherited.hold_back_triggers(new)
             dropping.drop(endpoints.reversed, new, old, reverse)

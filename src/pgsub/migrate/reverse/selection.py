@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from psycopg import sql
 
 from pgsub.db import Session
+from pgsub.model.objects import SourceTable
 from pgsub.planning.scope import Selection
 from pgsub.source import publication
-from pgsub.source.catalog import SourceTable
 from pgsub.source.selection import Definition, match, parse_pattern, search_path, with_partitions
 from pgsub.state.store import Rel, Subscription
 

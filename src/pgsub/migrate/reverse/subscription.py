@@ -16,10 +16,10 @@ from pgsub.errors import Blocked
 from pgsub.findings import Finding, blocker
 from pgsub.migrate.reverse import checks, selection
 from pgsub.migrate.reverse.checks import NO_REVERSE
+from pgsub.model.reading import read_tables
 from pgsub.planning import plan
 from pgsub.schema import restore
 from pgsub.source import ddl_triggers, fence
-from pgsub.source.catalog import read_tables
 from pgsub.source.mapping import Pair
 from pgsub.source.selection import with_partitions
 from pgsub.state import roles as role_records
@@ -53,7 +53,7 @@ class ReverseSubscription:
         selected = comparison.selected
         mapping = self._forward.definition.mapping
         with self._endpoints.source("cutover") as source, self._endpoints.target("cutover") as target:
-            if store.find(target, self._forward.name) and not store.find_reverse(target, self._forward):
+            if store.find(target.state) and not store.find_reverse(target, self._forward):
                 message = f"the source has a subscription named {self._forward.name} of its own"
                 return [blocker(Code.REVERSE, f"{NO_REVERSE}: {message}", "Drop that one first.")]
             catalog = read_tables(source)
@@ -61,7 +61,7 @@ class ReverseSubscription:
             arrived = [old for old in moving if mapping.of(*old) in present]
             arrivals = Counter(mapping.of(*old) for old in arrived)
             try:
-                sharing.require_unshared(source, self._forward.name, rels)
+                sharing.require_unshared(source, rels)
             except Blocked as error:
                 return [blocker(Code.REVERSE, f"{NO_REVERSE}: {error.message}")]
             if merged := next((table for table, count in arrivals.items() if count > 1), None):
@@ -100,12 +100,12 @@ class ReverseSubscription:
         with self._endpoints.source("cutover") as source, self._endpoints.target("cutover") as target:
             fence.let_pass(target, self._forward.name)  # a resumed cutover prepares while its fence stands
             creation.store_new(target, self.subscription, self._planned)
-            restore.finish(target, self._forward.name)
+            restore.finish(target)
             if self.subscription.definition.brings_roles:
                 with target.atomic():
-                    own = role_records.own_names(source, self._forward.name)
-                    roles.seed(source, target, self._forward.name, own)
-            rels = store.read_rels(target, self._forward.name)
+                    own = role_records.own_names(source.state)
+                    roles.seed(source, target, own)
+            rels = store.read_rels(target.state)
             # Its survey has refused every table whose replica identity may not be altered.
             publishing.publish_all(source, self.subscription, [rel.source for rel in rels.values()], True, insists=True)
             if self.subscription.has_ddl_triggers:

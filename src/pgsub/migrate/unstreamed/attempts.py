@@ -13,7 +13,7 @@ from pgsub.findings import Finding, warning
 def attempt(target: Session, statement: sql.Composable, what: str) -> Iterator[Finding]:
     """Run a statement under a savepoint of the caller's transaction. Yields a warning if it fails."""
     try:
-        with target.errors(), target.conn.transaction():
+        with target.atomic():
             target.run(statement)
     except Error as error:
         if target.lost:

@@ -10,7 +10,7 @@ from typing import Any
 
 from psycopg import sql
 
-from pgsub import dialect
+from pgsub import versions
 from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.findings import Finding, blocker, some
@@ -29,7 +29,8 @@ class LargeObjects:
     # Only a superuser sees the pages. Anyone else has to read an object to tell whether it has changed.
     _BY_PAGES = "SELECT count(*) || ':' || sum(xmin::text::int8) FROM pg_largeobject WHERE loid = m.oid"
     _BY_CONTENT = f"""WITH RECURSIVE pieces (n, digest) AS (SELECT 0::int8, ''::bytea UNION ALL
-                          SELECT n + 1, sha256(digest || piece) FROM pieces, lo_get(m.oid, n * {PIECE}, {PIECE}) piece
+                          SELECT n + 1, {versions.digest("digest || piece")}
+                          FROM pieces, lo_get(m.oid, n * {PIECE}, {PIECE}) piece
                           WHERE piece <> '') SELECT digest::text FROM pieces ORDER BY n DESC LIMIT 1"""
 
     def __init__(self, source: Session, name: str, mirror: bool, sparing: Collection[int] = ()) -> None:
@@ -54,11 +55,9 @@ class LargeObjects:
         if self._mirror:
             return
         listed = "SELECT oid FROM pg_catalog.pg_largeobject_metadata"
-        shared = list(
-            set(self._source.column(listed)) & set(large_objects.not_copied(target, self._name)) - self.spared
-        )
+        shared = list(set(self._source.column(listed)) & set(large_objects.not_copied(target.state)) - self.spared)
         digests = f"SELECT oid, ({self._BY_CONTENT}) AS digest FROM pg_largeobject_metadata m WHERE oid = ANY ($1)"
-        digests = dialect.for_version(digests, min(self._source.major, target.major))  # so that both hash alike
+        digests = versions.filled(digests, min(self._source.major, target.major))  # so that both hash alike
         if differing := sorted(set(self._source.rows(digests, shared)) - set(target.rows(digests, shared))):
             message = f"both sides have these large objects, and they differ: {some([str(r.oid) for r in differing])}"
             self.spared.update(row.oid for row in differing)
@@ -67,15 +66,13 @@ class LargeObjects:
     def changes(self, target: Session, states: dict[int, Any]) -> dict[int, Any]:
         """The objects that have changed since they were last written. One that the source has deleted maps to None."""
         present = set(target.column("SELECT oid FROM pg_catalog.pg_largeobject_metadata"))
-        known = (
-            present if self._mirror or not present else present.intersection(large_objects.copied(target, self._name))
-        )
+        known = present if self._mirror or not present else present.intersection(large_objects.copied(target.state))
         wanted = dict.fromkeys(known - self.spared) | states
         return {oid: state for oid, state in wanted.items() if self._written.get(oid, "") != _version(state)}
 
     def recall(self, target: Session) -> None:
         """Go on from what another process has written for the same cutover."""
-        self._written = dict(large_objects.versions(target, self._name))
+        self._written = dict(large_objects.versions(target.state))
 
     def write(self, target: Session, changes: dict[int, Any]) -> Iterator[Finding]:
         """Replace or delete these objects on the target, inside the caller's transaction."""
@@ -84,7 +81,7 @@ class LargeObjects:
         unlink = "SELECT pg_catalog.lo_unlink(oid) FROM pg_catalog.pg_largeobject_metadata WHERE oid = ANY ($1::oid[])"
         target.run(unlink, list(changes))
         states = {oid: state for oid, state in changes.items() if state}
-        large_objects.record_copied(target, self._name, {oid: _version(state) for oid, state in states.items()})
+        large_objects.record_copied(target.state, {oid: _version(state) for oid, state in states.items()})
         for oid, state in states.items():
             target.run("SELECT pg_catalog.lo_create($1::oid)", oid)
             at = 0

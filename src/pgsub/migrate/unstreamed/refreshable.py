@@ -12,7 +12,7 @@ from typing import Any
 from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.findings import Finding, warning
-from pgsub.source.catalog import USER_SCHEMA
+from pgsub.model.reading import USER_SCHEMA
 
 # Each view, with what it reads or calls, through plain views and through functions with an SQL body.
 _VIEWS = f"""
@@ -31,7 +31,7 @@ _FUNCTIONS = f"""
     SELECT p.oid, proname AS name, p.oid::regprocedure::text AS label, prosrc AS text
     FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace JOIN pg_language l ON l.oid = prolang
     WHERE {USER_SCHEMA} AND lanname NOT IN ('c', 'internal')
-      AND NOT EXISTS (SELECT FROM unnest(proconfig) setting WHERE starts_with(setting, 'search_path='))"""
+      AND NOT EXISTS (SELECT FROM unnest(proconfig) setting WHERE setting ~ '^search_path=')"""
 _NAMES = f"""
     WITH names (kind, name, schema) AS (
         SELECT 'relation', relname, relnamespace FROM pg_class

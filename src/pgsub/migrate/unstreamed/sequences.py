@@ -15,7 +15,7 @@ from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.findings import Finding, blocker
 from pgsub.migrate.unstreamed.sequence_values import State, Watcher
-from pgsub.source.catalog import USER_SCHEMA
+from pgsub.model.reading import USER_SCHEMA
 from pgsub.state import sequences
 from pgsub.state.store import Subscription
 
@@ -74,7 +74,7 @@ class Sequences:
         self._counterparts: dict[int, list[Any]] = {}
         self._fed_by: defaultdict[int, list[tuple[int, Any]]] = defaultdict(list)
         self._outdated: set[int] = set()
-        self._given = sequences.given(target, subscription.name)
+        self._given = sequences.given(target.state)
         self._first: dict[int, State] = {}
         self._first_at = 0.0
         self._moves = Counter[int]()  # for each sequence, how many looks behind the fence found it changed
@@ -192,7 +192,7 @@ class Sequences:
                 if not rival or _how_far(state, counterpart) > _how_far(rival, counterpart):
                     wanted[copy] = state
         self._on_target.write(wanted)
-        sequences.record_given(self._target, self._name, wanted)
+        sequences.record_given(self._target.state, wanted)
         self._given |= wanted
         self._outdated.clear()
 

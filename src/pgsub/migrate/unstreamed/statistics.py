@@ -10,7 +10,7 @@ from pgsub.codes import Code
 from pgsub.db import Session
 from pgsub.errors import Error
 from pgsub.findings import Finding, warning
-from pgsub.source.catalog import USER_SCHEMA
+from pgsub.model.reading import USER_SCHEMA
 from pgsub.state import overview
 from pgsub.target import settings
 
@@ -28,9 +28,9 @@ _FILLED_BY_CUTOVER = f"""
       AND NOT EXISTS (SELECT FROM pg_stats WHERE (schemaname, tablename) = (nspname, relname)) ORDER BY 1"""
 
 
-def of_parents(target: Session, name: str) -> list[Finding]:
+def of_parents(target: Session) -> list[Finding]:
     """Analyze the partitioned tables and inheritance parents above the subscription's tables."""
-    return list(_analyze(target, target.column(_PARENTS, overview.target_oids(target, name))))
+    return list(_analyze(target, target.column(_PARENTS, overview.target_oids(target.state))))
 
 
 def of_the_rest(target: Session) -> list[Finding]:

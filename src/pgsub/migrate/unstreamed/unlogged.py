@@ -11,9 +11,9 @@ from pgsub.copy.chunks import Chunk
 from pgsub.copy.pipe import CopyPipe, Job
 from pgsub.db import Endpoints, Session
 from pgsub.findings import blocker
+from pgsub.model.objects import SourceTable
 from pgsub.planning import checks
 from pgsub.source import publication
-from pgsub.source.catalog import SourceTable
 from pgsub.state.store import Rel, Subscription
 from pgsub.target.fit import check_columns, too_large
 from pgsub.writing.writer import Writer

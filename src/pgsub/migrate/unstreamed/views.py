@@ -13,7 +13,7 @@ from pgsub.db import Session, set_config
 from pgsub.errors import LOCK_NOT_AVAILABLE, Error
 from pgsub.findings import Finding, warning
 from pgsub.migrate.unstreamed.attempts import attempt
-from pgsub.source.catalog import USER_SCHEMA
+from pgsub.model.reading import USER_SCHEMA
 from pgsub.source.mapping import Mapping
 
 QUICK_SECONDS = 0.5

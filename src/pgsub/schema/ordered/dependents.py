@@ -6,16 +6,16 @@ Nothing is dropped with CASCADE. So an object that a user creates meanwhile make
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.resources import files
 
 from pgsub.db import Session
-from pgsub.schema.ordered.edits import Way
-from pgsub.source.shapes import Shape
+from pgsub.model.objects import Definition, Known, Schema, Table, Type
+from pgsub.model.statements import Obstacle
 from pgsub.state import objects
+from pgsub.versions import sql_file
 
 Node = tuple[int, ...]  # a catalog, an OID in it, and a column's number or zero
 
-_EDGES = (files(__package__) / "dependents.sql").read_text()
+_EDGES = sql_file(__package__, "dependents.sql")
 _COLUMNS = """
     WITH RECURSIVE heirs (oid) AS (
         SELECT $1::text::regclass::oid UNION SELECT inhrelid FROM pg_inherits JOIN heirs ON inhparent = oid WHERE $3)
@@ -71,25 +71,24 @@ class Drops:
     foreign: list[str] = field(default_factory=list)  # what would go, and only the target has
 
 
-def in_the_way(target: Session, table: str, way: Way, name: str, *, is_empty: bool) -> list[Node]:
-    if way is Way.READERS:
+def in_the_way(target: Session, table: str, obstacle: Obstacle, name: str, *, is_empty: bool) -> list[Node]:
+    if obstacle is Obstacle.READERS:
         rows = target.rows(_READERS, table, name, True, is_empty)
-    elif way in (Way.COLUMN, Way.COLUMNS):
-        rows = target.rows(_COLUMNS, table, name, way is Way.COLUMNS)
+    elif obstacle in (Obstacle.COLUMN, Obstacle.COLUMN_OF_ALL):
+        rows = target.rows(_COLUMNS, table, name, obstacle is Obstacle.COLUMN_OF_ALL)
     else:
-        rows = target.rows(_CONSTRAINT if way is Way.CONSTRAINT else _INDEX, table, name)
+        rows = target.rows(_CONSTRAINT if obstacle is Obstacle.CONSTRAINT else _INDEX, table, name)
     return list(map(tuple, rows))
 
 
-def named(target: Session, shape: Shape) -> list[Node]:
+def named(target: Session, like: Definition) -> list[Node]:
     """Whatever has this object's name on the target."""
-    return list(map(tuple, target.rows(_SCHEMA if shape["what"] == "schema" else _NAMED, shape["label"])))
+    return list(map(tuple, target.rows(_SCHEMA if isinstance(like, Schema) else _NAMED, like.label)))
 
 
 def drops(
     target: Session,
-    name: str,
-    known: Mapping[int, Shape],
+    known: Mapping[int, Known],
     nodes: Sequence[Node],
     *,
     already_ours: bool,
@@ -105,12 +104,12 @@ def drops(
     going = [each for each in going if not each.is_part and each.statement]
     if not going:
         return found
-    tables = {shape["label"]: shape for shape in known.values() if shape["what"] == "table"}
-    from_source = _FromSource(target, name, known, going)
+    tables = {each.label: each for each in known.values() if isinstance(each, Table)}
+    from_source = _FromSource(target, known, going)
     for each in going:
         if each.kind == "table" and (table := tables.get(each.identity)):
-            found.tables.add(table["oid"])
-            own = set(target.column(_COLUMN_NAMES, each.objid)) - {column["name"] for column in table["columns"]}
+            found.tables.add(table.oid)
+            own = set(target.column(_COLUMN_NAMES, each.objid)) - table.by_name.keys()
             found.foreign += [f"column {column} of {each.identity}" for column in sorted(own)]
         elif each.kind == "publication relation" and for_good:
             pass
@@ -139,13 +138,13 @@ def _dependents_first(target: Session, nodes: Sequence[Node]) -> Iterator[Depend
 class _FromSource:
     """The objects that have come from the source: pgsub has a record of them, or a followed shape names them."""
 
-    def __init__(self, target: Session, name: str, known: Mapping[int, Shape], asked: Sequence[Dependent]) -> None:
+    def __init__(self, target: Session, known: Mapping[int, Known], asked: Sequence[Dependent]) -> None:
         titles = [title for each in asked for title in (each.title, each.holder_identity) if title]
         anchors = [objects.anchor(*(each.holder or each.node[:2])) for each in asked]
         checks = [each.check_name for each in asked if each.check_name]
-        self._recorded = objects.recorded(target, name, titles, anchors, checks)
+        self._recorded = objects.recorded(target.state, titles, anchors, checks)
         self._shaped = {title for shape in known.values() for title in _titles(shape)}
-        self._has_records = objects.has_any(target, name)
+        self._has_records = objects.has_any(target.state)
 
     def has(self, dependent: Dependent) -> bool:
         if dependent.holder:
@@ -158,12 +157,15 @@ class _FromSource:
         return is_fence or is_unknowable or not (marks.isdisjoint(self._recorded) and marks.isdisjoint(self._shaped))
 
 
-def _titles(shape: Shape) -> Iterator[str]:
-    if shape["what"] == "kept":
-        return
-    kind = shape["kind"].lower() if shape["what"] == "view" else shape["what"]
-    yield f"{kind} {shape['label']}"
-    if shape["what"] == "table":
-        schema = shape["label"].rpartition(".")[0]
-        yield from (f"index {schema}.{index['label']}" for index in shape["indexes"])
-        yield from (f"table constraint {key['label']} on {shape['label']}" for key in shape["constraints"])
+def _titles(known: Known) -> Iterator[str]:
+    if isinstance(known, Table):
+        schema = known.label.rpartition(".")[0]
+        yield f"table {known.label}"
+        yield from (f"index {schema}.{index.label}" for index in known.indexes)
+        yield from (f"table constraint {key.label} on {known.label}" for key in known.constraints)
+    elif isinstance(known, Type | Schema):
+        yield identity(known)
+
+
+def identity(of: Type | Schema) -> str:
+    return f"{'type' if isinstance(of, Type) else 'schema'} {of.label}"

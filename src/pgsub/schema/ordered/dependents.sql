@@ -15,7 +15,7 @@ edges (origin, classid, objid, subid, is_last) AS (
         UNION ALL SELECT p.tableoid, p.oid, 0, false FROM pg_policy r JOIN pg_policy p USING (polrelid)
         WHERE (r.tableoid, r.oid) = (e.classid, e.objid) AND NOT r.polpermissive AND p.polpermissive) next)
 SELECT origin, classid, objid, subid, o.type AS kind, o.identity, k.conname AS check_name,
-    subid <> 0 OR (o.schema = 'pg_toast' OR k.contype = 'n' OR k.coninhcount > 0 OR attgenerated <> '') IS TRUE OR EXISTS (
+    subid <> 0 OR (o.schema = 'pg_toast' OR k.contype = 'n' OR k.coninhcount > 0 OR {generated} <> '') IS TRUE OR EXISTS (
         SELECT FROM pg_depend d WHERE (d.classid, d.objid, d.objsubid) = (e.classid, e.objid, 0)
           AND deptype IN ('i', 'P', 'S')) AS is_part,
     coalesce(c.relkind = 'r' AND c.relpersistence = 'p', false) AS holds_rows,

@@ -11,7 +11,6 @@ Until step 4, the built-in subscription can be enabled again with nothing lost, 
 """
 
 import logging
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -22,6 +21,7 @@ from pgsub.db import Session
 from pgsub.errors import Blocked, Refused, Transient, Usage
 from pgsub.failpoints import Failpoint
 from pgsub.findings import Finding, blocker, some
+from pgsub.polling import poll
 from pgsub.protocol.lsn import NOWHERE, Lsn
 from pgsub.source import server, slots
 from pgsub.source.event_triggers import run_ddl
@@ -29,6 +29,7 @@ from pgsub.source.selection import Definition, parse_pattern
 from pgsub.state import store, subscriptions
 from pgsub.state.store import Rel, Subscription
 from pgsub.target.catalog import TableName
+from pgsub.versions import PUBLISHES_TRUNCATE
 
 log = logging.getLogger(__name__)
 
@@ -89,8 +90,8 @@ def competitors(source: Session, target: Session, rels: Sequence[Rel], adopted: 
 
 
 def _sends_everything(source: Session, publications: Sequence[str]) -> bool:
-    query = """SELECT true FROM pg_publication WHERE pubname = ANY ($1)
-               AND puballtables AND pubinsert AND pubupdate AND pubdelete AND pubtruncate"""
+    query = f"""SELECT true FROM pg_publication WHERE pubname = ANY ($1)
+                AND puballtables AND pubinsert AND pubupdate AND pubdelete AND {PUBLISHES_TRUNCATE}"""
     return bool(source.value(query, list(publications)))
 
 
@@ -153,7 +154,6 @@ def _has_workers(target: Session, found: BuiltIn) -> bool:
 
 def take_over(source: Session, target: Session, subscription: Subscription) -> Lsn:
     """Steps 2 to 4. Returns the position."""
-    name = subscription.name
     found = _find(target, subscription.definition.adopt)
     if not found.slot or sorted(set(found.publications)) != list(subscription.publications):
         raise Refused(
@@ -161,11 +161,9 @@ def take_over(source: Session, target: Session, subscription: Subscription) -> L
         )
     alter = sql.SQL("ALTER SUBSCRIPTION {} ").format(sql.Identifier(found.name))
     run_ddl(target, alter + sql.SQL("DISABLE"))
-    deadline = time.monotonic() + _WORKER_SECONDS
-    while _has_workers(target, found) or _is_read(source, found.slot):
-        if time.monotonic() > deadline:
-            raise Transient(f"the subscription {found.name} is disabled, and its worker or its walsender has not ended")
-        time.sleep(0.02)
+    slot = found.slot
+    if not poll(lambda: not (_has_workers(target, found) or _is_read(source, slot)), _WORKER_SECONDS):
+        raise Transient(f"the subscription {found.name} is disabled, and its worker or its walsender has not ended")
     Failpoint.BUILTIN_DISABLED.reach()
 
     slots.drop(source, subscription.slot)
@@ -182,12 +180,12 @@ def take_over(source: Session, target: Session, subscription: Subscription) -> L
             raise Refused(f"the slot {found.slot} of the subscription {found.name} has been dropped")
         # The built-in worker confirms positions between commits without storing them.
         position = max(_origin(target, found), old.confirmed)
-        store.store_start(target, name, position, None)
-        _store_states(target, name, found, position)
+        store.store_start(target.state, position, None)
+        _store_states(target, found, position)
         syncing = slots.read(source, f"pg_{found.oid}_sync_")
         own_system = server.identity(target).system  # Another target's subscription may have the same OID.
         leftovers = [found.slot, *(slot for slot in syncing if slot.endswith(f"_{own_system}"))]
-        subscriptions.store_leftover_slots(target, name, leftovers)
+        subscriptions.store_leftover_slots(target.state, leftovers)
     Failpoint.BUILTIN_ADOPTED.reach()
     log.info("took over the subscription %s at %s", found.name, position)
     return position
@@ -203,18 +201,18 @@ def _table_states(target: Session, oid: int) -> dict[TableName, tuple[str, Lsn |
     return {TableName(schema, table): (state, lsn) for schema, table, state, lsn in target.rows(query, oid)}
 
 
-def _store_states(target: Session, name: str, found: BuiltIn, position: Lsn) -> None:
+def _store_states(target: Session, found: BuiltIn, position: Lsn) -> None:
     """A table that has been handed over keeps its rows. Any other that it knows may hold a part of a copy."""
     states = _table_states(target, found.oid)
-    known = {rel.relid: states[rel.target] for rel in store.read_rels(target, name).values() if rel.target in states}
+    known = {rel.relid: states[rel.target] for rel in store.read_rels(target.state).values() if rel.target in states}
     ready = {relid: max(position, lsn or position) for relid, (state, lsn) in known.items() if state in "sr"}
-    store.mark_ready(target, name, ready, beyond=position)
-    store.update_rels(target, name, list(known.keys() - ready.keys()), replace=True)
+    store.mark_ready(target.state, ready, beyond=position)
+    store.update_rels(target.state, list(known.keys() - ready.keys()), replace=True)
 
 
-def drop_leftovers(source: Session, target: Session, name: str) -> None:
+def drop_leftovers(source: Session, target: Session) -> None:
     """Step 5."""
-    if leftovers := subscriptions.leftover_slots(target, name):
+    if leftovers := subscriptions.leftover_slots(target.state):
         for slot in leftovers:
             slots.drop(source, slot)
-        subscriptions.store_leftover_slots(target, name, [])
+        subscriptions.store_leftover_slots(target.state, [])

@@ -17,13 +17,16 @@ from pgsub.db import Endpoints, Session
 from pgsub.errors import Refused
 from pgsub.failpoints import Failpoint
 from pgsub.findings import Finding, blocker, counted, some, warning
-from pgsub.planning import checks, plan
+from pgsub.model.reading import read_definitions, read_tables
+from pgsub.planning import checks, plan, scope
+from pgsub.planning.scope import Selection
 from pgsub.protocol.lsn import Lsn
+from pgsub.schema import catalog
+from pgsub.schema.comparison import Purpose
 from pgsub.source import publication, server
-from pgsub.source.catalog import read_tables
 from pgsub.source.selection import Definition
-from pgsub.source.shapes import read_shapes
-from pgsub.state import dumper, large_objects, layout, shapes, store
+from pgsub.state import access, dumper, large_objects, layout, objects, shapes, store
+from pgsub.state.objects import Record
 from pgsub.state.store import Subscription
 from pgsub.subscription import agreement, publishing
 from pgsub.subscription.starts import fork, inherited, reservation
@@ -38,6 +41,7 @@ class Start:
     planned: plan.Plan
     position: Lsn
     ready: set[int]  # The other tables were created after the reservation, and are copied again.
+    selected: Selection
 
 
 def survey(endpoints: Endpoints, source: Session, clone: Session, given: Definition, set_identity: bool) -> Start:
@@ -66,7 +70,7 @@ def survey(endpoints: Endpoints, source: Session, clone: Session, given: Definit
         *planned.findings,
     ]
     if definition.follow_ddl:
-        planned.shapes = plan.shapes_to_follow(read_shapes(clone), selected, selected.published_tables)
+        planned.shapes = plan.shapes_to_follow(read_definitions(clone), selected, selected.published_tables)
     here, there = (publication.members(side, subscription.slot) for side in (source, clone))
     # A table that the source has dropped since is still in the stream until then.
     still_there = set(source.column("SELECT oid FROM pg_class WHERE oid = ANY ($1::oid[])", list(there)))
@@ -75,7 +79,7 @@ def survey(endpoints: Endpoints, source: Session, clone: Session, given: Definit
         planned.findings.append(
             warning(Code.START, f"these tables are not in the reservation, so they are copied: {some(later)}")
         )
-    return Start(subscription, planned, position, ready)
+    return Start(subscription, planned, position, ready, selected)
 
 
 def _require_clone(source: Session, clone: Session, reserved: Subscription) -> None:
@@ -105,24 +109,41 @@ def refuse_unreserved(source: Session, target: Session) -> None:
         )
 
 
-def create(source: Session, clone: Session, start: Start) -> Subscription:
+def _records(endpoints: Endpoints, source: Session, clone: Session, start: Start, reserved_at: int) -> list[Record]:
+    """Which of the clone's objects are the source's: those older than the reservation, and those that it still has.
+
+    Any other may have been created on the clone, after it was promoted.
+    """
+    rels = start.planned.rels
+    compared = scope.compare(endpoints, clone, clone, start.subscription, start.selected, rels, Purpose.CREATE)
+    on_source = catalog.identities(source)
+    records = compared.adopted()
+    newer = (each for each in records if each.oid > reserved_at)
+    own = {each.identity for each in newer if on_source.get((each.catalog, each.oid)) != each.identity} - {""}
+    return [each for each in records if each.identity not in own]
+
+
+def create(endpoints: Endpoints, source: Session, clone: Session, start: Start) -> Subscription:
     subscription = start.subscription
     name = subscription.name
     rels = start.planned.rels
+    reserved_at = clone.value("SELECT oid FROM pg_publication WHERE pubname = $1", subscription.slot)
+    records = _records(endpoints, source, clone, start, reserved_at)
     enter_replica_mode(clone)  # so that the event triggers that it has inherited keep still
     with clone.atomic(durable=True):
         layout.install(clone)
-        store.create(clone, subscription)
-        store.add_anchors(clone, name, start.planned.anchors)
-        store.insert_rels(clone, name, rels)
-        store.store_start(clone, name, start.position, None)
-        store.mark_ready(clone, name, dict.fromkeys(start.ready, start.position))
-        store.update_rels(clone, name, [rel.relid for rel in rels if rel.relid not in start.ready], replace=True)
-        shapes.store(clone, name, start.planned.shapes)
-        large_objects.record_all(clone, name)
+        store.create(clone.state, subscription)
+        store.add_anchors(clone.state, start.planned.anchors)
+        store.insert_rels(clone.state, rels)
+        store.store_start(clone.state, start.position, None)
+        store.mark_ready(clone.state, dict.fromkeys(start.ready, start.position))
+        store.update_rels(clone.state, [rel.relid for rel in rels if rel.relid not in start.ready], replace=True)
+        shapes.store(clone.state, start.planned.shapes)
+        objects.store(clone.state, records)
+        access.store(clone.state, start.planned.access)
+        large_objects.record_all(clone.state)
         if subscription.definition.brings_roles:
-            reserved_at = clone.value("SELECT oid FROM pg_publication WHERE pubname = $1", subscription.slot)
-            roles.seed_clone(source, clone, name, reserved_at)
+            roles.seed_clone(source, clone, reserved_at)
         dumper.review(clone)
     Failpoint.SUBSCRIPTION_STORED.reach()
     log.info("created subscription %s with %s, from the clone at %s", name, counted(len(rels), "table"), start.position)
@@ -134,13 +155,12 @@ def clear_up(source: Session, clone: Session, subscription: Subscription) -> Non
     reservation.forget(source, subscription)
     if not reservation.find(clone, subscription.name):
         return
-    name = subscription.name
     enter_replica_mode(clone)
     inherited.end_prepared_transactions(clone)
     inherited.detach_subscriptions(clone)
-    inherited.drop_slots(clone, store.applied(clone, name) or Lsn(0))
+    inherited.drop_slots(clone, store.applied(clone.state) or Lsn(0))
     with clone.atomic():
-        inherited.hold_back_triggers(clone, name)
+        inherited.hold_back_triggers(clone)
     publishing.remove_from_source(clone, replace(subscription, source=server.identity(clone)))
     Failpoint.CLONE_CLEARED.reach()
     with clone.atomic(durable=True):

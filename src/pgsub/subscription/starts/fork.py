@@ -202,7 +202,7 @@ def _has(clone: Session, witness: _Witness) -> bool | None:
     query = sql.SQL("SELECT true FROM {} WHERE {} LIMIT 1").format(table.only, sql.SQL(" AND ").join(conditions))
     try:
         access = reads.access(clone, table.oid)
-        with clone.rehearsal():
+        with clone.atomic(keep=False):
             access.prepare(clone)
             clone.run(reads.SEAL)
             return bool(clone.value(access.wrap(query, ["bool"]))) != is_delete

@@ -24,21 +24,21 @@ _ACTING = """
            format('ALTER TABLE %s DISABLE %s %s', relid::regclass, kind, name) AS disable, is_part
     FROM (SELECT 'TRIGGER', quote_ident(tgname), tgrelid, tgenabled, pg_get_triggerdef(oid),
                  tgisinternal OR coalesce((to_jsonb(t) ->> 'tgparentid')::oid, 0) <> 0
-          FROM pg_trigger t WHERE NOT starts_with(tgname, 'pgsub_fence_')
+          FROM pg_trigger t WHERE tgname !~ '^pgsub_fence_'
           UNION ALL SELECT 'RULE', quote_ident(rulename), ev_class, ev_enabled, pg_get_ruledef(oid), false
           FROM pg_rewrite
          ) found (kind, name, relid, enabled, definition, is_part), concat(' ON ', relid::regclass) place
     WHERE enabled IN ('A', 'R') AND relid IN (TABLE tables) ORDER BY is_part, 1"""
 
 
-def hold_back_triggers(target: Session, name: str) -> None:
+def hold_back_triggers(target: Session) -> None:
     """Inside the caller's transaction, drop what replica mode does not silence. A cutover creates it again."""
-    tables = overview.target_oids(target, name)
+    tables = overview.target_oids(target.state)
     held = [each for each in target.rows(_ACTING, tables) if not each.is_part]
     for each in held:
         log.info("%s is held back until cutover", each.title)
         run_ddl(target, each.drop)
-    step_queue.insert(target, name, [QueuedStep(Stage.CUTOVER, [], each.title, None, each.create) for each in held])
+    step_queue.insert(target.state, [QueuedStep(Stage.CUTOVER, [], each.title, None, each.create) for each in held])
     for each in target.rows(_ACTING, tables):  # a partition's copy of a trigger that is otherwise silent
         run_ddl(target, each.disable)
 
@@ -56,7 +56,7 @@ def drop_slots(clone: Session, forked_at: Lsn) -> None:
     Those of pgsub in other databases are left to their own subscriptions. Any other goes, if the role can drop it.
     """
     query = """SELECT slot_name, database FROM pg_replication_slots WHERE NOT active AND restart_lsn <= $1
-                 AND (coalesce(database = current_database(), true) OR NOT starts_with(slot_name, 'pgsub_'))"""
+                 AND (coalesce(database = current_database(), true) OR slot_name !~ '^pgsub_')"""
     for slot, database in clone.rows(query, forked_at):
         log.info("dropping the slot %s, which the clone has inherited", slot)
         if database in (None, clone.conn.info.dbname):

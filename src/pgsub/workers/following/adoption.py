@@ -6,16 +6,14 @@ only then is it copied.
 
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 
 from pgsub.codes import Code
 from pgsub.findings import Finding, blocker, summarized
+from pgsub.model.objects import Definition, KeptTable, Known, SourceTable
 from pgsub.planning import plan
 from pgsub.planning.scope import Selection
 from pgsub.schema.ordered import dependents
 from pgsub.source import publication
-from pgsub.source.catalog import SourceTable
-from pgsub.source.shapes import Shape
 from pgsub.state import followed, requests, shapes, store
 from pgsub.state.requests import Kind
 from pgsub.subscription import membership, publishing
@@ -30,8 +28,8 @@ def adopt(
     context: Context,
     tablesyncs: TablesyncWorkers,
     selected: Selection,
-    known: Mapping[int, Shape],
-    found: Mapping[int, Shape],
+    known: Mapping[int, Known],
+    found: Mapping[int, Definition],
 ) -> list[Finding]:
     """Subscribe to the selected tables that are new. Returns the findings that keep some of them waiting.
 
@@ -39,8 +37,7 @@ def adopt(
     """
     source = context.source()
     writer = context.writer
-    name = context.name
-    rels = membership.expected(writer, name)
+    rels = membership.expected(writer)
     obstacles: list[Finding] = []
     tables = []
     for table in (table for relid, table in selected.published_tables.items() if relid not in rels):
@@ -53,7 +50,7 @@ def adopt(
         for relid in {relid for table in tables for relid in (table.relid, *table.ancestors)} - known.keys():
             _free_the_name(context, known, found[relid])
         with context.endpoints.target("setup") as target:
-            subscription = store.require(target, name)
+            subscription = store.require(target.state)
             set_identity = context.options.set_identity
             planned = plan.route(source, target, subscription, selected, tables, [*rels.values()], set_identity)
     for finding in summarized([finding for finding in planned.findings if finding.level != "blocker"]):
@@ -63,12 +60,12 @@ def adopt(
     relids = [rel.relid for rel in planned.rels]
     fresh = plan.tables_to_follow(selected, [*rels, *relids]) & found.keys() - known.keys()
     with writer.atomic(durable=True):
-        store.add_anchors(writer, name, selected.anchors)
-        shapes.store(writer, name, [found[oid] for oid in fresh])
+        store.add_anchors(writer.state, selected.anchors)
+        shapes.store(writer.state, [found[oid] for oid in fresh])
         if relids:
-            followed.await_schema(writer, name, relids, None)
-            added, rerouted = (list(map(asdict, each)) for each in (planned.rels, planned.rerouted))
-            requests.submit(writer, name, Kind.ADD, rels=added, rerouted=rerouted)
+            followed.await_schema(writer.state, relids, None)
+            added, rerouted = ([rel.dump() for rel in each] for each in (planned.rels, planned.rerouted))
+            requests.submit(writer.state, Kind.ADD, rels=added, rerouted=rerouted)
     # The request is committed together with the shapes. After a crash here, the next apply worker serves it.
     serve_requests(context, tablesyncs)
     return obstacles
@@ -83,24 +80,24 @@ def keep_identities(context: Context, selected: Selection) -> None:
                 publishing.give_identity(context.source(), own, table)
 
 
-def _obstacles(context: Context, table: SourceTable, known: Mapping[int, Shape]) -> Iterator[Finding]:
+def _obstacles(context: Context, table: SourceTable, known: Mapping[int, Known]) -> Iterator[Finding]:
     if context.subscription.own_publication:
         yield from publication.check_identity(context.source(), table, context.options.set_identity)
-    for kept in (each for each in known.values() if (each["what"], each["label"]) == ("kept", table.label)):
+    for kept in (each for each in known.values() if isinstance(each, KeptTable) and each.label == table.label):
         if context.writer.value("SELECT to_regclass($1::text)::oid", table.label):
             message = f"the new table {table.label} waits, since the target has kept a dropped one of that name"
-            yield blocker(Code.TARGET_TABLE, message, "Or rename it.", target=f"DROP {kept['kind']} {table.label};")
+            yield blocker(Code.TARGET_TABLE, message, "Or rename it.", target=f"DROP TABLE {table.label};")
         else:
-            shapes.delete(context.writer, context.name, kept["oid"])
+            shapes.delete(context.writer.state, kept.oid)
 
 
-def _free_the_name(context: Context, known: Mapping[int, Shape], table: Shape) -> None:
+def _free_the_name(context: Context, known: Mapping[int, Known], table: Definition) -> None:
     """Drop what has a new table's name on the target, if it has come from the source and holds no replicated rows.
 
     The source may have had a view of that name, or this very table as an unlogged one.
     """
     writer = context.writer
-    going = dependents.drops(writer, context.name, known, dependents.named(writer, table), already_ours=False)
+    going = dependents.drops(writer, known, dependents.named(writer, table), already_ours=False)
     loses_nothing = not going.foreign and not going.tables
     if going.statements and loses_nothing:
         with writer.atomic():

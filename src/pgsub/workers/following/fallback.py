@@ -9,13 +9,13 @@ from collections.abc import Collection, Mapping
 
 from pgsub.errors import Blocked
 from pgsub.findings import some
+from pgsub.model.objects import Known, Table, Type, tables_among
+from pgsub.model.reading import read_tables
 from pgsub.schema.ordered import dependents
 from pgsub.schema.ordered.editor import would_lose
-from pgsub.source.catalog import read_tables
-from pgsub.source.shapes import Shape
 from pgsub.state import followed, step_queue, store
 from pgsub.state.store import Rel
-from pgsub.sync import State
+from pgsub.sync import TableState
 from pgsub.workers.context import Context
 from pgsub.workers.following.tables import Tree
 from pgsub.workers.tablesync_workers import TablesyncWorkers
@@ -42,31 +42,32 @@ class Fallback:
         relids = tree.holding([oid], rels) or tree.concerned([oid], rels) or rels.keys()
         return bool(self._context.subscription.reverses) or all(rels[relid].created for relid in relids)
 
-    def copy_again(self, known: Mapping[int, Shape], reasons: Mapping[int, str]) -> None:
+    def copy_again(self, known: Mapping[int, Known], reasons: Mapping[int, str]) -> None:
         """Empty subscribed tables, and all that share a target with one of them."""
         context = self._context
         in_stream = {relid: why for relid, why in reasons.items() if relid not in context.awaiting_schema}
         reasons = self._with_sharers(in_stream)
         if not reasons:
             return
-        self._require_no_target_only_columns(known, reasons)
+        self._require_no_target_only_columns(tables_among(known), reasons)
         self._tablesyncs.cancel(list(reasons))
         with context.writer.atomic(durable=True):
             self._take_out_of_stream(reasons)
             empty(context, [context.rels[relid] for relid in reasons])
         self._reload_and_log(reasons, "copied again")
 
-    def _require_no_target_only_columns(self, known: Mapping[int, Shape], reasons: Mapping[int, str]) -> None:
+    def _require_no_target_only_columns(self, known: Mapping[int, Table], reasons: Mapping[int, str]) -> None:
         """Raise if emptying a table would lose a column that only the target has. A resync consents to that."""
         context = self._context
         rels = [
-            rel for rel in map(context.rels.__getitem__, reasons) if rel.state is State.READY and rel.relid in known
+            rel
+            for rel in map(context.rels.__getitem__, reasons)
+            if rel.state is TableState.READY and rel.relid in known
         ]
         tables = context.writer.describe(rels)
         current = read_tables(context.source(), [rel.relid for rel in rels]) if rels else {}
         for rel in (rel for rel in rels if rel.target in tables):
-            theirs = {column["name"] for column in known[rel.relid]["columns"]}
-            theirs |= {column.name for column in current.get(rel.relid, rel.source).columns}
+            theirs = known[rel.relid].by_name | current.get(rel.relid, rel.source).by_name
             columns = tables[rel.target].columns.values()
             if own := [column.label for column in columns if column.name not in theirs and not column.generated]:
                 resync = context.subscription.command(f"resync {rel.argument}")
@@ -77,18 +78,18 @@ class Fallback:
                     f"Save those values. Then drop the column, or run: {resync}",
                 )
 
-    def rebuild(self, known: Mapping[int, Shape], oids: Collection[int], reason: str) -> bool:
+    def rebuild(self, known: Mapping[int, Known], oids: Collection[int], reason: str) -> bool:
         """Drop tables or types with all that needs them. Returns False if there is nothing that pgsub may drop."""
         context = self._context
         writer = self._context.writer
         tree = Tree(known)
-        shapes = [known[oid] for oid in oids if oid in known and known[oid]["what"] in ("table", "type")]
+        shapes = [each for each in map(known.get, oids) if isinstance(each, Table | Type)]
         nodes = [node for shape in shapes for node in dependents.named(writer, shape)]
-        going = dependents.drops(writer, context.name, known, nodes, already_ours=True, for_good=False)
+        going = dependents.drops(writer, known, nodes, already_ours=True, for_good=False)
         if not going.statements or not all(self.is_ours(tree, oid) for oid in going.tables):
             return False
         if going.foreign:
-            labels = some([shape["label"] for shape in shapes])
+            labels = some([shape.label for shape in shapes])
             raise would_lose(going.foreign, f"{labels} must be made anew, since {reason}.")
         reasons = self._with_sharers(dict.fromkeys(tree.holding(going.tables, context.rels), reason))
         self._tablesyncs.cancel(list(reasons))
@@ -99,7 +100,7 @@ class Fallback:
             except Blocked as error:
                 raise error.within(f"cannot follow a schema change ({reason}), nor make its tables anew") from None
             empty(context, [context.rels[relid] for relid in reasons])
-            store.update_rels(writer, context.name, list(reasons), created=True, target_oid=0)
+            store.update_rels(writer.state, list(reasons), created=True, target_oid=0)
         self._reload_and_log(reasons, "created and copied again")
         return True
 
@@ -115,11 +116,12 @@ class Fallback:
         The caller empties or drops them in the same transaction, so a crash leaves no READY table without its rows.
         """
         context = self._context
-        step_queue.discard(context.writer, context.name, list(reasons))
+        step_queue.discard(context.writer.state, list(reasons))
+        context.gate.close_dependents(reasons)
         resync(context, list(reasons))
         for reason in set(reasons.values()):
             relids = [relid for relid in reasons if reasons[relid] == reason]
-            followed.await_schema(context.writer, context.name, relids, reason)
+            followed.await_schema(context.writer.state, relids, reason)
 
     def _reload_and_log(self, reasons: Mapping[int, str], what: str) -> None:
         self._context.reload(list(reasons))

@@ -45,13 +45,13 @@ class LateTriggers:
         writer = self._context.writer
         name = self._context.name
         with context.endpoints.target("setup") as target:
-            subscription = store.require(target, name)
+            subscription = store.require(target.state)
             if subscription.cutover or not drift.compare(context.source(), target, subscription).horizon:
                 return
         context.engine.store()
         with writer.atomic(durable=True):
-            subscriptions.mark_following(writer, name)
-            progress.forget_trace(writer, name)  # Its commit is too old to be sent again with the new publication.
+            subscriptions.mark_following(writer.state)
+            progress.forget_trace(writer.state)  # Its commit is too old to be sent again with the new publication.
         context.subscription = replace(context.subscription, has_ddl_triggers=True)
         self._follower.relid = ddl_triggers.table(context.source(), name)
         context.engine.set_follower(context.subscription, self._follower)

@@ -22,20 +22,21 @@ from pgsub.codes import Code
 from pgsub.db import Reconnecting
 from pgsub.errors import LOCK_NOT_AVAILABLE, Blocked, Transient
 from pgsub.findings import Finding, blocker, raise_blockers, summarized
+from pgsub.model import inference
+from pgsub.model.objects import Definition, Description, Drop, KeptTable, Table, tables_among
+from pgsub.model.reading import read_definitions
 from pgsub.planning import plan, scope
 from pgsub.planning.scope import Selection
 from pgsub.protocol.lsn import Lsn
 from pgsub.schema import converge
 from pgsub.schema.comparison import Comparison, Purpose
-from pgsub.schema.ordered import edits, inference
 from pgsub.schema.running import Failure
 from pgsub.source import fence, fence_triggers, server
-from pgsub.source.shapes import Shape, read_shapes
-from pgsub.state import dumper, followed, shapes, store
+from pgsub.state import dumper, followed, store
 from pgsub.state.followed import Outcome, Schemas
-from pgsub.sync import State
+from pgsub.sync import TableState
 from pgsub.workers.context import Context
-from pgsub.workers.following import adoption, placing
+from pgsub.workers.following import adoption
 from pgsub.workers.following.follower import Follower
 from pgsub.workers.following.late_triggers import LateTriggers
 from pgsub.workers.tablesync_workers import TablesyncWorkers
@@ -45,7 +46,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 _EAGER_SECONDS = 10.0
 _PATIENCE_SECONDS = 300.0
-_FOLLOWED = ("table", "type", "schema")
 _ROUNDS = 4  # how often a pass compares and alters at most. It stops once a comparison finds nothing to do.
 
 
@@ -56,7 +56,7 @@ class _CatalogChanged(Exception):
 @dataclass(frozen=True)
 class _Catalog:
     selected: Selection
-    shapes: dict[int, Shape]
+    shapes: dict[int, Definition]
 
 
 class Reconciler:
@@ -144,7 +144,7 @@ class Reconciler:
                 self._source_fingerprint = ""
                 schemas = yield from self._in_thread(self._look)
                 self._source_fingerprint = schemas.source
-                last = followed.last(self._writer, self._name)
+                last = followed.last(self._writer.state)
                 is_current = last is not None and last.holds_for(schemas) and not (retry and last.differences)
                 tables_wait = bool(self._context.awaiting_schema) or self._has_obstacles
                 if is_current and not tables_wait:
@@ -166,11 +166,11 @@ class Reconciler:
             self._target.close()
 
     def _look(self) -> Schemas:
-        return followed.look(self._source(), self._target(), self._name)
+        return followed.look(self._source(), self._target().state)
 
     def _read_catalog(self) -> _Catalog:
-        subscription = store.require(self._target(), self._name)
-        return _Catalog(plan.select(self._source(), subscription), read_shapes(self._source()))
+        subscription = store.require(self._target().state)
+        return _Catalog(plan.select(self._source(), subscription), read_definitions(self._source()))
 
     def _reach_the_catalog(self) -> Iterator[None]:
         """Yield until the stream has passed the present moment, and check that the source's schema is the same."""
@@ -193,6 +193,8 @@ class Reconciler:
         ):
             pass
         try:
+            if not self._context.subscription.definition.follow_ddl:  # The cutover adds new tables, with its options.
+                return []
             adoption.keep_identities(self._context, catalog.selected)
             return adoption.adopt(
                 self._context, self._tablesyncs, catalog.selected, self._follower.known, catalog.shapes
@@ -203,31 +205,28 @@ class Reconciler:
         finally:
             self._follower.forget()
 
-    def _undescribed_changes(self, catalog: _Catalog) -> list[Shape]:
+    def _undescribed_changes(self, catalog: _Catalog) -> list[Description]:
         """Make up the descriptions that lead from the stored shapes to the current catalog.
 
         Tables are dropped first, which frees their names. Types and schemas are dropped last, once no column uses them.
         """
         known = self._follower.known
         found = catalog.shapes
-        gone = [each for oid, each in known.items() if oid not in found and each["what"] in _FOLLOWED]
-        drops = [Shape(what="drop", kind=each["what"], oid=each["oid"]) for each in gone]
+        gone = [each for oid, each in known.items() if oid not in found and not isinstance(each, KeptTable)]
+        drops = [Drop(oid=each.oid, kind=type(each).__name__.lower()) for each in gone]
         changed = {
-            oid: shape
-            for oid, shape in found.items()
-            if (not shapes.same(known[oid], shape) if oid in known else shape["what"] != "table")
+            oid: each
+            for oid, each in found.items()
+            if (known[oid] != each if oid in known else not isinstance(each, Table))
         }
-        tables = [(known[oid], shape) for oid, shape in changed.items() if shape["what"] == "table"]
-        if any(inference.is_behind(old, new) for old, new in tables):
+        stored, tables = tables_among(known), tables_among(changed)
+        if any(inference.is_behind(stored[oid], new) for oid, new in tables.items() if oid in stored):
             raise Transient("a schema change is not yet visible on the source", sqlstate=LOCK_NOT_AVAILABLE)
-        altered = {new["oid"]: new for old, new in tables if edits.affects_rows(old, new)}
-        doubts = placing.doubts(known, altered, self._context.rels, catalog.selected.catalog)
         return [
-            *(drop for drop in drops if drop["kind"] == "table"),
-            *(Shape(what="rewrite", oid=oid, reason=reason) for oid, reason in doubts.items()),
-            *inference.unlinked(known, changed).values(),
+            *(drop for drop in drops if drop.kind == "table"),
+            *inference.without_left_parents(stored, tables).values(),
             *changed.values(),
-            *(drop for drop in drops if drop["kind"] != "table"),
+            *(drop for drop in drops if drop.kind != "table"),
         ]
 
     def _converge(self, catalog: _Catalog, outcome: Outcome) -> Generator[None, None, list[Finding]]:
@@ -239,11 +238,12 @@ class Reconciler:
             changes = self._follower.changes
             waiting = context.awaiting_schema
             schemas, comparison = yield from self._in_thread(partial(self._compare, catalog, waiting))
+            context.gate.close()  # so that it knows of all that this plan grants
             self._require_same_source()
             has_moved = schemas.is_settled and schemas.target != followed.digest(self._target())
             if has_moved or (changes, waiting) != (self._follower.changes, context.awaiting_schema):
                 raise _CatalogChanged
-            result = converge.follow(self._writer, self._name, comparison, failures, is_last=not rounds_left)
+            result = converge.follow(self._writer, comparison, failures, is_last=not rounds_left)
             self.plans += 1
             self._release()
             outcome = replace(outcome, schemas=schemas)
@@ -265,17 +265,17 @@ class Reconciler:
         source = self._source()
         target = self._target()
         schemas = self._look()
-        subscription = store.require(target, self._name)
+        subscription = store.require(target.state)
         if subscription.definition.brings_roles:  # a new object may have a new owner
             roles.bring(source, [target], self._name)
-        rels = store.read_rels(target, self._name).values()
+        rels = store.read_rels(target.state).values()
         endpoints = self._context.endpoints
         return schemas, scope.compare(
             endpoints, source, target, subscription, catalog.selected, rels, Purpose.FOLLOW, waiting
         )
 
     def _is_complete(self) -> bool:
-        return all(rel.state is State.READY for rel in self._context.rels.values())
+        return all(rel.state is TableState.READY for rel in self._context.rels.values())
 
     def _release(self) -> None:
         """Let the waiting tables that the target has by now be copied."""
@@ -285,7 +285,7 @@ class Reconciler:
         if present := [rel.relid for rel in rels if rel.target in tables]:
             if context.subscription.reverses:
                 self._extend_fence([oid for table in tables.values() for oid in table.members])
-            followed.release(self._writer, self._name, present)
+            followed.release(self._writer.state, present)
             context.reload(present)
             self._tablesyncs.look_again(retry=True)
 
@@ -307,10 +307,9 @@ class Reconciler:
 
     def _store_outcome(self, outcome: Outcome) -> None:
         self._changing_since = None
-        last = followed.last(self._writer, self._name)
+        last = followed.last(self._writer.state)
         for finding in summarized([each for each in outcome.differences if not last or each not in last.differences]):
             log.warning("%s", finding)
         with self._writer.atomic():
-            followed.store(self._writer, self._name, outcome)
-            shapes.delete_unfollowed(self._writer, self._name)
+            followed.store(self._writer.state, outcome)
             dumper.review(self._writer)  # now that the tables have their grants and policies

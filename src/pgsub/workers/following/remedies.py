@@ -8,11 +8,13 @@ from typing import Protocol
 
 from pgsub.db import Session
 from pgsub.errors import UNDEFINED, UNDEFINED_COLUMN, Blocked, Error, Transient
+from pgsub.model import inference
+from pgsub.model.changes import affects_rows
+from pgsub.model.objects import Description, Known, Table, Type, tables_among
+from pgsub.model.reading import read_definition, read_definitions
 from pgsub.planning import plan, scope
 from pgsub.schema import converge
-from pgsub.schema.ordered import edits, inference
 from pgsub.schema.ordered.editor import Unplaced
-from pgsub.source.shapes import Shape, read_shapes
 from pgsub.state import followed, objects, shapes
 from pgsub.state.store import Rel
 from pgsub.workers.context import Context
@@ -33,9 +35,9 @@ class _Follower(Protocol):
     relid: int | None
 
     @property
-    def known(self) -> dict[int, Shape]: ...
+    def known(self) -> dict[int, Known]: ...
 
-    def apply_between_batches(self, descriptions: list[Shape]) -> bool: ...
+    def apply_between_batches(self, descriptions: list[Description]) -> bool: ...
 
     def forget(self) -> None: ...
 
@@ -74,14 +76,16 @@ class Remedies:
             compared = scope.compare(
                 context.endpoints, source, target, context.subscription, selected, context.rels.values()
             )
-            return converge.provide(context.writer, context.name, compared)
+            return converge.provide(context.writer, compared)
 
     def for_rejection(self, rel: Rel, error: Blocked) -> bool:
         """Get past a row that the target has rejected, if the source's schema has changed since the last comparison."""
         context = self._context
-        if not followed.has_moved(context.source(), context.writer, context.name):
+        if not followed.has_moved(context.source(), context.writer.state):
             return False
         if self._loosen(rel) or self._add_partitions(rel, error) or self._drop_checks(rel, error):
+            return True
+        if error.sqlstate in UNDEFINED and self.claim_attempt("provide", error.message) and self._provide():
             return True
         if not self._may_have_outgrown(rel, error):
             return False
@@ -96,10 +100,10 @@ class Remedies:
         # A dropped column is no longer sent, and its domain may reject the NULL that it gets instead.
         if error.sqlstate == _NOT_NULL_VIOLATION:
             stored = self._follower.known[rel.relid]
-            current = read_shapes(self._context.source(), [rel.relid]).get(rel.relid)
-            return current is None or current["dropped"] != stored["dropped"]
+            current = read_definition(self._context.source(), rel.relid)
+            return not (isinstance(current, Table) and isinstance(stored, Table) and current.dropped == stored.dropped)
         is_misread = error.sqlstate.startswith("22")
-        return is_misread or _has_no_partition(error)
+        return is_misread or error.sqlstate in UNDEFINED or _has_no_partition(error)
 
     def _loosen(self, rel: Rel) -> bool:
         """Drop the constraints that the source has given up by now.
@@ -108,14 +112,15 @@ class Remedies:
         """
         known = self._follower.known
         family = Tree(known).family([rel.relid])
-        changed = []
-        for oid, shape in read_shapes(self._context.source()).items():
-            if oid in family and oid in known:
-                changed.append(inference.loosened(known[oid], shape))
-            elif shape["what"] != "table" and not self._follower.relid:
-                changed.append(shape)
-        changed = [new for new in changed if new["oid"] not in known or not shapes.same(known[new["oid"]], new)]
-        if not any(new["oid"] in known and _lets_more_in(known[new["oid"]], new) for new in changed):
+        changed: list[Description] = []
+        for oid, current in read_definitions(self._context.source()).items():
+            stored = known.get(oid)
+            if isinstance(stored, Table) and isinstance(current, Table) and oid in family:
+                changed.append(inference.loosened(stored, current))
+            elif not isinstance(current, Table) and not self._follower.relid:
+                changed.append(current)
+        changed = [new for new in changed if known.get(new.oid) != new]
+        if not any(_lets_more_in(known.get(new.oid), new) for new in changed):
             return False
         self._follower.apply_between_batches(changed)
         return True
@@ -128,15 +133,15 @@ class Remedies:
         known = self._follower.known
         below = Tree(known).below([rel.relid])
         new = [
-            shape
-            for oid, shape in read_shapes(context.source()).items()
-            if oid not in known and shape.get("bound") and shape["parents"][0] in below and not shape["partitioned"]
+            table
+            for oid, table in tables_among(read_definitions(context.source())).items()
+            if oid not in known and table.bound and table.parents[0] in below and not table.is_partitioned
         ]
         try:
             with context.writer.atomic():
-                for shape in new:
-                    _create_partition(context.writer, shape, known[shape["parents"][0]])
-                shapes.store(context.writer, context.name, new)
+                for table in new:
+                    _create_partition(context.writer, table, known[table.parents[0]].label)
+                shapes.store(context.writer.state, new)
         except Blocked:
             return False
         self._follower.forget()
@@ -148,10 +153,9 @@ class Remedies:
         The source may have replaced a check, or a function in it. The reconciler adds back what the source still has.
         """
         writer = self._context.writer
-        name = self._context.name
         with writer.atomic():
-            suspects = unvalidated.suspects(writer, name, rel, error)
-            theirs = objects.recorded(writer, name, [], [], [check.name for check in suspects])
+            suspects = unvalidated.suspects(writer, rel, error)
+            theirs = objects.recorded(writer.state, [], [], [check.name for check in suspects])
             checks = [check for check in suspects if check.name in theirs]
             for check in checks:
                 writer.run(check.drop)
@@ -162,7 +166,7 @@ class Remedies:
         context = self._context
         if not isinstance(error, Blocked) or error.sqlstate == _DENIED:
             return error
-        if followed.has_moved(context.source(), context.writer, context.name):
+        if followed.has_moved(context.source(), context.writer.state):
             return Transient("its copy waits until a schema change has been followed")
         if error.sqlstate in (*UNDEFINED, UNDEFINED_COLUMN) and self.claim_attempt("copy", *relids):
             self._fallback.copy_again(self._follower.known, dict.fromkeys(context.rels.keys() & relids, MID_COPY))
@@ -174,15 +178,16 @@ def _has_no_partition(error: Error) -> bool:
     return error.sqlstate == _CHECK_VIOLATION and not error.constraint
 
 
-def _lets_more_in(old: Shape, new: Shape) -> bool:
-    return edits.affects_rows(old, new) or len(new.get("labels") or ()) > len(old.get("labels") or ())
+def _lets_more_in(old: Known | None, new: Description) -> bool:
+    has_new_labels = isinstance(old, Type) and isinstance(new, Type) and len(new.members) > len(old.members)
+    return has_new_labels or affects_rows(old, new)
 
 
-def _create_partition(target: Session, partition: Shape, parent: Shape) -> None:
+def _create_partition(target: Session, partition: Table, parent: str) -> None:
     """Create a partition with no grants. Default privileges must not open it before it has the source's."""
-    label = partition["label"]
-    target.run(f"CREATE TABLE {label} PARTITION OF {parent['label']} {partition['bound']}")
+    label = partition.label
+    target.run(f"CREATE TABLE {label} PARTITION OF {parent} {partition.bound}")
     for grantee in target.column(_GRANTEES, label):
         target.run(f"REVOKE ALL ON {label} FROM {grantee}")
-    owner = target.value("SELECT relowner::regrole::text FROM pg_class WHERE oid = $1::text::regclass", parent["label"])
+    owner = target.value("SELECT relowner::regrole::text FROM pg_class WHERE oid = $1::text::regclass", parent)
     target.run(f"ALTER TABLE {label} OWNER TO {owner}")

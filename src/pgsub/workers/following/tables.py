@@ -3,22 +3,22 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
-from pgsub.source.shapes import Shape
+from pgsub.model.objects import Known, tables_among
 from pgsub.state.store import Rel
 
 
 class Tree:
-    """The parents and children among some table shapes. Each closure includes the tables that it starts from."""
+    """The parents and children among the known tables. Each closure includes the tables that it starts from."""
 
-    def __init__(self, shapes: Mapping[int, Shape]) -> None:
-        self._shapes = shapes
+    def __init__(self, known: Mapping[int, Known]) -> None:
+        self.tables = tables_among(known)
         self.children: defaultdict[int, list[int]] = defaultdict(list)
-        for oid, shape in shapes.items():
-            for parent in shape.get("parents", ()):
+        for oid, table in self.tables.items():
+            for parent in table.parents:
                 self.children[parent].append(oid)
 
-    def _parents(self, oid: int) -> list[int]:
-        return self._shapes[oid].get("parents", []) if oid in self._shapes else []
+    def _parents(self, oid: int) -> Iterable[int]:
+        return self.tables[oid].parents if oid in self.tables else ()
 
     def below(self, oids: Iterable[int]) -> set[int]:
         return _closure(oids, self.children.__getitem__)

@@ -3,10 +3,17 @@
 The reconciler runs only between batches, so it never alters the target in the middle of a source transaction.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
+from pgsub import drift
+from pgsub.model import inference
+from pgsub.model.objects import Definition
+from pgsub.model.reading import read_definitions
+from pgsub.planning import plan
 from pgsub.protocol.lsn import Lsn
 from pgsub.source import ddl_triggers
+from pgsub.state import shapes, store, subscriptions
 from pgsub.state.problems import FOLLOWING
 from pgsub.state.store import Rel
 from pgsub.workers.context import Context
@@ -21,6 +28,10 @@ class Following:
         """`on_plan` is called after the reconciler has committed a plan, which may have queued steps."""
         self._context = context
         self._on_plan = on_plan
+        if not shapes.read(context.writer.state):
+            shapes.store(context.writer.state, _first_shapes(context))
+        self._tablesyncs = tablesyncs
+        self._explain_failure = tablesyncs.explain_failure
         relid = ddl_triggers.table(context.source(), context.name) if context.subscription.has_ddl_triggers else None
         self._follower = Follower(context, tablesyncs, relid)
         self._reconciler = Reconciler(context, tablesyncs, self._follower)
@@ -74,4 +85,34 @@ class Following:
         stale = {rel.relid: reason for rel, reason in self._stale if self._context.rels.get(rel.relid) == rel}
         self._follower.fallback.copy_again(self._follower.known, stale)
         self._stale = []
-        return not stale
+        return not stale and (not self._context.subscription.carrying or self._end_carrying())
+
+    def _end_carrying(self) -> bool:
+        """Stop following once the changes that a cutover has asked for are made. Returns False if more is to do."""
+        context = self._context
+        context.engine.store()
+        with context.endpoints.target("setup") as target:
+            found = drift.compare(context.source(), target, store.require(target.state))
+        self._stale = [(found.rels[relid], reason) for relid, reason in found.stale.items()]
+        if found.unfollowed or found.stale:
+            context.reload(list(found.stale))
+            return False
+        with context.writer.atomic(durable=True):
+            store.store_table_definitions(context.writer.state, found.accepted)
+            subscriptions.end_carrying(context.writer.state)
+        context.subscription = replace(context.subscription, carrying=False)
+        context.engine.set_follower(context.subscription, None)
+        context.reload(None)
+        self._tablesyncs.explain_failure = self._explain_failure
+        return True
+
+
+def _first_shapes(context: Context) -> Iterable[Definition]:
+    """The tables may have drifted. So each starts from its stored description, which the target is known to match."""
+    source = context.source()
+    rels = store.read_rels(context.writer.state)
+    selected = plan.select(source, context.subscription)
+    followed = plan.shapes_to_follow(read_definitions(source), selected, rels.keys() & selected.catalog.keys())
+    current = {each.oid: each for each in followed}
+    same_name = [rel.source for rel in rels.values() if not context.subscription.definition.mapping or rel.created]
+    return (current | inference.as_stored(same_name, current)).values()

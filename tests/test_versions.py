@@ -11,7 +11,7 @@ import psycopg
 import pytest
 
 import pgsub
-from pgsub import dialect
+from pgsub import versions
 from pgsub.db import Session
 from pgsub.sandbox.server import Server, find_programs
 
@@ -41,8 +41,8 @@ def refusals(major, queries):
     with Server(find_programs(major)) as server, Session(server.conninfo(), "target", "test") as session:
         session.run("CREATE SCHEMA pgsub")
         for script in sorted((SOURCE / "state").glob("format_*.sql")):
-            session.conn.execute(dialect.for_version(script.read_text(), major))
-        answers = {query: session.pgconn.prepare(b"", dialect.for_version(query, major).encode()) for query in queries}
+            session.conn.execute(versions.filled(script.read_text(), major))
+        answers = {query: session.pgconn.prepare(b"", versions.filled(query, major).encode()) for query in queries}
     # Only the caller's values give some parameters a type.
     return {
         query: answer.get_error_message()
@@ -63,6 +63,8 @@ def test_every_query_is_understood(major):
 def test_no_list_of_values_holds_a_subquery():
     """Releases before 10.12, 11.7 and 12.2 can crash on one that has several rows."""
     row = r"\((?:[^()]|\((?:[^()]|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))*\))*\)"
-    lists = [found[0] for text in texts() for found in re.finditer(rf"\bVALUES\s*{row}(\s*,\s*{row})+", text)]
-    assert len(lists) > 5
-    assert [values for values in lists if "SELECT" in dialect.for_version(values, 10)] == []
+    example = "VALUES (1), ((SELECT 2))"
+    lists = [
+        found[0] for text in (*texts(), example) for found in re.finditer(rf"\bVALUES\s*{row}(\s*,\s*{row})+", text)
+    ]
+    assert [values for values in lists if "SELECT" in versions.filled(values, 10)] == [example]

@@ -1,0 +1,99 @@
+"""Who may read a table of the source, and which of its rows. Nothing here but `policy_statements` locks a table."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from pgsub.db import Session
+
+
+class Reader(NamedTuple):
+    role: str  # empty for PUBLIC
+    column: str  # empty for all
+
+
+class Policy(NamedTuple):
+    name: str
+    is_permissive: bool
+    digest: str  # A rename of what the policy uses leaves this as it is.
+
+
+@dataclass(frozen=True)
+class Access:
+    schema: str
+    name: str
+    readers: frozenset[Reader]  # besides the owner
+    is_secured: bool  # by row security
+    is_forced: bool
+    policies: frozenset[Policy]  # those that apply to SELECT
+
+    @classmethod
+    def load(cls, text: str) -> Self:
+        fields: dict[str, Any] = json.loads(text)
+        readers = frozenset(Reader(*each) for each in fields.pop("readers"))
+        policies = frozenset(Policy(*each) for each in fields.pop("policies"))
+        return cls(**fields, readers=readers, policies=policies)
+
+    def dump(self) -> str:
+        return json.dumps(vars(self), default=sorted, ensure_ascii=False)
+
+    @property
+    def permissive(self) -> frozenset[Policy]:
+        return frozenset(policy for policy in self.policies if policy.is_permissive)
+
+    def revoked_since(self, earlier: "Access") -> frozenset[Reader]:
+        return earlier.readers - self.readers
+
+    def hides_more_than(self, earlier: "Access") -> bool:
+        """Whether row security may hide a row that it has shown."""
+        is_new = not earlier.is_secured or self.is_forced > earlier.is_forced
+        has_restriction = bool(self.policies - self.permissive - earlier.policies)
+        return self.is_secured and (is_new or has_restriction or not earlier.permissive <= self.policies)
+
+    def is_narrower_than(self, earlier: "Access") -> bool:
+        return bool(self.revoked_since(earlier)) or self.hides_more_than(earlier)
+
+
+_ACCESS = """
+    SELECT c.oid, json_build_object(
+        'schema', nspname, 'name', relname, 'is_secured', relrowsecurity, 'is_forced', relforcerowsecurity,
+        'readers', ARRAY(
+            SELECT json_build_array(CASE grantee WHEN 0 THEN '' ELSE pg_get_userbyid(grantee) END, part)
+            FROM (SELECT relacl, ''::name UNION ALL SELECT attacl, attname FROM pg_attribute
+                  WHERE attrelid = c.oid AND attacl IS NOT NULL AND NOT attisdropped) parts (acl, part), aclexplode(acl)
+            WHERE privilege_type = 'SELECT' AND grantee <> relowner),
+        'policies', ARRAY(SELECT json_build_array(polname, polpermissive, md5(concat(polroles, polqual)))
+                          FROM pg_policy WHERE polrelid = c.oid AND polcmd IN ('r', '*')))::text AS access
+    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = ANY ($1::oid[])"""
+# The catalog does not tell what a function reads, so a policy that calls one or uses a view may read any table.
+_DEPENDING = """
+    SELECT DISTINCT polrelid FROM pg_policy p JOIN pg_class ON pg_class.oid = polrelid AND relrowsecurity
+    JOIN pg_depend ON (classid, objid) = (p.tableoid, p.oid)
+    WHERE polcmd IN ('r', '*') AND CASE refclassid
+        WHEN 'pg_class'::regclass THEN refobjid <> polrelid AND (
+            refobjid = ANY ($1::oid[]) OR refobjid IN (SELECT oid FROM pg_class WHERE relkind = 'v'))
+        WHEN 'pg_proc'::regclass THEN refobjid IN (SELECT oid FROM pg_proc WHERE provolatile <> 'i') END"""
+_STATEMENTS = """
+    SELECT p.oid, polname AS name, concat(
+        ' AS ', CASE WHEN polpermissive THEN 'PERMISSIVE' ELSE 'RESTRICTIVE' END,
+        ' FOR ', CASE polcmd WHEN 'r' THEN 'SELECT' ELSE 'ALL' END,
+        ' TO ', (SELECT string_agg(CASE role WHEN 0 THEN 'PUBLIC' ELSE role::regrole::text END, ', ')
+                 FROM unnest(polroles) role),
+        ' USING (' || pg_get_expr(polqual, polrelid) || ')',
+        ' WITH CHECK (' || pg_get_expr(polwithcheck, polrelid) || ')') AS definition
+    FROM pg_policy p WHERE polrelid = $1::oid AND polcmd IN ('r', '*')"""
+
+
+def read(source: Session, oids: Collection[int]) -> dict[int, Access]:
+    return {oid: Access.load(text) for oid, text in source.rows(_ACCESS, list(oids))} if oids else {}
+
+
+def depending_on(source: Session, oids: Collection[int]) -> set[int]:
+    """The tables whose policies may read one of these."""
+    return set(source.column(_DEPENDING, list(oids))) if oids else set()
+
+
+def policy_statements(source: Session, oid: int) -> list[Any]:
+    """The `oid` and `name` of each of a table's policies for SELECT, and its `definition` after the table's name."""
+    return source.rows(_STATEMENTS, oid)

@@ -1,0 +1,110 @@
+"""Schema changes that the stream does not show, or that must be made at their place in it."""
+
+import pytest
+
+T = "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 5);"
+ROWS = "SELECT * FROM t ORDER BY id"
+
+
+def test_a_rewrite_is_seen_though_the_event_triggers_were_off(lab):
+    lab.source.sql(T)
+    lab.start("--follow-ddl")
+    lab.source.sql("SET event_triggers = off; ALTER TABLE t ALTER n TYPE int USING n * 100")
+    lab.wait()
+    assert lab.target.rows(ROWS) == [(1, 500)]
+
+
+def test_an_unseen_rewrite_is_not_hidden_by_a_later_description(lab):
+    lab.source.sql(T)
+    lab.start("--follow-ddl")
+    lab.stop()
+    lab.source.sql("SET event_triggers = off; ALTER TABLE t ALTER n TYPE int USING n * 100")
+    lab.source.sql("SET event_triggers = on; ALTER TABLE t ADD m int")
+    lab.start()
+    assert lab.target.rows(ROWS) == [(1, 500, None)]
+
+
+def test_a_column_is_dropped_only_after_its_last_write(lab):
+    lab.source.sql("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'abc'), (2, 'de')")
+    lab.start()
+    lab.stop()
+    lab.source.sql("ALTER TABLE t ADD n int; UPDATE t SET n = length(v); ALTER TABLE t DROP v; UPDATE t SET n = n + 1")
+    lab.cli("migrate", "--yes")
+    assert lab.target.rows(ROWS) == [(1, 4), (2, 3)]
+    assert "copied again" not in lab.log
+
+
+def test_a_cutover_carries_a_partition_that_was_split(lab):
+    lab.source.sql(
+        """CREATE TABLE t (id int PRIMARY KEY) PARTITION BY RANGE (id);
+           CREATE TABLE whole PARTITION OF t FOR VALUES FROM (0) TO (20); INSERT INTO t VALUES (3), (13)"""
+    )
+    lab.start()
+    lab.source.sql(
+        """ALTER TABLE t DETACH PARTITION whole; CREATE TABLE low PARTITION OF t FOR VALUES FROM (0) TO (10);
+           CREATE TABLE high PARTITION OF t FOR VALUES FROM (10) TO (20); INSERT INTO t TABLE whole; DROP TABLE whole"""
+    )
+    lab.cli("cutover", "--yes")
+    assert lab.target.rows("SELECT tableoid::regclass::text, id FROM t ORDER BY id") == [("low", 3), ("high", 13)]
+
+
+def test_following_ends_with_a_cutover_that_is_refused(lab):
+    lab.source.sql(T)
+    lab.start()
+    lab.source.sql("ALTER TABLE t ADD m int; CREATE FUNCTION f() RETURNS int LANGUAGE sql AS 'SELECT 1'")
+    lab.target.sql("CREATE FUNCTION f() RETURNS int LANGUAGE sql AS 'SELECT 2'")
+    lab.cli("cutover", "--yes", code=3)
+    lab.source.sql("ALTER TABLE t ADD later int")
+    assert "lacks column later" in lab.cli("wait", code=3).stderr
+
+
+def test_a_partition_that_came_and_went_is_drift(lab):
+    lab.source.sql(
+        """CREATE TABLE t (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE one PARTITION OF t FOR VALUES IN (1);
+           CREATE PUBLICATION mine FOR TABLE t WITH (publish_via_partition_root)"""
+    )
+    lab.target.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    lab.start("--publication", "mine")
+    lab.source.sql("CREATE TABLE two PARTITION OF t FOR VALUES IN (2); INSERT INTO t VALUES (1), (2); DROP TABLE two")
+    assert "attached, detached or dropped" in lab.cli("wait", code=3).stderr
+    lab.cli("resync", "t", "--yes")
+    lab.wait()
+    assert lab.target.rows(ROWS) == [(1,)]
+
+
+@pytest.mark.parametrize("later", ["VIEW later AS SELECT 1", "TABLE later (id int PRIMARY KEY)", "SEQUENCE later"])
+def test_a_row_may_name_an_object_that_comes_later(lab, later):
+    lab.source.sql("CREATE TABLE t (id int PRIMARY KEY, what regclass)")
+    lab.start("--follow-ddl")
+    lab.source.sql(f"CREATE {later}; INSERT INTO t VALUES (1, 'later')")
+    lab.wait()
+    assert lab.target.column("SELECT what::text FROM t") == ["later"]
+
+
+def test_the_comment_on_an_event_trigger_arrives(lab):
+    lab.source.sql(
+        T + "CREATE FUNCTION quiet() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN END'",
+        "CREATE EVENT TRIGGER audit ON ddl_command_end EXECUTE FUNCTION quiet(); COMMENT ON EVENT TRIGGER audit IS 'why'",
+    )
+    lab.cli("migrate", "--yes")
+    assert lab.target.column("SELECT obj_description(oid, 'pg_event_trigger') FROM pg_event_trigger") == ["why"]
+
+
+def test_names_of_newer_catalogs_are_left_alone_on_an_old_source(make_lab):
+    lab = make_lab(source=10)
+    lab.source.sql("CREATE SEQUENCE wal_status; CREATE TABLE t (id int PRIMARY KEY, attgenerated int8)")
+    lab.source.sql("INSERT INTO t VALUES (1, 9007199254740993); SELECT setval('wal_status', 7)")
+    lab.cli("migrate", "--yes")
+    assert lab.target.rows("SELECT attgenerated, nextval('wal_status') FROM t") == [(9007199254740993, 8)]
+
+
+def test_the_attachment_of_a_partitions_index_waits_for_no_other_partition(lab):
+    lab.source.sql("CREATE TABLE t (id int PRIMARY KEY, n int) PARTITION BY LIST (id); CREATE INDEX ON t (n)")
+    lab.source.sql(*(f"CREATE TABLE t{n} PARTITION OF t FOR VALUES IN ({n})" for n in range(5)))
+    lab.arm("subscription_stored", "pause")
+    lab.run()
+    lab.hit("subscription_stored")
+    assert lab.target.value("SELECT max(cardinality(needs)) FROM pgsub.todo") == 1
+    lab.release("subscription_stored")
+    lab.wait()
+    assert lab.target.value("SELECT count(*) FROM pg_index WHERE NOT indisvalid") == 0
