@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import psycopg
 import pytest
-from lab import codes, until
+from lab import INSIST, codes, until
 from test_fence import killed_alone
 from test_schema import PAGILA_WRITES, as_plain_role, load_pagila, needs_datasets
 

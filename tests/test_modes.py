@@ -1,6 +1,6 @@
 """The engine's table of modes, with plain values."""
 
-from pgsub.apply.batch import SchemaChange
+from pgsub.apply.batch_writer import SchemaChange
 from pgsub.apply.binding import NeedsText
 from pgsub.apply.modes import Mode, Modes, Shortcut
 from pgsub.apply.policy import Rejection

@@ -13,7 +13,8 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Protocol
 
-from pgsub.apply.batch import Batcher, SchemaChange
+from pgsub.apply.batch import Batcher
+from pgsub.apply.batch_writer import BatchWriter, SchemaChange
 from pgsub.apply.binding import NeedsText
 from pgsub.apply.history import Trace
 from pgsub.apply.modes import SETBACKS, Mode, Modes, Setback, Shortcut, Suspects
@@ -163,7 +164,7 @@ class Engine:
         except Error as error:
             if isinstance(error, Transient):
                 self._positions.distrust_source()
-            is_binary = self._batcher and self._batcher.segments.binary
+            is_binary = self._batcher and self._batcher.writer.segments.binary
             if not is_binary or error.sqlstate != _NO_BINARY_OUTPUT:
                 self.stop()
                 raise
@@ -197,21 +198,21 @@ class Engine:
         follower = self._follower
         assert follower
         descriptions: list[Description] = []
-        batcher.reading_only = True
-        batcher.on_description = descriptions.append
+        batcher.writer.reading_only = True
+        batcher.writer.on_description = descriptions.append
         while batcher.position < limit:
             if not batcher.run(limit, self._policy, alone=True):
                 batcher.stream.peek(None)
-        batcher.reading_only = False
-        batcher.on_description = None
+        batcher.writer.reading_only = False
+        batcher.writer.on_description = None
         self._rewind()
         with follower.around_transaction(descriptions, Lsn(limit - 1)):
             while self.position < limit:
                 batcher = self._batcher or self.start()
-                batcher.on_description = lambda description: follower.apply(description, self._rels)
+                batcher.writer.on_description = lambda description: follower.apply(description, self._rels)
                 if not self._batch(batcher, *self._modes.for_rows(self.position, self._positions.stored, limit)):
                     batcher.stream.peek(None)
-            batcher.on_description = None
+            batcher.writer.on_description = None
             self._modes = replace(self._modes, change_at=None)
 
     def store(self, durable: bool = False) -> None:
@@ -262,9 +263,8 @@ class Engine:
                 streaming=self._modes.allows(Shortcut.STREAMING),
                 connect=self._connect_for_backlog if positions.is_main and not self._modes.suspects else None,
             )
-        self._batcher = Batcher(stream, self._pipeline, segments, name, positions.stored)
-        self._batcher.descriptions_relid = descriptions_relid
-        self._batcher.expects = self.expects
+        batch_writer = BatchWriter(self._pipeline, segments, descriptions_relid, self.expects)
+        self._batcher = Batcher(stream, batch_writer, positions.stored)
         self._batcher.own(self._since)
         return self._batcher
 
@@ -305,12 +305,12 @@ class Engine:
             moved = batcher.run(limit, self._policy)
 
         durable = positions.is_flush_due
-        trace = positions.trace.extended(batcher.position, batcher.witness, batcher.last_begin)
-        if batcher.opened:
+        trace = positions.trace.extended(batcher.position, batcher.last_sure, batcher.last_begin)
+        if batcher.writer.opened:
             self._heed_relations(batcher)
             (Failpoint.APPLY_WRITTEN if positions.is_main else Failpoint.CATCHUP_WRITTEN).reach()
             self._commit_changes(batcher, trace, durable, mode)
-            self._tally.update(batcher.tally)
+            self._tally.update(batcher.writer.tally)
             (Failpoint.APPLY_COMMITTED if positions.is_main else Failpoint.CATCHUP_COMMITTED).reach()
         elif self._is_store_due(batcher.position, durable=durable, moved=moved):
             self._pipeline.defer("BEGIN")
@@ -320,11 +320,13 @@ class Engine:
 
     def _heed_relations(self, batcher: Batcher) -> None:
         """Act on what the Relation messages of a batch imply, before it commits."""
-        if batcher.last_begin and not self._gate.admits(batcher.written, batcher.related, batcher.last_begin.xid):
+        if batcher.last_begin and not self._gate.admits(
+            batcher.writer.written, batcher.related, batcher.last_begin.xid
+        ):
             self.stop()
-            self._gate.close(batcher.written)
+            self._gate.close(batcher.writer.written)
             raise TryAgain
-        batcher.related -= batcher.written
+        batcher.related -= batcher.writer.written
         for root, leaf in batcher.new_leaves:
             xids.store_leaf(self._writer.state, root, leaf)
         batcher.new_leaves.clear()
@@ -342,9 +344,9 @@ class Engine:
             self._commit(trace, durable, changed=True)
         except Blocked as error:  # A deferred constraint or trigger has failed, for any transaction of the batch.
             assert batcher.last_begin
-            label = next(iter(batcher.tally))[0]
+            label = next(iter(batcher.writer.tally))[0]
             rel = next(rel for rel in self._rels.values() if rel.label == label)
-            transaction = batcher.tally if mode is Mode.SUSPECT else None
+            transaction = batcher.writer.tally if mode is Mode.SUSPECT else None
             raise Rejection(error, batcher.last_begin, rel, exact=False, transaction=transaction) from None
 
     def _commit(self, trace: Trace, durable: bool, changed: bool = False) -> None:

@@ -14,7 +14,7 @@ what has been learnt by then.
 from dataclasses import dataclass, replace
 from enum import Enum, Flag, auto
 
-from pgsub.apply.batch import SchemaChange
+from pgsub.apply.batch_writer import SchemaChange
 from pgsub.apply.binding import NeedsText
 from pgsub.apply.policy import Rejection
 from pgsub.protocol.lsn import Lsn

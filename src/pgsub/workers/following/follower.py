@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import TypeGuard
 
 from pgsub import sync
-from pgsub.apply.batch import as_description
+from pgsub.apply.batch_writer import as_description
 from pgsub.apply.engine import TryAgain
 from pgsub.errors import Blocked
 from pgsub.model import inference, statements, type_changes
