@@ -20,7 +20,7 @@ lint: install
 	$(BIN)/lint-imports
 
 matrix: install  ## the cases, with every version on each side
-	$(PYTEST) tests/test_cases.py --pairs 10:18,11:16,12:14,13:18,14:17,15:16,16:15,17:14,18:13
+	$(PYTEST) tests/apply/test_cases.py --pairs 10:18,11:16,12:14,13:18,14:17,15:16,16:15,17:14,18:13
 
 torture: install  ## FAULTS=1000 SEED=1
 	$(BIN)/python tests/torture.py --faults $(or $(FAULTS),1000) --seed $(or $(SEED),1)
@@ -29,7 +29,7 @@ torture-cutover: install  ## ROUNDS=300 SEED=1
 	$(BIN)/python tests/torture_cutover.py --rounds $(or $(ROUNDS),300) --seed $(or $(SEED),1)
 
 clones: install  ## CLONES=50, each from a random moment under load
-	CLONES=$(or $(CLONES),50) $(PYTEST) tests/test_starts.py -k random_moment
+	CLONES=$(or $(CLONES),50) $(PYTEST) tests/subscription/test_starts.py -k random_moment
 
 migrations: install  ## follow the real migrations of procrastinate and Wagtail
 	$(BIN)/python -m pip install -q -r requirements-migrations.txt
@@ -44,7 +44,7 @@ soak: install  ## MINUTES=30
 install: .venv/installed
 	@$(BIN)/python -m compileall -q src
 
-.venv/installed: pyproject.toml setup.py requirements-dev.txt src/pgsub/protocol/_rows.pyx
+.venv/installed: pyproject.toml setup.py requirements-dev.txt src/pgsub/pg/protocol/_rows.pyx
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q -r requirements-dev.txt -e .
 	touch $@

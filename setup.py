@@ -3,7 +3,7 @@
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-extensions = cythonize([Extension("pgsub.protocol._rows", ["src/pgsub/protocol/_rows.pyx"])], build_dir="build")
+extensions = cythonize([Extension("pgsub.pg.protocol._rows", ["src/pgsub/pg/protocol/_rows.pyx"])], build_dir="build")
 for extension in extensions:
     extension.optional = True  # cythonize does not carry this over
 setup(ext_modules=extensions)

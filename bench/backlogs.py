@@ -7,11 +7,11 @@ from functools import partial
 from bench.arena import BUILTIN, Arena, put_on_slow_disk
 from bench.measure import Sample, measure
 from bench.workloads import Backlog
-from pgsub.db import Endpoints
-from pgsub.protocol.lsn import Lsn
+from pgsub.core.lsn import Lsn
+from pgsub.pg.sessions import Endpoints
 from pgsub.sandbox.proxy import Proxy
 from pgsub.source import slots
-from pgsub.source.stream import Stream
+from pgsub.stream.reader import Stream
 
 
 def run(arena: Arena, work: Backlog, rounds: int, quick: bool) -> dict[str, list[Sample]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from bench.arena import BUILTIN, Arena
 from bench.measure import Sample, measure, shell
 from bench.workloads import Copy
-from pgsub.workers.options import DEFAULT_JOBS
+from pgsub.runner.options import DEFAULT_JOBS
 
 Usage = tuple[float, float] | None
 

@@ -12,7 +12,7 @@ import pgsub
 from bench.arena import Arena, arena
 from bench.operations import running, show
 from bench.workloads import each_table
-from pgsub.db import Endpoints
+from pgsub.pg.sessions import Endpoints
 from pgsub.sandbox import processes
 from pgsub.sandbox.server import find_programs
 from pgsub.source import ddl_triggers

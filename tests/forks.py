@@ -74,7 +74,7 @@ class ForkServer:
 
 
 def serve():
-    for module in ("cli.commands", "api", "workers.launcher"):
+    for module in ("cli.commands", "api", "runner.launcher"):
         import_module(f"pgsub.{module}")
     import_module("setproctitle").getproctitle()  # it finds the room for titles through the variables as they are now
     gc.freeze()
@@ -110,7 +110,7 @@ def supervise(channel, stdout, stderr):
     os.environ.clear()
     os.environ.update(environment)
     sys.argv = ["pgsub", *args]
-    import_module("pgsub.failpoints")._FOLDER = environment.get("PGSUB_FAILPOINTS")  # which it reads when imported
+    import_module("pgsub.core.failpoints")._FOLDER = environment.get("PGSUB_FAILPOINTS")  # which it reads when imported
     import_module("pgsub.cli").main()
 
 

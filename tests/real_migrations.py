@@ -7,7 +7,7 @@ import time
 from importlib.resources import files
 
 import pytest
-from test_schema import as_plain_role
+from schema.test_schema import as_plain_role
 
 SETTINGS = """
 SECRET_KEY, USE_TZ, DEFAULT_AUTO_FIELD, STATIC_URL = "x", True, "django.db.models.AutoField", "/static/"

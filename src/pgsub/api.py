@@ -10,24 +10,28 @@ from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack, cast, get_args
 
-from pgsub import codes
 from pgsub.apply.policy import OnConflict, OnMissing, Policy
 from pgsub.apply.read_ahead import DEFAULT_READERS
-from pgsub.codes import Code
-from pgsub.db import Endpoints, Session
-from pgsub.errors import Blocked, Error, Refused, Transient, Usage
-from pgsub.findings import Finding, raise_blockers
-from pgsub.migrate import check, leaving, verify, whole_move
-from pgsub.migrate.check import Check, Request
-from pgsub.migrate.cutover import commands, recovery
-from pgsub.migrate.cutover import options as cutover_options
-from pgsub.migrate.cutover.options import Cutover, Database, Verified
-from pgsub.migrate.reverse import next_attempt
-from pgsub.migrate.side_by_side import side_by_side
-from pgsub.migrate.verify import TableVerdict, Verification
-from pgsub.narration import narrating
-from pgsub.phases import PAUSED, Phase
-from pgsub.protocol.lsn import Lsn
+from pgsub.core import codes
+from pgsub.core.codes import Code
+from pgsub.core.errors import Blocked, Error, Refused, Transient, Usage
+from pgsub.core.findings import Finding, raise_blockers
+from pgsub.core.lsn import Lsn
+from pgsub.core.phases import PAUSED, Phase
+from pgsub.move import check, dropping, verify, whole_move
+from pgsub.move.check import Check, CheckRequest
+from pgsub.move.cutover import commands, recovery
+from pgsub.move.cutover import options as cutover_options
+from pgsub.move.cutover.options import Cutover, Database, Verified
+from pgsub.move.reverse import next_attempt
+from pgsub.move.servers import checks as server_checks
+from pgsub.move.servers import reports
+from pgsub.move.servers.members import AT_ONCE, Server
+from pgsub.move.side_by_side import side_by_side
+from pgsub.move.verify import TableVerdict, Verification
+from pgsub.pg.narration import narrating
+from pgsub.pg.sessions import Endpoints, Session
+from pgsub.runner.options import DEFAULT_JOBS, RunOptions
 from pgsub.source.selection import Definition
 from pgsub.state import store
 from pgsub.state.problems import Resolution
@@ -40,10 +44,6 @@ from pgsub.subscription.starts import reservation
 from pgsub.subscription.starts.reservation import Reserved
 from pgsub.subscription.status import Problem, Runner, SlotStatus, Status, TableStatus, without_target
 from pgsub.subscription.tables import TableChanges
-from pgsub.whole_server import checks as server_checks
-from pgsub.whole_server import reports
-from pgsub.whole_server.members import AT_ONCE, Server
-from pgsub.workers.options import DEFAULT_JOBS, Options
 
 __all__ = [
     "Blocked",
@@ -139,7 +139,7 @@ def _listing_keywords(method: Callable[_P, _R]) -> Callable[_P, _R]:
     """Give a method that ends in `**options: Unpack[...]` a signature with each keyword, for help() and for errors."""
     signature = inspect.signature(method)
     *named, rest = signature.parameters.values()
-    defaults = vars(Definition()) | vars(cutover_options.Options()) | _RUNNING_DEFAULTS
+    defaults = vars(Definition()) | vars(cutover_options.CutoverOptions()) | _RUNNING_DEFAULTS
     (keywords,) = get_args(rest.annotation)
     more = (
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=defaults[name], annotation=annotation)
@@ -208,10 +208,10 @@ class Subscriber:
         **choice: Unpack[Choice],
     ) -> Check:
         """Every blocker and warning that `run` and `cutover` would meet with the same arguments. Changes nothing."""
-        request = Request(set_replica_identity, failover, codes.accepted(accept, accept_differences))
+        request = CheckRequest(set_replica_identity, failover, codes.accepted(accept, accept_differences))
         return self._reading()._check(self._definition(choice), request, jobs)
 
-    def _check(self, definition: Definition, request: Request, jobs: int) -> Check:
+    def _check(self, definition: Definition, request: CheckRequest, jobs: int) -> Check:
         endpoints = self._endpoints
         with self._narrating("checking"):
             if self._server:
@@ -260,7 +260,7 @@ class Subscriber:
             policy = Policy(OnConflict(on_conflict), OnMissing(on_missing))
         except ValueError as error:
             raise Usage(str(error)) from None
-        options = Options(
+        options = RunOptions(
             self._definition(choice),
             policy,
             jobs,
@@ -271,7 +271,10 @@ class Subscriber:
             metrics,
             read_ahead,
         )
-        from pgsub.workers.launcher import Launcher, WholeServer  # the other commands start sooner without the workers
+        from pgsub.runner.launcher import (
+            Launcher,
+            WholeServer,  # the other commands start sooner without the workers
+        )
 
         databases = [self._endpoints]
         whole_server = None
@@ -289,14 +292,14 @@ class Subscriber:
     def _activate_next_attempt(self) -> None:
         next_attempt.activate_all(self._server.of(list(self._server.members())) if self._server else [self._endpoints])
 
-    def _provide(self, server: Server, options: Options) -> tuple[list[Endpoints], Definition]:
+    def _provide(self, server: Server, options: RunOptions) -> tuple[list[Endpoints], Definition]:
         """Make the target's roles and databases. The first time, nothing is made before all databases have passed."""
         members = server.members()
         definition = server.definition(options.definition, members)
         server.store_exclusions(members)
         with self._narrating("preparing the target's server"):
             if not members:
-                request = Request(options.set_identity, options.failover, only_for_run=True)
+                request = CheckRequest(options.set_identity, options.failover, only_for_run=True)
                 raise_blockers(server_checks.check_all(server, definition, request, options.jobs).findings)
             has_scout = bool(members) and not options.endpos  # which adds further databases without failing the run
             new = [] if has_scout else server.unsubscribed(members, definition)
@@ -414,7 +417,7 @@ class Subscriber:
 
         `on_result` gets the result at once. The call returns it later, when held-back foreign keys are validated.
         """
-        options = cutover_options.Options(rehearse=rehearse, carry_slots=carry_slots, **switching)
+        options = cutover_options.CutoverOptions(rehearse=rehearse, carry_slots=carry_slots, **switching)
         return commands.cut_over(self._databases(), options, on_result or (lambda _: None))
 
     @_listing_keywords
@@ -422,7 +425,7 @@ class Subscriber:
         self, *, on_result: Callable[[Cutover], None] | None = None, **switching: Unpack[Switching]
     ) -> Cutover:
         """Return to the source: undo an interrupted cutover, or cut the reverse subscription over. See `cutover`."""
-        options = cutover_options.Options(**switching)
+        options = cutover_options.CutoverOptions(**switching)
         try:
             databases = self._databases()
         except Transient:  # a lease is lifted without the target, which alone knows the members
@@ -448,8 +451,8 @@ class Subscriber:
         moving = _among(options, Moving.__optional_keys__ - Running.__optional_keys__)
         running = _among(options, [*Running.__optional_keys__, "set_replica_identity"])
         choice = cast(Choice, _among(options, Choice.__optional_keys__))
-        settings = cutover_options.Options(**moving)
-        request = Request(settings.set_replica_identity, bool(options.get("failover")), settings.accepted, True)
+        settings = cutover_options.CutoverOptions(**moving)
+        request = CheckRequest(settings.set_replica_identity, bool(options.get("failover")), settings.accepted, True)
         self._activate_next_attempt()
         steps = whole_move.Steps(
             check=lambda: self._check(self._definition(choice), request, jobs).findings,
@@ -483,7 +486,7 @@ class Subscriber:
                 self._recover()
             if self._server:
                 return reports.drop_all(self._server, target_only, lift_fence) or dropped
-            return leaving.drop(self._endpoints, target_only, lift_fence) or dropped
+            return dropping.drop(self._endpoints, target_only, lift_fence) or dropped
         return dropped
 
     def _definition(self, choice: Choice, *, needs_target: bool = True) -> Definition:

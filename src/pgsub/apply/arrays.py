@@ -7,7 +7,7 @@ from psycopg.postgres import types as builtin
 
 from pgsub.apply.binding import Binding, Field
 from pgsub.apply.pipeline import Statement
-from pgsub.protocol import loop
+from pgsub.pg.protocol import loop
 
 
 def places(fields: Sequence[Field]) -> list[int]:

@@ -12,9 +12,10 @@ from pgsub.apply.changes import as_begin
 from pgsub.apply.policy import Policy
 from pgsub.apply.segments import Segment
 from pgsub.apply.tape import Tape
-from pgsub.protocol import loop
-from pgsub.protocol.lsn import Lsn
-from pgsub.protocol.pgoutput import (
+from pgsub.core.lsn import Lsn
+from pgsub.core.sync import owns
+from pgsub.pg.protocol import loop
+from pgsub.pg.protocol.pgoutput import (
     Begin,
     Keepalive,
     Kind,
@@ -29,12 +30,11 @@ from pgsub.protocol.pgoutput import (
     decode,
     encode_begin,
 )
-from pgsub.protocol.rows import Route
-from pgsub.protocol.walsender import unframe
-from pgsub.source.sequencer import TooEarly
-from pgsub.source.stream import Stream
+from pgsub.pg.protocol.rows import Route
+from pgsub.pg.protocol.walsender import unframe
 from pgsub.state.store import Rel
-from pgsub.sync import owns
+from pgsub.stream.reader import Stream
+from pgsub.stream.sequencer import TooEarly
 
 SEGMENT_MESSAGES = 100_000
 SEGMENT_BYTES = 8 << 20

@@ -7,13 +7,13 @@ from pgsub.apply.pipeline import Pipeline
 from pgsub.apply.policy import Policy, Rejection
 from pgsub.apply.rejections import OPERATIONS, Tally, record_skipped
 from pgsub.apply.segments import Segment, SegmentWriter
+from pgsub.core.lsn import Lsn
 from pgsub.model import wire
 from pgsub.model.objects import Description, SentColumns, Table
-from pgsub.protocol.lsn import Lsn
-from pgsub.protocol.pgoutput import Begin, Relation, Truncate
-from pgsub.protocol.rows import last_row
-from pgsub.source.sequencer import TooEarly
+from pgsub.pg.protocol.pgoutput import Begin, Relation, Truncate
+from pgsub.pg.protocol.rows import last_row
 from pgsub.state import skipped
+from pgsub.stream.sequencer import TooEarly
 
 
 class SchemaChange(Exception):

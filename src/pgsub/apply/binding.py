@@ -10,14 +10,14 @@ from typing import NamedTuple, TypeVar, cast
 
 from psycopg import sql
 
-from pgsub.db import identifiers
-from pgsub.errors import Blocked
+from pgsub.core.errors import Blocked
 from pgsub.model.forms import PORTABLE, TEXT
-from pgsub.protocol.pgoutput import Identity, Relation, decode_change
+from pgsub.pg.protocol.pgoutput import Identity, Relation, decode_change
+from pgsub.pg.sessions import identifiers
 from pgsub.state.store import Rel
-from pgsub.target.catalog import Comparison, TargetColumn, TargetTable, from_text
+from pgsub.target.catalog import KeyEquality, TargetColumn, TargetTable, from_text
 from pgsub.target.fit import Loss, exact_up_to, loss
-from pgsub.writing.writer import Writer
+from pgsub.write.writer import Writer
 
 T = TypeVar("T")
 # The planner's time grows with the square of the number of columns that are compared, so only some are.
@@ -182,7 +182,7 @@ def stored(field: Field) -> sql.Composable:
     return sql.SQL("t.{}").format(field.identifier)
 
 
-def equals(field: Field, value: sql.Composable, how: Comparison | None = None) -> sql.Composable:
+def equals(field: Field, value: sql.Composable, how: KeyEquality | None = None) -> sql.Composable:
     """Compares the column with a value of its base type."""
     column = field.column
     left = stored(field)

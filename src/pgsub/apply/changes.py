@@ -14,14 +14,14 @@ from pgsub.apply.binding import Binding
 from pgsub.apply.pipeline import Statement
 from pgsub.apply.policy import Policy, Rejection
 from pgsub.apply.statements import Template, Verdict
-from pgsub.errors import Blocked
-from pgsub.protocol import loop
-from pgsub.protocol.pgoutput import Begin, Change, Kind, decode, decode_change
+from pgsub.core.errors import Blocked
+from pgsub.pg.protocol import loop
+from pgsub.pg.protocol.pgoutput import Begin, Kind, RowChange, decode, decode_change
 
 _AT_ONCE = 500  # This many messages are taken apart in one call.
 
 
-class Step(NamedTuple):
+class RowStep(NamedTuple):
     place: int  # Its message's index in the log.
     statement: Statement
     verdict: Verdict | None
@@ -36,7 +36,7 @@ class Changes:
         self._policy = policy
         self._layouts = {relid: (binding.width, binding.telling_places) for relid, binding in bindings.items()}
 
-    def steps(self, places: range) -> Iterator[Step]:
+    def steps(self, places: range) -> Iterator[RowStep]:
         """The steps for the messages at these places of the log."""
         known: dict[bytes, tuple[Template, Binding]] = {}
         for start in places[::_AT_ONCE]:
@@ -46,7 +46,7 @@ class Changes:
                     known[signature] = self._template(start + offset, signature)
                 (sql, wanted, types, formats, verdict), binding = known[signature]
                 params = [row[at] for at in wanted]
-                yield Step(start + offset, Statement(sql, params, types, formats, binding.context, True, 1), verdict)
+                yield RowStep(start + offset, Statement(sql, params, types, formats, binding.context, True, 1), verdict)
 
     def _template(self, place: int, signature: bytes) -> tuple[Template, Binding]:
         binding = self.binding(place)
@@ -61,7 +61,7 @@ class Changes:
     def binding(self, place: int) -> Binding:
         return self._bindings[int.from_bytes(self._log[place][1:5])]
 
-    def change(self, place: int) -> Change:
+    def change(self, place: int) -> RowChange:
         return decode_change(self._log[place], self.binding(place).width)
 
     def begin(self, place: int) -> Begin:

@@ -24,19 +24,19 @@ from pgsub.apply.positions import Positions
 from pgsub.apply.read_ahead import ReadAhead
 from pgsub.apply.rejections import Tally, report
 from pgsub.apply.segments import SegmentWriter
-from pgsub.db import Reconnecting, Session
-from pgsub.errors import UNDEFINED_COLUMN, Blocked, Error, Transient
-from pgsub.failpoints import Failpoint
+from pgsub.core.errors import UNDEFINED_COLUMN, Blocked, Error, Transient
+from pgsub.core.failpoints import Failpoint
+from pgsub.core.lsn import FOREVER, NOWHERE, Lsn
 from pgsub.model.objects import Description
-from pgsub.protocol.lsn import FOREVER, NOWHERE, Lsn
-from pgsub.protocol.pgoutput import Relation
+from pgsub.pg.protocol.pgoutput import Relation
+from pgsub.pg.sessions import Reconnecting, Session
 from pgsub.source import server, slots
-from pgsub.source.stream import Stream
 from pgsub.state import problems, xids
 from pgsub.state.problems import STREAM, Resolution
 from pgsub.state.store import Rel, Subscription
-from pgsub.writing import unvalidated
-from pgsub.writing.writer import Writer
+from pgsub.stream.reader import Stream
+from pgsub.write import unvalidated
+from pgsub.write.writer import Writer
 
 _NO_BINARY_OUTPUT = "42883"
 

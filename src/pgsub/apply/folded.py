@@ -25,12 +25,12 @@ from pgsub.apply.lookups import Lookup
 from pgsub.apply.pipeline import Pipeline, Statement
 from pgsub.apply.policy import Policy
 from pgsub.apply.read_ahead import Run
-from pgsub.db import commas
-from pgsub.errors import Error, ProtocolError
-from pgsub.protocol import loop
-from pgsub.protocol.pgoutput import UNCHANGED, Row, decode_change, encode_insert
-from pgsub.protocol.rows import Net, last_row, old_and_new
-from pgsub.writing.writer import BINARY_HEADER, BINARY_TRAILER, Writer, copy_from
+from pgsub.core.errors import Error, ProtocolError
+from pgsub.pg.protocol import loop
+from pgsub.pg.protocol.pgoutput import UNCHANGED, Row, decode_change, encode_insert
+from pgsub.pg.protocol.rows import Net, last_row, old_and_new
+from pgsub.pg.sessions import commas
+from pgsub.write.writer import BINARY_HEADER, BINARY_TRAILER, Writer, copy_from
 
 _INT4_ARRAY = builtin["int4"].array_oid
 _PIECE_BYTES = 256 << 10
@@ -55,7 +55,7 @@ class _Phase:
 
 
 @dataclass
-class Plan:
+class FoldedWrite:
     """The folded writes of one segment. Every statement comes with the row count that it must have, if any."""
 
     copy_from_rows: int  # Fewer inserts than this are not worth COPY's two round trips.

@@ -5,7 +5,7 @@ new commits at positions that the target has passed, and a stream that starts at
 
 WAL before the slot's confirmed position needs no check, since a restore takes that position back too. But a slot that
 is behind the target proves nothing, since an ordinary crash leaves it there as well. So each stored position comes with
-a trace, which names the last commit before it: the witness. The source must send that commit again, with the same
+a trace, which names the last commit before it. The source must send that commit again, with the same
 position and the same time to the microsecond, and no other change up to the stored position.
 """
 
@@ -15,14 +15,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-from pgsub.db import Session
-from pgsub.errors import Refused, Transient
-from pgsub.protocol.lsn import FOREVER, Lsn
-from pgsub.protocol.pgoutput import Begin, Keepalive, Kind, Truncate, decode
-from pgsub.protocol.walsender import unframe
+from pgsub.core.errors import Refused, Transient
+from pgsub.core.lsn import FOREVER, Lsn
+from pgsub.pg.protocol.pgoutput import Begin, Keepalive, Kind, Truncate, decode
+from pgsub.pg.protocol.walsender import unframe
+from pgsub.pg.sessions import Session
 from pgsub.source import server, slots
-from pgsub.source.stream import Stream
 from pgsub.state import progress
+from pgsub.stream.reader import Stream
 
 _ROWS = (Kind.INSERT, Kind.UPDATE, Kind.DELETE)
 
@@ -31,22 +31,24 @@ class Trace(NamedTuple):
     """What a stream contained just before a position. It is stored as an array, in this order."""
 
     position: int
-    witness: int  # The position of the last commit that the source is sure to send again.
-    time: int  # That commit's time. It is zero if there has been none, and `witness` is then where the stream began.
+    last_commit: int  # The position of the last commit that the source is sure to send again.
+    time: (
+        int  # That commit's time. It is zero if there has been none, and `last_commit` is then where the stream began.
+    )
     quiet_from: int  # There was no commit at all between here and `position`.
 
     @classmethod
     def blank(cls, position: int) -> "Trace":
         return cls(position, position, 0, position)
 
-    def extended(self, position: int, witness: Begin | None, last: Begin | None) -> "Trace":
+    def extended(self, position: int, last_commit: Begin | None, last: Begin | None) -> "Trace":
         """Return the trace after one more batch, which ends at `position` and whose last transaction is `last`."""
-        final_lsn, time = (witness.final_lsn, witness.time) if witness else (self.witness, self.time)
+        final_lsn, time = (last_commit.final_lsn, last_commit.time) if last_commit else (self.last_commit, self.time)
         return Trace(position, final_lsn, time, last.final_lsn + 1 if last else self.quiet_from)
 
     def until(self, position: int) -> "Trace":
         """Cut the trace back after a failover, which may have lost commits that changed nothing on the target."""
-        if self.witness >= position:
+        if self.last_commit >= position:
             return Trace.blank(position)
         return self._replace(position=min(self.position, position), quiet_from=min(self.quiet_from, position))
 
@@ -95,29 +97,29 @@ def prove(
 ) -> None:
     """Raises unless the source has the trace's history. This confirms nothing to the slot.
 
-    `since` has the tables that matter, each with the position from which a change of it would have become the witness.
+    `since` has the tables that matter, each with the position from which a change of it would have been that commit.
     """
     require_reached(source, Lsn(trace.position))
     slots.release(source, slot)
     found = slots.read(source, slot).get(slot)
     if not found or found.confirmed is None or found.lost:
         return  # Starting the stream reports a missing or lost slot.
-    start = Lsn(max(found.confirmed, trace.witness))
+    start = Lsn(max(found.confirmed, trace.last_commit))
     if start >= trace.position:
         return
-    witness = (trace.witness, trace.time)
-    witness_missing = bool(trace.time) and start == trace.witness
+    last_commit = (trace.last_commit, trace.time)
+    is_missing = bool(trace.time) and start == trace.last_commit
     stream = Stream(replication(), threading.Event())
     stream.start(source, slot, start, publications, binary=False, streaming=False)
     with closing(stream):
         for begin, relids in _changes(stream, trace.position):
-            if (begin.final_lsn, begin.time) == witness:
-                witness_missing = False
+            if (begin.final_lsn, begin.time) == last_commit:
+                is_missing = False
             elif any(begin.final_lsn >= min(since[relid], trace.quiet_from) for relid in relids if relid in since):
                 raise _put_back(f"It has a commit at {begin.final_lsn}, which the target has passed without seeing it.")
     slots.release(source, slot)
-    if witness_missing:
-        raise _put_back(f"It no longer has the commit at {Lsn(trace.witness)}, which it has sent before.")
+    if is_missing:
+        raise _put_back(f"It no longer has the commit at {Lsn(trace.last_commit)}, which it has sent before.")
 
 
 def _changes(stream: Stream, end: int) -> Iterator[tuple[Begin, set[int]]]:

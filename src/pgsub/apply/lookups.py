@@ -9,7 +9,7 @@ from psycopg import sql
 from psycopg.postgres import types as builtin
 
 from pgsub.apply.binding import Binding, Field, equals, stored
-from pgsub.protocol.rows import last_row
+from pgsub.pg.protocol.rows import last_row
 
 SCANNED_ROWS = 2000  # The hash table for so many fits in the cache of the target's processor.
 _INTEGER_KEYS = [[builtin[name].oid] for name in ("int2", "int4", "int8")]

@@ -17,8 +17,8 @@ from enum import Enum, Flag, auto
 from pgsub.apply.batch_writer import SchemaChange
 from pgsub.apply.binding import NeedsText
 from pgsub.apply.policy import Rejection
-from pgsub.protocol.lsn import Lsn
-from pgsub.source.sequencer import SilentAbort, TooEarly
+from pgsub.core.lsn import Lsn
+from pgsub.stream.sequencer import SilentAbort, TooEarly
 
 
 class Mode(Enum):

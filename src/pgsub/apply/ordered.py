@@ -12,12 +12,12 @@ from pgsub.apply.changes import Changes
 from pgsub.apply.pipeline import Pipeline, Statement
 from pgsub.apply.policy import OnConflict, Policy, Rejection
 from pgsub.apply.statements import Composer, Verdict
-from pgsub.errors import UNIQUE_VIOLATION, Blocked, Error
-from pgsub.protocol.rows import old_and_new
+from pgsub.core.errors import UNIQUE_VIOLATION, Blocked, Error
+from pgsub.pg.protocol.rows import old_and_new
 from pgsub.state import problems
 from pgsub.state.problems import ConflictKind
 from pgsub.target import indexes
-from pgsub.writing.write_context import PLAIN
+from pgsub.write.write_context import PLAIN
 
 
 class OrderedWriter:

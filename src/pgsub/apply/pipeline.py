@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from psycopg import pq
 
-from pgsub.db import Query
-from pgsub.errors import Error
-from pgsub.writing.write_context import PLAIN, WriteContext
-from pgsub.writing.writer import Writer
+from pgsub.core.errors import Error
+from pgsub.pg.sessions import Query
+from pgsub.write.write_context import PLAIN, WriteContext
+from pgsub.write.writer import Writer
 
 _MOST_PREPARED = 2000
 _MANY_CHANGES = 100

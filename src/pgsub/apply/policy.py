@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
-from pgsub.errors import Error
-from pgsub.protocol.pgoutput import Begin
+from pgsub.core.errors import Error
+from pgsub.pg.protocol.pgoutput import Begin
 from pgsub.state.problems import ConflictKind, Resolution
 from pgsub.state.store import Rel
 

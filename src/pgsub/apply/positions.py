@@ -12,9 +12,9 @@ from datetime import datetime
 from pgsub.apply import history, timeline
 from pgsub.apply.history import Trace
 from pgsub.apply.pipeline import Pipeline, Statement
-from pgsub.db import Reconnecting, Session
-from pgsub.protocol.lsn import NOWHERE, Lsn
-from pgsub.protocol.walsender import timestamp
+from pgsub.core.lsn import NOWHERE, Lsn
+from pgsub.pg.protocol.walsender import timestamp
+from pgsub.pg.sessions import Reconnecting, Session
 from pgsub.source import server
 from pgsub.state import progress
 

@@ -11,7 +11,7 @@ from psycopg import sql
 from pgsub.apply.arrays import array_types, unnest, with_arrays
 from pgsub.apply.binding import Binding, Field
 from pgsub.apply.pipeline import Statement
-from pgsub.db import Session, commas
+from pgsub.pg.sessions import Session, commas
 from pgsub.target import indexes
 from pgsub.target.indexes import Index
 

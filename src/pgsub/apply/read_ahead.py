@@ -19,8 +19,8 @@ from contextlib import contextmanager, suppress
 from pgsub.apply import probes
 from pgsub.apply.binding import Binding
 from pgsub.apply.pipeline import Pipeline
-from pgsub.db import Session
-from pgsub.errors import Error
+from pgsub.core.errors import Error
+from pgsub.pg.sessions import Session
 from pgsub.source import server
 
 log = logging.getLogger(__name__)

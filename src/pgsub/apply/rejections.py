@@ -9,13 +9,13 @@ from collections import Counter
 from pgsub.apply.binding import MissingColumn
 from pgsub.apply.policy import Rejection
 from pgsub.apply.segments import Segment, SegmentWriter
-from pgsub.db import Session
-from pgsub.errors import Blocked
+from pgsub.core.errors import Blocked
+from pgsub.core.lsn import Lsn
 from pgsub.model import statements
 from pgsub.model.reading import read_tables
-from pgsub.protocol.lsn import Lsn
-from pgsub.protocol.pgoutput import UNCHANGED, Row, decode_change
-from pgsub.protocol.walsender import timestamp
+from pgsub.pg.protocol.pgoutput import UNCHANGED, Row, decode_change
+from pgsub.pg.protocol.walsender import timestamp
+from pgsub.pg.sessions import Session
 from pgsub.state import skipped
 from pgsub.state.problems import ConflictKind
 from pgsub.state.skipped import SkippedChange

@@ -15,20 +15,20 @@ from psycopg.postgres import types as builtin
 
 from pgsub.apply.binding import Binding
 from pgsub.apply.changes import as_begin
-from pgsub.apply.folded import Plan
+from pgsub.apply.folded import FoldedWrite
 from pgsub.apply.ordered import OrderedWriter
 from pgsub.apply.pipeline import Pipeline, Statement
 from pgsub.apply.policy import Policy, Rejection
 from pgsub.apply.read_ahead import ReadAhead, Run
-from pgsub.errors import Blocked, Error, Transient
-from pgsub.protocol import loop
-from pgsub.protocol.pgoutput import Begin, Kind, Relation, Truncate, damaged
-from pgsub.source.sequencer import TooEarly
+from pgsub.core.errors import Blocked, Error, Transient
+from pgsub.pg.protocol import loop
+from pgsub.pg.protocol.pgoutput import Begin, Kind, Relation, Truncate, damaged
 from pgsub.state import xids
 from pgsub.state.store import Rel
+from pgsub.stream.sequencer import TooEarly
 from pgsub.target.catalog import TableName, TargetTable
-from pgsub.writing import sharing
-from pgsub.writing.writer import UNALTERED, UNALTERED_WITHOUT_TYPES, lock_tables
+from pgsub.write import sharing
+from pgsub.write.writer import UNALTERED, UNALTERED_WITHOUT_TYPES, lock_tables
 
 log = logging.getLogger(__name__)
 
@@ -181,7 +181,7 @@ class SegmentWriter:
         self, segment: Segment, bindings: dict[int, Binding], guard: list[Statement]
     ) -> dict[int, Binding] | None:
         """Returns the tables that are left to be written in order, or None if the segment must be rolled back."""
-        plan = Plan(self._copy_from_rows)
+        plan = FoldedWrite(self._copy_from_rows)
         try:
             left = {
                 relid: binding

@@ -11,14 +11,14 @@ from psycopg import sql
 from pgsub.apply.binding import Binding, Field, equals, same_row, stored
 from pgsub.apply.pipeline import Statement
 from pgsub.apply.policy import OnConflict, OnMissing, Policy
-from pgsub.db import commas, identifiers
-from pgsub.errors import Blocked
+from pgsub.core.errors import Blocked
 from pgsub.model.forms import TEXT
-from pgsub.protocol.pgoutput import UNCHANGED, Change, Kind, Row
-from pgsub.protocol.rows import old_and_new
+from pgsub.pg.protocol.pgoutput import UNCHANGED, Kind, Row, RowChange
+from pgsub.pg.protocol.rows import old_and_new
+from pgsub.pg.sessions import commas, identifiers
 from pgsub.state.problems import ConflictKind
 from pgsub.target.indexes import Index
-from pgsub.writing.write_context import WriteContext
+from pgsub.write.write_context import WriteContext
 
 
 class Verdict(NamedTuple):
@@ -102,7 +102,7 @@ class Composer:
         return self.binding.insert_into(sql.SQL("SELECT {} {}").format(values, sql.SQL(unless)))
 
 
-def for_change(binding: Binding, change: Change, policy: Policy) -> Template:
+def for_change(binding: Binding, change: RowChange, policy: Policy) -> Template:
     """The template for this change, and for all that have its signature. Raises if they lack a value that it needs."""
     old, new = old_and_new(change)
     probes = [field for field in binding.probes if old[field.place] is not None]
@@ -209,7 +209,7 @@ def key_text(compose: Composer) -> sql.Composable:
     )
 
 
-def delete_colliding(binding: Binding, change: Change, index: Index) -> Statement:
+def delete_colliding(binding: Binding, change: RowChange, index: Index) -> Statement:
     """Deletes the rows that hold, in one unique index, the values which a change is about to write."""
     compose = Composer(binding)
     old, new = old_and_new(change)

@@ -3,8 +3,8 @@
 import time
 from collections import deque
 
-from pgsub.errors import Error
-from pgsub.source.stream import Piece, Stream
+from pgsub.core.errors import Error
+from pgsub.stream.reader import Piece, Stream
 
 REWIND_BYTES = 32 << 20
 

@@ -5,9 +5,9 @@ only if the target has written nothing from beyond the point where the new timel
 """
 
 from pgsub.apply import history
-from pgsub.db import Session
-from pgsub.errors import Blocked, Error, Refused, Transient
-from pgsub.protocol.lsn import FOREVER, Lsn
+from pgsub.core.errors import Blocked, Error, Refused, Transient
+from pgsub.core.lsn import FOREVER, Lsn
+from pgsub.pg.sessions import Session
 from pgsub.source import server
 from pgsub.state import locks, progress
 

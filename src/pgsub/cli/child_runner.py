@@ -7,7 +7,7 @@ import sys
 from setproctitle import setproctitle
 
 from pgsub.api import Subscriber
-from pgsub.migrate.whole_move import ChildStop
+from pgsub.move.whole_move import ChildStop
 
 if __name__ == "__main__":
     parent, name, database = sys.argv[1:]

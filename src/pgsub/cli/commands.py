@@ -13,7 +13,6 @@ import typer
 from setproctitle import setproctitle
 from typer import Argument, Option
 
-from pgsub import conninfos
 from pgsub.api import Subscriber
 from pgsub.cli import migration, output, report
 from pgsub.cli.options import (
@@ -35,13 +34,14 @@ from pgsub.cli.options import (
     taking,
 )
 from pgsub.cli.options import subscriber as subscriber_for
-from pgsub.errors import Blocked, Transient, Usage, explain, one_line
-from pgsub.findings import some
-from pgsub.protocol import loop
+from pgsub.core.errors import Blocked, Transient, Usage, explain, one_line
+from pgsub.core.findings import some
+from pgsub.pg import conninfos
+from pgsub.pg.protocol import loop
+from pgsub.runner.options import DEFAULT_JOBS
 from pgsub.subscription.resolving import Decision
 from pgsub.subscription.status import Status
 from pgsub.subscription.tables import TableChanges
-from pgsub.workers.options import DEFAULT_JOBS
 
 app = typer.Typer(rich_markup_mode=None, pretty_exceptions_enable=False, context_settings={"max_content_width": 110})
 

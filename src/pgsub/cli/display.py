@@ -12,7 +12,7 @@ from rich.text import Text
 
 from pgsub.cli import report
 from pgsub.cli.output import printable
-from pgsub.findings import counted
+from pgsub.core.findings import counted
 from pgsub.subscription import summary
 from pgsub.subscription.status import Status
 

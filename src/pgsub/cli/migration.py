@@ -13,14 +13,14 @@ import typer
 from psycopg.conninfo import make_conninfo
 from typer import Option
 
-from pgsub import conninfos
 from pgsub.api import Check, Cutover, Subscriber, TableVerdict
 from pgsub.cli import options as o
 from pgsub.cli import output, report
-from pgsub.codes import Code
-from pgsub.errors import Blocked, Error, one_line
-from pgsub.findings import Finding, counted, how_to_accept, some, summarized
-from pgsub.workers.options import DEFAULT_JOBS
+from pgsub.core.codes import Code
+from pgsub.core.errors import Blocked, Error, one_line
+from pgsub.core.findings import Finding, counted, how_to_accept, some, summarized
+from pgsub.pg import conninfos
+from pgsub.runner.options import DEFAULT_JOBS
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from pgsub.api import Subscriber
 from pgsub.apply.policy import OnConflict, OnMissing
 from pgsub.apply.read_ahead import DEFAULT_READERS
 from pgsub.cli import output
-from pgsub.migrate.cutover.options import DEFAULT_MAX_PAUSE
+from pgsub.move.cutover.options import DEFAULT_MAX_PAUSE
 
 
 class LogFormat(StrEnum):

@@ -13,7 +13,7 @@ from typing import Any
 
 import typer
 
-from pgsub.errors import Error, Usage
+from pgsub.core.errors import Error, Usage
 
 
 def printable(text: str) -> str:

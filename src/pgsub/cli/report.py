@@ -1,13 +1,13 @@
 """A subscription's status as plain text: first the whole, then the tables that are at work or in trouble."""
 
-from pgsub import causes
-from pgsub.errors import Error
-from pgsub.findings import counted, some
-from pgsub.phases import Phase
+from pgsub.core import causes
+from pgsub.core.errors import Error
+from pgsub.core.findings import counted, some
+from pgsub.core.phases import Phase
+from pgsub.core.sync import TableState
+from pgsub.core.units import duration, size
 from pgsub.subscription import summary
 from pgsub.subscription.status import ROLLED_BACK, Status, TableStatus
-from pgsub.sync import TableState
-from pgsub.units import duration, size
 
 MOST_TABLES = 10
 _STATES = {

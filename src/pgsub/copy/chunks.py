@@ -13,15 +13,15 @@ from itertools import pairwise
 
 from psycopg import sql
 
-from pgsub.db import Session
-from pgsub.errors import Error, Transient
+from pgsub.core.errors import Error, Transient
 from pgsub.model.forms import PORTABLE
 from pgsub.model.objects import SourceTable
+from pgsub.pg.sessions import Session
 from pgsub.state import chunks as stored_chunks
 from pgsub.state.store import Rel
 from pgsub.target import reads
-from pgsub.target.reads import Access
-from pgsub.writing.writer import Writer
+from pgsub.target.reads import AccessPath
+from pgsub.write.writer import Writer
 
 CHUNK_BYTES = 32 << 20
 _IMPORTING = ("ImportSnapshot", "SetTransactionSnapshot")  # These server functions report a vanished snapshot.
@@ -108,7 +108,7 @@ def _have_same_files(session: Session, chunks: Sequence[Chunk]) -> bool:
     return bool(session.value(query, *map(list, columns)) == len(chunks))
 
 
-def access(session: Session, chunk: Chunk) -> Access:
+def access(session: Session, chunk: Chunk) -> AccessPath:
     """How to query a chunk's leaf. DDL that is under way is waited for first, since it may bring new code."""
     session.run(reads.lock(chunk.leaf))
     return reads.access(session, chunk.relid)

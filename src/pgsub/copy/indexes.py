@@ -10,13 +10,13 @@ from contextlib import ExitStack
 from psycopg import sql
 
 from pgsub.copy.parallel import in_parallel
-from pgsub.errors import Error, Transient
-from pgsub.failpoints import Failpoint
+from pgsub.core.errors import Error, Transient
+from pgsub.core.failpoints import Failpoint
 from pgsub.state import step_queue, store
 from pgsub.state.step_queue import QueuedStep
 from pgsub.state.store import Rel
 from pgsub.target import settings
-from pgsub.writing.writer import Writer
+from pgsub.write.writer import Writer
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from pgsub.errors import Transient
+from pgsub.core.errors import Transient
 
 log = logging.getLogger(__name__)
 

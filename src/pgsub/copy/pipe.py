@@ -15,16 +15,16 @@ from typing import TypeVar
 from psycopg import sql
 
 from pgsub.copy.chunks import Chunk, access, in_snapshot
-from pgsub.db import SILENCE_MS, Reconnecting, Session, commas, identifiers
-from pgsub.errors import LOCK_NOT_AVAILABLE, Blocked, Error
+from pgsub.core.errors import LOCK_NOT_AVAILABLE, Blocked, Error
 from pgsub.model.objects import SourceTable
-from pgsub.protocol import loop
+from pgsub.pg.protocol import loop
+from pgsub.pg.sessions import SILENCE_MS, Reconnecting, Session, commas, identifiers
 from pgsub.state.store import Rel
 from pgsub.target.catalog import TargetTable, from_text
-from pgsub.target.reads import DIRECT, Access
-from pgsub.writing import unvalidated
-from pgsub.writing.write_context import WriteContext
-from pgsub.writing.writer import Writer, copy_from
+from pgsub.target.reads import DIRECT, AccessPath
+from pgsub.write import unvalidated
+from pgsub.write.write_context import WriteContext
+from pgsub.write.writer import Writer, copy_from
 
 T = TypeVar("T")
 _READ_BYTES = 128 << 10
@@ -226,7 +226,7 @@ class CopyPipe(Reader):
         return written, size
 
 
-def _copy_source(job: Job, chunk: Chunk, rows: sql.Composable, leaf_access: Access, plain: bool) -> sql.Composable:
+def _copy_source(job: Job, chunk: Chunk, rows: sql.Composable, leaf_access: AccessPath, plain: bool) -> sql.Composable:
     """Return the table or query that COPY TO reads. For a table with no columns, a query that counts its rows."""
     if not job.columns:
         return leaf_access.wrap(sql.SQL("SELECT count(*) {}").format(rows), ["int8"])

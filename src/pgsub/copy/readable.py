@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from pgsub.copy.pipe import needs_query
-from pgsub.db import Session
-from pgsub.findings import Finding
+from pgsub.core.findings import Finding
+from pgsub.core.sync import TableState
+from pgsub.pg.sessions import Session
 from pgsub.state.store import Rel
-from pgsub.sync import TableState
 from pgsub.target import planning, reads
 from pgsub.target.catalog import describe
 

@@ -14,18 +14,18 @@ from psycopg.postgres import types as builtin
 
 from pgsub.copy.chunks import Chunk
 from pgsub.copy.pipe import CopyPipe, Job
-from pgsub.db import Endpoints, commas
-from pgsub.errors import Blocked
+from pgsub.core.errors import Blocked
+from pgsub.core.lsn import Lsn
 from pgsub.model.forms import PORTABLE
 from pgsub.model.objects import BasicColumn, SourceTable
-from pgsub.protocol import loop
-from pgsub.protocol.lsn import Lsn
-from pgsub.protocol.pgoutput import Begin, Keepalive, Relation, Truncate, decode, decode_change
-from pgsub.protocol.rows import Route
-from pgsub.protocol.walsender import unframe
+from pgsub.pg.protocol import loop
+from pgsub.pg.protocol.pgoutput import Begin, Keepalive, Relation, Truncate, decode, decode_change
+from pgsub.pg.protocol.rows import Route
+from pgsub.pg.protocol.walsender import unframe
+from pgsub.pg.sessions import Endpoints, commas
 from pgsub.source import slots
-from pgsub.source.stream import Stream
-from pgsub.writing.write_context import PLAIN
+from pgsub.stream.reader import Stream
+from pgsub.write.write_context import PLAIN
 
 MOST_KEYS = 200_000  # This bounds memory. Beyond it, starting over costs about the same.
 Keys = set[tuple[bytes, ...]]

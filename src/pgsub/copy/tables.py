@@ -19,30 +19,30 @@ from pgsub.copy import chunks, repair, together
 from pgsub.copy.chunks import CHUNK_BYTES, Chunk, in_snapshot
 from pgsub.copy.parallel import in_parallel
 from pgsub.copy.pipe import CopyPipe, Job
-from pgsub.db import Endpoints, Session
-from pgsub.errors import Blocked, Error, Transient
-from pgsub.failpoints import Failpoint
-from pgsub.findings import counted, raise_blockers, some
+from pgsub.core.errors import Blocked, Error, Transient
+from pgsub.core.failpoints import Failpoint
+from pgsub.core.findings import counted, raise_blockers, some
+from pgsub.core.sync import TableState
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import sizes
+from pgsub.pg.sessions import Endpoints, Session
 from pgsub.source import publication, server, slots
 from pgsub.source.guard import yielding_to_ddl
 from pgsub.source.slots import Snapshot
 from pgsub.state import chunks as stored_chunks
 from pgsub.state import left_behind, locks, store
 from pgsub.state.store import Rel, Subscription
-from pgsub.sync import TableState
 from pgsub.target import reads
 from pgsub.target.catalog import TableName, TargetTable
 from pgsub.target.fit import check_columns, too_large
-from pgsub.writing import doubling, sharing, unvalidated
-from pgsub.writing.writer import Writer
+from pgsub.write import doubling, sharing, unvalidated
+from pgsub.write.writer import Writer
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Progress:
+class CopyProgress:
     """How far one table's copy has come."""
 
     rows: int = 0
@@ -56,7 +56,7 @@ class Supervisor(Protocol):
 
     jobs: int  # This many chunks may be copied at once. It changes as other workers come and go.
 
-    def copying(self, rel: Rel) -> Progress: ...
+    def copying(self, rel: Rel) -> CopyProgress: ...
 
     def blocked(self) -> None:
         """A lock on the source has not come in time, and is asked for again."""
@@ -197,7 +197,7 @@ class Copier:
 
     def _job(
         self, pipe: CopyPipe, snapshot: Snapshot, rel: Rel, table: SourceTable | None, target: TargetTable | None
-    ) -> tuple[Job, Progress]:
+    ) -> tuple[Job, CopyProgress]:
         job = self._checked_job(pipe, snapshot, rel, table, target)
         progress = self._supervisor.copying(rel)
 
@@ -209,7 +209,7 @@ class Copier:
         return replace(job, count=count), progress
 
     def _copy(
-        self, pipe: CopyPipe, snapshot: Snapshot, rel: Rel, job: Job, progress: Progress, parts: list[Chunk]
+        self, pipe: CopyPipe, snapshot: Snapshot, rel: Rel, job: Job, progress: CopyProgress, parts: list[Chunk]
     ) -> None:
         writer = self._writer
         self._require_no_doubling(rel, job.target)
@@ -319,7 +319,7 @@ class Copier:
         snapshot: Snapshot,
         rel: Rel,
         job: Job,
-        progress: Progress,
+        progress: CopyProgress,
         parts: list[tuple[Chunk, bool]],
     ) -> None:
         total = sum(chunk.size for chunk, _ in parts) or 1

@@ -12,9 +12,9 @@ from typing import TypeVar
 from pgsub.copy import chunks
 from pgsub.copy.chunks import Chunk
 from pgsub.copy.pipe import CopyPipe, Job, needs_query
-from pgsub.db import Session
-from pgsub.errors import Transient
-from pgsub.writing.writer import Writer
+from pgsub.core.errors import Transient
+from pgsub.pg.sessions import Session
+from pgsub.write.writer import Writer
 
 T = TypeVar("T")
 AT_ONCE = 50  # Each table keeps its locks until the commit.

@@ -7,10 +7,10 @@ from functools import cache
 from typing import Any, Literal
 from weakref import WeakSet
 
-from pgsub.db import Session
 from pgsub.model import wire
 from pgsub.model.objects import Definition, NumberSequence, Schema, SourceTable, Table, Type
-from pgsub.versions import collation_name, since, sql_file, with_ancestors
+from pgsub.pg.sessions import Session
+from pgsub.pg.versions import collation_name, since, sql_file, with_ancestors
 
 OWN_SCHEMAS = ("pgsub", "pgsub_(fence|ddl)_[a-z0-9_]+")
 USER_SCHEMA = f"n.nspname !~ '^(pg_.*|information_schema|{'|'.join(OWN_SCHEMAS)})$'"

@@ -13,11 +13,11 @@ from typing import Self
 import psycopg
 
 from pgsub.api import Subscriber
-from pgsub.errors import Blocked
+from pgsub.core.errors import Blocked
+from pgsub.core.sync import TableState
 from pgsub.sandbox import processes
 from pgsub.sandbox.pooler import Pooler, find_pgbouncer
 from pgsub.sandbox.server import Server, digests, find_programs
-from pgsub.sync import TableState
 
 Say = Callable[[str], None]
 

@@ -11,7 +11,7 @@ from typing import Self
 
 from psycopg.conninfo import make_conninfo
 
-from pgsub.errors import Blocked
+from pgsub.core.errors import Blocked
 from pgsub.sandbox.server import Server, free_port
 
 

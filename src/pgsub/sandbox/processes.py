@@ -4,7 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from pgsub import programs
+from pgsub.pg import programs
 
 
 def command(*arguments: str) -> list[str]:

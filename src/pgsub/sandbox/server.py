@@ -14,8 +14,8 @@ import psycopg
 from psycopg import sql
 from psycopg.conninfo import make_conninfo
 
-from pgsub import programs
-from pgsub.errors import Blocked, one_line
+from pgsub.core.errors import Blocked, one_line
+from pgsub.pg import programs
 
 PROGRAMS = ("postgres", "initdb", "pg_ctl", "pg_dump", "pg_restore")
 

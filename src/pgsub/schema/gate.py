@@ -13,19 +13,19 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from pgsub.db import Session
-from pgsub.errors import Blocked, Transient
+from pgsub.core.errors import Blocked, Transient
+from pgsub.core.polling import poll
+from pgsub.core.sync import TableState
 from pgsub.model.statements import quoted
-from pgsub.polling import poll
-from pgsub.schema import privileges
-from pgsub.schema.toc import hashed
+from pgsub.pg.sessions import Session
+from pgsub.schema.archive import privileges
+from pgsub.schema.archive.toc import hashed
 from pgsub.source import access, server
 from pgsub.source.access import Access, Reader
 from pgsub.state import access as stored_access
 from pgsub.state import objects, requests, step_queue
 from pgsub.state.objects import Record
 from pgsub.state.store import Rel
-from pgsub.sync import TableState
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from pgsub.db import Session
+from pgsub.pg.sessions import Session
 
 
 class Reader(NamedTuple):
@@ -13,7 +13,7 @@ class Reader(NamedTuple):
     column: str  # empty for all
 
 
-class Policy(NamedTuple):
+class RowPolicy(NamedTuple):
     name: str
     is_permissive: bool
     digest: str  # A rename of what the policy uses leaves this as it is.
@@ -26,20 +26,20 @@ class Access:
     readers: frozenset[Reader]  # besides the owner
     is_secured: bool  # by row security
     is_forced: bool
-    policies: frozenset[Policy]  # those that apply to SELECT
+    policies: frozenset[RowPolicy]  # those that apply to SELECT
 
     @classmethod
     def load(cls, text: str) -> Self:
         fields: dict[str, Any] = json.loads(text)
         readers = frozenset(Reader(*each) for each in fields.pop("readers"))
-        policies = frozenset(Policy(*each) for each in fields.pop("policies"))
+        policies = frozenset(RowPolicy(*each) for each in fields.pop("policies"))
         return cls(**fields, readers=readers, policies=policies)
 
     def dump(self) -> str:
         return json.dumps(vars(self), default=sorted, ensure_ascii=False)
 
     @property
-    def permissive(self) -> frozenset[Policy]:
+    def permissive(self) -> frozenset[RowPolicy]:
         return frozenset(policy for policy in self.policies if policy.is_permissive)
 
     def revoked_since(self, earlier: "Access") -> frozenset[Reader]:

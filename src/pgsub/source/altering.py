@@ -10,8 +10,8 @@ from contextlib import contextmanager
 
 from psycopg import sql
 
-from pgsub.db import Query, Session, commas
 from pgsub.model.objects import SourceTable
+from pgsub.pg.sessions import Query, Session, commas
 from pgsub.source.event_triggers import around
 
 _BEGIN = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '5s'"

@@ -8,7 +8,7 @@ the queue. But the server signals each session that falls half a queue behind, a
 import time
 from collections.abc import Sequence
 
-from pgsub.db import Session
+from pgsub.pg.sessions import Session
 from pgsub.source import event_triggers
 
 # The queue holds 4,096 messages, and a column that comes and goes takes four. It is filled in steps, since a session

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from psycopg import sql
 
-from pgsub.db import Session
+from pgsub.pg.sessions import Session
 from pgsub.source.selection import parse_pattern
 
 # Left out are pgsub's scratch databases, and those of managed services, which let no customer in.

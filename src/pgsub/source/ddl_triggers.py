@@ -6,13 +6,13 @@ Statement text is never replayed: it may be a DO block, or depend on settings.
 from contextlib import suppress
 from importlib.resources import files
 
-from pgsub import versions
-from pgsub.db import Session
-from pgsub.errors import Error, Refused
+from pgsub.core.errors import Error, Refused
 from pgsub.model import reading
+from pgsub.pg import versions
+from pgsub.pg.sessions import Session
+from pgsub.pg.versions import since
 from pgsub.source import own_schemas
 from pgsub.source.event_triggers import run_ddl
-from pgsub.versions import since
 
 
 def object_name(name: str) -> str:
@@ -30,7 +30,7 @@ def _function(name: str, major: int) -> str:
     function = template.format(
         name=object_name(name),
         descriptions=reading.query("text", oids="touched", in_trigger=True),
-        utc=since(13, "UTC", "GMT"),  # as in db.py
+        utc=since(13, "UTC", "GMT"),  # as in pg/sessions.py
         no_jit=since(11, "SET jit = off"),
         generic_plans=since(12, "SET plan_cache_mode = force_generic_plan"),
     )
@@ -47,9 +47,9 @@ DO $grant$ DECLARE owner regrole := (SELECT datdba FROM pg_database WHERE datnam
 END $grant$;"""
 
 
-def _strangers(source: Session, name: str) -> dict[str, str]:
+def _owned_by_others(source: Session, name: str) -> dict[str, str]:
     """What has the recorder's name and is not pgsub's, with its owner. Only an administrator owns an event trigger."""
-    found = own_schemas.strangers(source, object_name(name))
+    found = own_schemas.owned_by_others(source, object_name(name))
     if owner := source.value(
         """SELECT pubowner::regrole::text FROM pg_publication WHERE pubname = $1
            AND NOT (pg_has_role(pubowner, current_user, 'MEMBER') OR pg_has_role(pubowner, session_user, 'MEMBER'))""",
@@ -61,7 +61,7 @@ def _strangers(source: Session, name: str) -> dict[str, str]:
 
 
 def _require_own(source: Session, name: str) -> None:
-    for what, owner in _strangers(source, name).items():
+    for what, owner in _owned_by_others(source, name).items():
         raise Refused(
             f"{what} on the source belongs to the role {owner}, which could have pgsub run any SQL on the target",
             hint="Rename or drop it, or use another --name.",
@@ -135,7 +135,7 @@ def remove(source: Session, name: str) -> bool:
     """Returns False if the role may not. They stay for a subscription of the same name on another target."""
     others = "SELECT true FROM pg_replication_slots WHERE slot_name ~ $1 AND database = current_database()"
     if (
-        not _strangers(source, name)
+        not _owned_by_others(source, name)
         and table(source, name)
         and not source.value(others, f"^pgsub_{name}_[0-9a-f]{{8}}$")
     ):

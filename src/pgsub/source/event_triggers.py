@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from psycopg import sql
 
-from pgsub.db import Query, Session, set_config
+from pgsub.pg.sessions import Query, Session, set_config
 
 _FIRING = """
     SELECT evtname AS name, evtenabled AS enabled, replica AND pg_has_role(evtowner, 'USAGE') AS is_silenced,

@@ -19,10 +19,10 @@ from importlib.resources import files
 
 from psycopg import sql
 
-from pgsub.db import Session, set_config
-from pgsub.errors import Error
-from pgsub.findings import some
-from pgsub.phases import Fence
+from pgsub.core.errors import Error
+from pgsub.core.findings import some
+from pgsub.core.phases import Fence
+from pgsub.pg.sessions import Session, set_config
 from pgsub.source import read_only, revoked
 from pgsub.source.event_triggers import around, run_ddl
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from psycopg import sql
 
-from pgsub.db import Session
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import read_tables
+from pgsub.pg.sessions import Session
 from pgsub.source import fence
 from pgsub.source.altering import altering
 

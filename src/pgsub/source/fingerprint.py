@@ -6,9 +6,9 @@ and triggers. Any role can read it. VACUUM, ANALYZE, TRUNCATE and REFRESH do not
 
 import itertools
 
-from pgsub.db import Session
 from pgsub.model.reading import OWN_SCHEMAS
-from pgsub.versions import MATERIALIZED, since
+from pgsub.pg.sessions import Session
+from pgsub.pg.versions import MATERIALIZED, since
 
 Fingerprint = dict[str, tuple[int, int]]
 _serials = itertools.count()

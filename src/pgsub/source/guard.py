@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 
-from pgsub.db import Reconnecting, Session
-from pgsub.errors import Error
+from pgsub.core.errors import Error
+from pgsub.pg.sessions import Reconnecting, Session
 
 log = logging.getLogger(__name__)
 

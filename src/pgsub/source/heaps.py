@@ -5,9 +5,9 @@ row the xid of the transaction that wrote it. Each question reads a few pages, a
 cannot be read at once.
 """
 
-from pgsub.db import Session
-from pgsub.errors import Error
-from pgsub.versions import with_ancestors
+from pgsub.core.errors import Error
+from pgsub.pg.sessions import Session
+from pgsub.pg.versions import with_ancestors
 
 _SAMPLE = 10_000  # rows
 _XIDS = 2**32

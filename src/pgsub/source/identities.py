@@ -11,13 +11,13 @@ from collections.abc import Iterable
 
 from psycopg import sql
 
-from pgsub.db import Session
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import read_tables
+from pgsub.pg.sessions import Session
+from pgsub.pg.versions import with_ancestors
 from pgsub.source import publication
 from pgsub.source.altering import altering
 from pgsub.source.event_triggers import run_ddl
-from pgsub.versions import with_ancestors
 
 _LOCK = "SELECT pg_advisory_xact_lock(482771957091)"  # This is held between reading a note and writing it back.
 _HEADING = "pgsub has set REPLICA IDENTITY FULL on these tables, by OID, and will put back: "

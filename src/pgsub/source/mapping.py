@@ -10,7 +10,7 @@ from functools import cache
 
 from psycopg import sql
 
-from pgsub.errors import Usage
+from pgsub.core.errors import Usage
 
 _NAME = r'\s*("(?:[^"]|"")+"|[^\s".=]+)\s*'
 Pair = tuple[str, str]

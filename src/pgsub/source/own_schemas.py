@@ -6,7 +6,7 @@ such a schema first.
 
 from psycopg import sql
 
-from pgsub.db import Session
+from pgsub.pg.sessions import Session
 
 _REVOKE = """DO $revoke$ DECLARE granted record; BEGIN  -- whatever default privileges have granted
     FOR granted IN
@@ -25,7 +25,7 @@ END $revoke$;"""
 
 # A role that is a superuser, or can become this one, has nothing to gain. And where pgsub is no superuser, the
 # database's owner is its administrator, who may make the empty schema for it.
-_STRANGERS = """
+_OWNED_BY_OTHERS = """
     SELECT object, owner::pg_catalog.regrole::text AS owner FROM pg_catalog.pg_namespace n, LATERAL (
         SELECT 1, pg_catalog.format('the schema %I', nspname), nspowner FROM pg_catalog.pg_database
         WHERE datname = pg_catalog.current_database() AND (datdba <> nspowner OR (
@@ -46,6 +46,6 @@ def revocation(schema: str) -> str:
     return sql.SQL(_REVOKE).format(schema).as_string()
 
 
-def strangers(session: Session, schema: str) -> dict[str, str]:
+def owned_by_others(session: Session, schema: str) -> dict[str, str]:
     """Return the objects of the schema that belong to a role with fewer rights than this session's, with that role."""
-    return dict(session.rows(_STRANGERS, schema))
+    return dict(session.rows(_OWNED_BY_OTHERS, schema))

@@ -11,16 +11,16 @@ from dataclasses import replace
 
 from psycopg import sql
 
-from pgsub.codes import Code
-from pgsub.db import Session, commas
-from pgsub.errors import Blocked, Error
-from pgsub.findings import Finding, blocker, raise_blockers, some
+from pgsub.core.codes import Code
+from pgsub.core.errors import Blocked, Error
+from pgsub.core.findings import Finding, blocker, raise_blockers, some
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import read_tables
+from pgsub.pg.sessions import Session, commas
+from pgsub.pg.versions import GENERATED, PUBLISHES_TRUNCATE
 from pgsub.source import server
 from pgsub.source.altering import altering
 from pgsub.source.event_triggers import run_ddl
-from pgsub.versions import GENERATED, PUBLISHES_TRUNCATE
 
 # Whether the names $1 still mean the tables $2, and whether these all have a replica identity.
 _FIT = """

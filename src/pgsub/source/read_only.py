@@ -12,7 +12,7 @@ from datetime import datetime
 
 from psycopg import sql
 
-from pgsub.db import Session
+from pgsub.pg.sessions import Session
 
 _SETTING = "default_transaction_read_only"
 _UNTOUCHED, _WAS_UNSET, _WAS_OFF = range(3)

@@ -8,7 +8,7 @@ import json
 
 from psycopg import sql
 
-from pgsub.db import Session
+from pgsub.pg.sessions import Session
 
 _FUNCTIONS = """
     SELECT oid, proacl, proowner FROM pg_catalog.pg_proc

@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from pgsub.db import Session
-from pgsub.errors import Usage
+from pgsub.core.errors import Usage
+from pgsub.core.lsn import Lsn
 from pgsub.model.objects import SourceTable
-from pgsub.protocol.lsn import Lsn
+from pgsub.pg.sessions import Session
 from pgsub.source.mapping import Mapping, parse
 
 

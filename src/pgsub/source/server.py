@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from pgsub.db import Session
-from pgsub.errors import Refused
-from pgsub.polling import attempts
-from pgsub.protocol.lsn import Lsn
+from pgsub.core.errors import Refused
+from pgsub.core.lsn import Lsn
+from pgsub.core.polling import attempts
+from pgsub.pg.sessions import Session
 from pgsub.source import services
 
 POSITION = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END"

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass, replace
 
-from pgsub.db import Session
-from pgsub.findings import Finding
+from pgsub.core.findings import Finding
+from pgsub.pg.sessions import Session
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from psycopg import sql
 
-from pgsub.codes import Code
-from pgsub.db import Endpoints, Session
-from pgsub.errors import Error, Refused, Transient
-from pgsub.findings import Finding, warning
-from pgsub.polling import attempts, poll
-from pgsub.protocol.lsn import Lsn
+from pgsub.core.codes import Code
+from pgsub.core.errors import Error, Refused, Transient
+from pgsub.core.findings import Finding, warning
+from pgsub.core.lsn import Lsn
+from pgsub.core.polling import attempts, poll
+from pgsub.pg.sessions import Endpoints, Session
 from pgsub.source.server import POSITION
 
 SPARE = 2  # This many slots and walsenders are left to others.

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from pgsub.db import Session
-from pgsub.polling import attempts
-from pgsub.versions import MATERIALIZED
+from pgsub.core.polling import attempts
+from pgsub.pg.sessions import Session
+from pgsub.pg.versions import MATERIALIZED
 
 _POLL_SECONDS = 0.005
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from pgsub.db import State
+from pgsub.pg.sessions import State
 from pgsub.source.access import Access
 
 

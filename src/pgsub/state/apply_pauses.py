@@ -7,11 +7,11 @@ whose backend is gone, so a requester that crashes cannot stop the stream for go
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from pgsub.db import State
-from pgsub.errors import Error, Transient
-from pgsub.phases import Phase
-from pgsub.polling import poll
-from pgsub.protocol.lsn import FOREVER, Lsn
+from pgsub.core.errors import Error, Transient
+from pgsub.core.lsn import FOREVER, Lsn
+from pgsub.core.phases import Phase
+from pgsub.core.polling import poll
+from pgsub.pg.sessions import State
 from pgsub.state import locks, requests, store
 
 _MINE = "WHERE subscription = $1 AND pid = pg_catalog.pg_backend_pid()"

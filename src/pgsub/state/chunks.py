@@ -4,8 +4,8 @@ A chunk is marked as finished in the transaction that writes its rows, so a cras
 covers is stored as JSON, which `copy/chunks.py` writes and reads.
 """
 
-from pgsub.db import State
-from pgsub.errors import Transient
+from pgsub.core.errors import Transient
+from pgsub.pg.sessions import State
 
 
 def insert(state: State, relid: int, tasks: list[str]) -> None:

@@ -4,7 +4,7 @@ The schema holds values from the subscribed tables' rows. So the owner may read 
 those tables in full. One that cannot do so cannot dump the database anyway.
 """
 
-from pgsub.db import Session
+from pgsub.pg.sessions import Session
 from pgsub.source.event_triggers import run_ddl
 
 _ENTITLED = """

@@ -10,9 +10,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime
 
-from pgsub.codes import Code
-from pgsub.db import Session, State
-from pgsub.findings import Finding
+from pgsub.core.codes import Code
+from pgsub.core.findings import Finding
+from pgsub.pg.sessions import Session, State
 from pgsub.source import fingerprint
 from pgsub.state import requests, step_queue
 

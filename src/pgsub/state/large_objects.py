@@ -6,7 +6,7 @@ not overwrite. So an object is recorded in the transaction that creates it.
 
 from collections.abc import Mapping
 
-from pgsub.db import State
+from pgsub.pg.sessions import State
 
 _COPIED = "SELECT oid FROM pgsub.large_object WHERE subscription = $1"
 

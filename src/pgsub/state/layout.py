@@ -7,9 +7,9 @@ that only reads migrates a temporary copy instead.
 from importlib.resources import files
 from weakref import WeakSet
 
-from pgsub.db import Session, State
-from pgsub.errors import LOCK_NOT_AVAILABLE, Error, Refused
-from pgsub.polling import attempts
+from pgsub.core.errors import LOCK_NOT_AVAILABLE, Error, Refused
+from pgsub.core.polling import attempts
+from pgsub.pg.sessions import Session, State
 from pgsub.source import own_schemas
 from pgsub.source.event_triggers import run_ddl
 from pgsub.state import dumper
@@ -87,7 +87,7 @@ def _stored_version(target: Session) -> int:
 
 def _require_own(target: Session) -> None:
     """Refuse a schema pgsub that another role owns. Reading from it could run that role's code."""
-    for what, owner in own_schemas.strangers(target, "pgsub").items():
+    for what, owner in own_schemas.owned_by_others(target, "pgsub").items():
         user = target.value("SELECT pg_catalog.quote_ident(current_user)")
         raise Refused(
             f"{what} on the {target.side} belongs to the role {owner}, which could run SQL as {user} through it",

@@ -1,10 +1,10 @@
 """pgsub.left_behind: source tables whose rows stayed on the target when they ceased to be replicated.
 
-An entry outlives its subscription, so it names the source by system identifier and database. `writing/doubling.py`
+An entry outlives its subscription, so it names the source by system identifier and database. `write/doubling.py`
 uses it to refuse a second copy of the same rows.
 """
 
-from pgsub.db import Session
+from pgsub.pg.sessions import Session
 from pgsub.source.server import Identity
 
 _ENTRY = """FROM pgsub.left_behind WHERE (source_system, source_database, table_name) = ($1, $2, $3)

@@ -6,9 +6,9 @@ last commit of its predecessor.
 
 from collections.abc import Sequence
 
-from pgsub.db import Session, State
-from pgsub.errors import Transient
-from pgsub.polling import poll
+from pgsub.core.errors import Transient
+from pgsub.core.polling import poll
+from pgsub.pg.sessions import Session, State
 
 _HOLDERS = """
     FROM pg_catalog.pg_locks l LEFT JOIN pg_catalog.pg_stat_activity a USING (pid)

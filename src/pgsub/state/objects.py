@@ -4,18 +4,18 @@ pgsub keeps a record for each object that it has restored, or has found equal on
 object, its record is what allows pgsub to drop it on the target too. An object that a user has made only on the target
 has none, and stays.
 
-This module also stores spellings. A server may print a restored object's SQL otherwise than the source does, and a
-spelling says that the two texts mean the same. schema/spelling.py finds them.
+This module also stores pairs of equal digests. A server may print a restored object's SQL otherwise than the source
+does, and such a pair says that the two texts mean the same. schema/archive/reprinting.py finds them.
 """
 
 import json
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from pgsub.db import State
+from pgsub.pg.sessions import State
+from pgsub.pg.versions import MATERIALIZED
 from pgsub.state import layout
 from pgsub.state.step_queue import OBJECTS
-from pgsub.versions import MATERIALIZED
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def disown(state: State, oid: int) -> None:
     state.run(query, oid)
 
 
-def any_unspelled(state: State) -> bool:
+def any_to_read_back(state: State) -> bool:
     """Whether an object has been restored whose SQL has not been read back from the target yet."""
     return bool(state.value("SELECT true FROM pgsub.object WHERE subscription = $1 AND unspelled LIMIT 1"))
 
@@ -107,7 +107,7 @@ def recorded(state: State, identities: list[str], anchors: list[str], checks: li
     return set(state.column(query, identities, anchors, checks))
 
 
-def spellings(state: State) -> set[frozenset[str]]:
+def equal_digests(state: State) -> set[frozenset[str]]:
     """The pairs of digests that stand for the same object: as the source prints it, and as its restore is printed."""
     if not layout.version(state.session):
         return set()
@@ -115,6 +115,6 @@ def spellings(state: State) -> set[frozenset[str]]:
     return set(map(frozenset, pairs))
 
 
-def store_spellings(state: State, spelled: dict[str, str]) -> None:
+def store_equal_digests(state: State, spelled: dict[str, str]) -> None:
     query = "INSERT INTO pgsub.spelling SELECT $1, * FROM unnest($2::text[], $3::text[]) ON CONFLICT DO NOTHING"
     state.run(query, list(spelled), list(spelled.values()))

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from pgsub.db import State
-from pgsub.protocol.lsn import Lsn
+from pgsub.core.lsn import Lsn
+from pgsub.pg.sessions import State
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from typing import Any
 
 from psycopg import sql
 
-from pgsub.db import State
-from pgsub.phases import PAUSED
+from pgsub.core.phases import PAUSED
+from pgsub.pg.sessions import State
 
 _IS_PAUSED = "(SELECT cutover FROM pgsub.subscription WHERE name = $1) = ANY ($2)"
 
@@ -25,7 +25,7 @@ class SwitchedBy(StrEnum):
 
 
 @dataclass(frozen=True)
-class Record:
+class StoredPause:
     seconds: float  # how long it has lasted, so far or in all
     ended: datetime | None
     max_seconds: float
@@ -60,12 +60,12 @@ def note_switched(state: State) -> None:
     state.run("UPDATE pgsub.pause SET has_switched = true WHERE subscription = $1")
 
 
-def read(state: State) -> Record | None:
+def read(state: State) -> StoredPause | None:
     query = """SELECT extract(epoch FROM coalesce(ended, now()) - began)::float8 AS seconds,
                       ended, max_seconds, switched_by, remainder::text, has_switched
                FROM pgsub.pause WHERE subscription = $1"""
     for row in state.rows(query):
-        return Record(**row._asdict() | {"remainder": json.loads(row.remainder)})
+        return StoredPause(**row._asdict() | {"remainder": json.loads(row.remainder)})
     return None
 
 

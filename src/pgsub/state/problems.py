@@ -11,10 +11,10 @@ from enum import StrEnum, auto
 
 from psycopg import sql
 
-from pgsub.db import State
-from pgsub.errors import Blocked, Error
-from pgsub.protocol.lsn import Lsn
-from pgsub.protocol.pgoutput import Begin
+from pgsub.core.errors import Blocked, Error
+from pgsub.core.lsn import Lsn
+from pgsub.pg.protocol.pgoutput import Begin
+from pgsub.pg.sessions import State
 
 # An error about a table is stored under its relid. Any other is stored under one of these, which no table can have.
 STREAM, SCHEMA, VALIDATION, CATALOG, REQUESTS, FOLLOWING, STANDSTILL, TRUNCATIONS, OPENING = range(9)

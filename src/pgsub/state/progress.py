@@ -7,8 +7,8 @@ position comes with a trace, an array that `apply/history.py` explains.
 from collections.abc import Sequence
 from datetime import datetime
 
-from pgsub.db import State
-from pgsub.protocol.lsn import Lsn
+from pgsub.core.lsn import Lsn
+from pgsub.pg.sessions import State
 
 # The apply pipeline sends one of these two just before each COMMIT.
 # Parameters: the subscription, the position, the source's time there or NULL, the position again if the batch has

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Any
 
-from pgsub.db import State
-from pgsub.protocol.lsn import Lsn
+from pgsub.core.lsn import Lsn
+from pgsub.pg.sessions import State
 
 RETRY = "retry"
 

@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pgsub.db import Session, State
+from pgsub.pg.sessions import Session, State
 from pgsub.state import layout
 
 
 @dataclass(frozen=True)
-class Record:
+class StoredRole:
     source_oid: int
     name: str
     kept: bool
@@ -21,16 +21,16 @@ def lock(target: Session) -> None:
     target.run("LOCK TABLE pgsub.role IN SHARE ROW EXCLUSIVE MODE")
 
 
-def read(state: State) -> dict[int, Record]:
+def read(state: State) -> dict[int, StoredRole]:
     query = "SELECT source_oid, name, kept, digest FROM pgsub.role WHERE subscription = $1"
-    return {each.source_oid: each for each in state.records(Record, query)} if layout.version(state.session) else {}
+    return {each.source_oid: each for each in state.records(StoredRole, query)} if layout.version(state.session) else {}
 
 
 def own_names(state: State) -> list[str]:
     return [record.name for record in read(state).values() if not record.kept]
 
 
-def store(state: State, records: Iterable[Record]) -> None:
+def store(state: State, records: Iterable[StoredRole]) -> None:
     """Replace all of a subscription's records."""
     state.run("DELETE FROM pgsub.role WHERE subscription = $1")
     state.run(

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pgsub.db import State
+from pgsub.pg.sessions import State
 
 
 @dataclass(frozen=True)

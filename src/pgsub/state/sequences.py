@@ -6,7 +6,7 @@ the target, which it must not hand out again.
 
 from collections.abc import Mapping
 
-from pgsub.db import State
+from pgsub.pg.sessions import State
 
 
 def given(state: State) -> dict[int, tuple[int, bool]]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
-from pgsub.codes import Code
-from pgsub.db import State
-from pgsub.findings import Finding, blocker
+from pgsub.core.codes import Code
+from pgsub.core.findings import Finding, blocker
 from pgsub.model import wire
 from pgsub.model.objects import KeptTable, Known, Table
+from pgsub.pg.sessions import State
 
 
 def read(state: State) -> dict[int, Known]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pgsub.db import State
+from pgsub.pg.sessions import State
 from pgsub.state.store import Rel
 from pgsub.target.catalog import TableName
 

@@ -6,8 +6,8 @@ They are inserted in the transaction that moves the position past them, so nothi
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pgsub.db import State
-from pgsub.protocol.lsn import Lsn
+from pgsub.core.lsn import Lsn
+from pgsub.pg.sessions import State
 
 
 class SkippedChange(NamedTuple):

@@ -15,8 +15,8 @@ from enum import StrEnum, auto
 
 import psycopg
 
-from pgsub.db import Session, State, Undo
-from pgsub.errors import UNDEFINED, UNDEFINED_COLUMN, UNIQUE_VIOLATION, Blocked, Error
+from pgsub.core.errors import UNDEFINED, UNDEFINED_COLUMN, UNIQUE_VIOLATION, Blocked, Error
+from pgsub.pg.sessions import Session, State, Undo
 from pgsub.target import owners, settings
 
 

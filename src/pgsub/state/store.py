@@ -8,19 +8,19 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, Self
 
-from pgsub.db import Session, State
-from pgsub.errors import Blocked, Refused, Transient
-from pgsub.findings import some
+from pgsub.core.errors import Blocked, Refused, Transient
+from pgsub.core.findings import some
+from pgsub.core.lsn import FOREVER, Lsn
+from pgsub.core.phases import Phase
+from pgsub.core.sync import ENTERED_FROM, TableState
 from pgsub.model import wire
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import read_tables
-from pgsub.phases import Phase
-from pgsub.protocol.lsn import FOREVER, Lsn
+from pgsub.pg.sessions import Session, State
 from pgsub.source import ddl_triggers, publication
 from pgsub.source.selection import Definition
 from pgsub.source.server import Identity
 from pgsub.state import layout
-from pgsub.sync import ENTERED_FROM, TableState
 from pgsub.target.catalog import TableName
 
 IN_REVERSE = "on the reverse subscription, whose source is the new database and whose target is the old one"

@@ -5,9 +5,9 @@ Nothing here commits. A caller whose change must survive a crash makes it in a d
 
 from collections.abc import Sequence
 
-from pgsub.db import Session, State
-from pgsub.errors import Transient
-from pgsub.phases import ENTERED_FROM, Phase
+from pgsub.core.errors import Transient
+from pgsub.core.phases import ENTERED_FROM, Phase
+from pgsub.pg.sessions import Session, State
 from pgsub.source.server import Identity
 from pgsub.state import layout
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from pgsub.db import State
-from pgsub.protocol.lsn import FOREVER, Lsn
+from pgsub.core.lsn import FOREVER, Lsn
+from pgsub.pg.sessions import State
 
 
 def needed(state: State) -> list[str]:

@@ -4,9 +4,9 @@ pgsub.canary is unlogged itself, and has one row for each subscription. A crash 
 removes that row too.
 """
 
-from pgsub.db import Session, State
+from pgsub.pg.sessions import Session, State
+from pgsub.pg.versions import with_ancestors
 from pgsub.target.catalog import TableName
-from pgsub.versions import with_ancestors
 
 # Lists each unlogged table under its own name, and under the name of each table that it is a partition of.
 _UNLOGGED = f"""

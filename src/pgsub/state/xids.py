@@ -1,6 +1,6 @@
 """Stores transaction IDs of the source, by which `drift` tells whether a table's new file holds the same rows."""
 
-from pgsub.db import State
+from pgsub.pg.sessions import State
 
 
 def horizon(state: State) -> int:

@@ -1,6 +1,6 @@
 """Refuses options that contradict what a subscription was created with."""
 
-from pgsub.errors import Refused
+from pgsub.core.errors import Refused
 from pgsub.source.selection import Definition
 from pgsub.state.store import Subscription
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pgsub.db import Endpoints, Session
-from pgsub.errors import Refused
+from pgsub.core.errors import Refused
+from pgsub.pg.sessions import Endpoints, Session
 from pgsub.source import server
 from pgsub.state import store
 from pgsub.state.store import Subscription

@@ -10,20 +10,20 @@ from dataclasses import replace
 
 from psycopg import sql
 
-from pgsub import roles
-from pgsub.db import Endpoints, Session
-from pgsub.errors import Error, Refused, Usage
-from pgsub.failpoints import Failpoint
-from pgsub.findings import Finding, counted, raise_blockers, summarized
+from pgsub.core.errors import Error, Refused, Usage
+from pgsub.core.failpoints import Failpoint
+from pgsub.core.findings import Finding, counted, raise_blockers, summarized
+from pgsub.core.lsn import Lsn
 from pgsub.model.reading import read_definitions, read_tables
-from pgsub.planning import checks, plan
-from pgsub.protocol.lsn import Lsn
-from pgsub.schema import restore
+from pgsub.pg.sessions import Endpoints, Session
+from pgsub.schema import roles
+from pgsub.schema.archive import restore
 from pgsub.source import ddl_triggers, identities, publication, server, slots
 from pgsub.source.selection import Definition
 from pgsub.state import access, dumper, layout, shapes, store, subscriptions
 from pgsub.state.store import Subscription
 from pgsub.subscription import extension_data, publishing
+from pgsub.subscription.planning import checks, plan
 from pgsub.subscription.starts import builtin, clone, reservation
 from pgsub.target.catalog import TableName
 
@@ -37,7 +37,7 @@ def survey(
     definition: Definition,
     set_identity: bool,
     reverses: str | None = None,
-) -> tuple[Subscription, plan.Plan]:
+) -> tuple[Subscription, plan.SubscriptionPlan]:
     """What creating the subscription would do, with every blocker and warning. Changes nothing."""
     # An adopted subscription's tables have their rows.
     planned_as = replace(definition, adopt="", no_copy_data=True) if definition.adopt else definition
@@ -55,7 +55,7 @@ def _survey(
     definition: Definition,
     set_identity: bool,
     reverses: str | None,
-) -> tuple[Subscription, plan.Plan]:
+) -> tuple[Subscription, plan.SubscriptionPlan]:
     subscription = Subscription(
         endpoints.name, secrets.token_hex(4), definition, server.identity(source), reverses=reverses
     )
@@ -148,7 +148,7 @@ def create(
     return subscription
 
 
-def store_new(target: Session, subscription: Subscription, planned: plan.Plan) -> None:
+def store_new(target: Session, subscription: Subscription, planned: plan.SubscriptionPlan) -> None:
     try:
         with target.atomic(durable=True):  # before anything is made on the source, so that `drop` can find it
             layout.install(target)

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from functools import partial
 
 from pgsub.copy import chunks
-from pgsub.db import Endpoints, Session
-from pgsub.errors import Blocked, Transient
-from pgsub.polling import attempts
-from pgsub.schema import spelling
+from pgsub.core.errors import Blocked, Transient
+from pgsub.core.polling import attempts
+from pgsub.core.sync import TableState
+from pgsub.pg.sessions import Endpoints, Session
+from pgsub.schema.archive import reprinting
 from pgsub.source import fence, fence_triggers, server, slots
 from pgsub.source.selection import Definition
 from pgsub.state import layout, locks, step_queue, store, subscriptions
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Subscription
 from pgsub.subscription.publishing import remove_from_source, until_lock_is_free
-from pgsub.sync import TableState
-from pgsub.writing.writer import Writer, enter_replica_mode
+from pgsub.write.writer import Writer, enter_replica_mode
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ def drop(
                 chunks.discard(writer, copying)
         except Blocked as error:
             log.warning("a half-copied table keeps the rows that it has got so far: %s", error.message)
-    spelling.drop_scratch(target, [spelling.scratch_name(subscription)])
+    reprinting.drop_scratch(target, [reprinting.scratch_name(subscription)])
     pending = step_queue.read(target.state, *Stage)
     with target.atomic(durable=True):
         layout.forget(target.state)

@@ -18,12 +18,12 @@ from typing import Any
 
 from psycopg import sql
 
-from pgsub import versions
-from pgsub.codes import Code
-from pgsub.db import Session, commas, identifiers
-from pgsub.errors import Blocked, Error
-from pgsub.findings import Finding, blocker
-from pgsub.versions import GENERATED
+from pgsub.core.codes import Code
+from pgsub.core.errors import Blocked, Error
+from pgsub.core.findings import Finding, blocker
+from pgsub.pg import versions
+from pgsub.pg.sessions import Session, commas, identifiers
+from pgsub.pg.versions import GENERATED
 
 log = logging.getLogger(__name__)
 

@@ -11,17 +11,17 @@ published, with REPLICA IDENTITY FULL.
 import logging
 from contextlib import suppress
 
-from pgsub.db import Endpoints, Session
-from pgsub.errors import LOCK_NOT_AVAILABLE, Blocked, Error
+from pgsub.core.errors import LOCK_NOT_AVAILABLE, Blocked, Error
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import read_tables
+from pgsub.pg.sessions import Endpoints, Session
 from pgsub.source import publication
 from pgsub.source.altering import altering
 from pgsub.state import requests, store
 from pgsub.state.store import Subscription
 from pgsub.subscription import publishing
 from pgsub.target.catalog import describe
-from pgsub.writing import sharing
+from pgsub.write import sharing
 
 log = logging.getLogger(__name__)
 

@@ -8,19 +8,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from pgsub.db import Endpoints, Session
-from pgsub.errors import Transient
-from pgsub.findings import raise_blockers, summarized
+from pgsub.core.errors import Transient
+from pgsub.core.findings import raise_blockers, summarized
 from pgsub.model.objects import SourceTable, tables_among
 from pgsub.model.reading import read_definitions
-from pgsub.planning import plan
-from pgsub.planning.scope import Selection
-from pgsub.schema import restore
+from pgsub.pg.sessions import Endpoints, Session
+from pgsub.schema.archive import restore
 from pgsub.source import publication, server
 from pgsub.state import access, requests, shapes, store
 from pgsub.state.requests import Kind
 from pgsub.state.store import Rel, Subscription
 from pgsub.subscription import publishing
+from pgsub.subscription.planning import plan
+from pgsub.subscription.planning.scope import Selection
 
 log = logging.getLogger(__name__)
 
@@ -77,8 +77,8 @@ def add(
 
 
 def _with_shapes(
-    source: Session, selected: Selection, tables: Sequence[SourceTable], make: Callable[[], plan.Plan]
-) -> plan.Plan:
+    source: Session, selected: Selection, tables: Sequence[SourceTable], make: Callable[[], plan.SubscriptionPlan]
+) -> plan.SubscriptionPlan:
     """Make a plan, with the shapes that the tables had all the while."""
     followed = list(plan.tables_to_follow(selected, [table.relid for table in tables]))
     since = server.now(source)

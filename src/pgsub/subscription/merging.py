@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TypeVar, get_args
 
-from pgsub.phases import Phase as CutoverPhase
+from pgsub.core.phases import Phase as CutoverPhase
 from pgsub.subscription.progress import Phase, Progress
 from pgsub.subscription.status import ROLLED_BACK, Status
 

@@ -7,11 +7,11 @@ from contextlib import suppress
 from functools import partial
 
 from pgsub.copy import together
-from pgsub.db import Endpoints, Session
-from pgsub.errors import LOCK_NOT_AVAILABLE, Error
-from pgsub.findings import some
+from pgsub.core.errors import LOCK_NOT_AVAILABLE, Error
+from pgsub.core.findings import some
+from pgsub.core.lsn import Lsn
 from pgsub.model.objects import SourceTable
-from pgsub.protocol.lsn import Lsn
+from pgsub.pg.sessions import Endpoints, Session
 from pgsub.source import ddl_triggers, identities, publication, server, slots
 from pgsub.state.store import Subscription
 

@@ -5,9 +5,9 @@ They change no replicated row. The worker carries the decision out when it tries
 
 from dataclasses import dataclass
 
-from pgsub.db import Session
-from pgsub.errors import Refused
-from pgsub.protocol.lsn import Lsn
+from pgsub.core.errors import Refused
+from pgsub.core.lsn import Lsn
+from pgsub.pg.sessions import Session
 from pgsub.state import locks, problems, requests
 from pgsub.state.problems import Conflict, ConflictKind, Resolution
 from pgsub.state.store import Subscription

@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pgsub import drift
 from pgsub.apply import timeline
-from pgsub.db import Session
-from pgsub.errors import LOCK_NOT_AVAILABLE, Error
-from pgsub.phases import Fence, Phase
-from pgsub.protocol.lsn import Lsn
+from pgsub.core.errors import LOCK_NOT_AVAILABLE, Error
+from pgsub.core.lsn import Lsn
+from pgsub.core.phases import Fence, Phase
+from pgsub.core.sync import TableState
+from pgsub.pg.sessions import Session
+from pgsub.pg.versions import with_ancestors
 from pgsub.source import fence, server, slots
 from pgsub.state import followed, locks, overview, pauses, problems, runners, shapes, step_queue, store
 from pgsub.state.store import IN_REVERSE, Subscription
+from pgsub.subscription import drift
 from pgsub.subscription.progress import Progress, Rates, Sample
-from pgsub.sync import TableState
-from pgsub.versions import with_ancestors
 
 HEARTBEAT_SECONDS = 10  # a runner that has been silent for longer is taken to hang
 RATES = "rates"  # the one key of the runner's activity that is no relid

@@ -1,9 +1,9 @@
 """A subscription's progress in a few short sentences, for the terminal and the log."""
 
-from pgsub.findings import counted
+from pgsub.core.findings import counted
+from pgsub.core.sync import TableState
+from pgsub.core.units import duration, size
 from pgsub.subscription.status import Status
-from pgsub.sync import TableState
-from pgsub.units import duration, size
 
 
 def headline(status: Status) -> list[str]:

@@ -6,18 +6,18 @@ Each is done once its request is stored on the target. The runner serves it then
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from pgsub.db import Endpoints, Session
-from pgsub.errors import Refused, Usage
+from pgsub.core.errors import Refused, Usage
+from pgsub.core.polling import poll
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import read_tables
-from pgsub.planning import plan
-from pgsub.polling import poll
+from pgsub.pg.sessions import Endpoints, Session
 from pgsub.source import selection
 from pgsub.state import locks, requests, subscriptions
 from pgsub.state.requests import Kind
 from pgsub.state.store import Rel, Subscription
 from pgsub.subscription import membership
-from pgsub.writing import sharing
+from pgsub.subscription.planning import plan
+from pgsub.write import sharing
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,18 @@ from collections.abc import Callable
 from contextlib import closing
 from datetime import datetime
 
-from pgsub import drift
 from pgsub.apply import timeline
-from pgsub.db import Endpoints, Reconnecting, Session
-from pgsub.errors import Blocked, Refused, Transient
-from pgsub.findings import raise_blockers
-from pgsub.narration import narrating
-from pgsub.phases import Phase
-from pgsub.polling import attempts, poll
-from pgsub.protocol.lsn import Lsn
+from pgsub.core.errors import Blocked, Refused, Transient
+from pgsub.core.findings import raise_blockers
+from pgsub.core.lsn import Lsn
+from pgsub.core.phases import Phase
+from pgsub.core.polling import attempts, poll
+from pgsub.pg.narration import narrating
+from pgsub.pg.sessions import Endpoints, Reconnecting, Session
 from pgsub.source import server, slots
 from pgsub.state import access, followed, locks, overview, problems, requests, step_queue, store
 from pgsub.state.store import Subscription
+from pgsub.subscription import drift
 
 log = logging.getLogger(__name__)
 

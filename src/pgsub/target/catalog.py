@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from psycopg import sql
 
-from pgsub.db import Session
 from pgsub.model.objects import BasicColumn
+from pgsub.pg.sessions import Session
+from pgsub.pg.versions import collation_name, since, sql_file, with_ancestors
 from pgsub.target import owners
-from pgsub.versions import collation_name, since, sql_file, with_ancestors
 
 
 class TableName(NamedTuple):
@@ -34,7 +34,7 @@ class TargetColumn(BasicColumn):
     read_from: str | None  # A string type whose cast to the base type is the input function, and not a user's cast.
 
 
-class Comparison(NamedTuple):
+class KeyEquality(NamedTuple):
     """How a unique index compares one of its columns."""
 
     operator: str | None
@@ -65,7 +65,7 @@ class TargetTable:
     top: str | None  # The qualified name of the topmost table that it inherits from.
     owner: Owner
     columns: dict[str, TargetColumn]
-    unique_keys: list[dict[str, Comparison]]  # The immediate unique indexes over plain columns, primary key first.
+    unique_keys: list[dict[str, KeyEquality]]  # The immediate unique indexes over plain columns, primary key first.
     indexed: list[str]  # The columns that are part of any index.
     members: list[int]  # The table and its partitions.
     types: list[int]  # The user-defined types that its columns are made of.
@@ -148,7 +148,7 @@ def describe(target: Session, names: Iterable[TableName], replica: bool) -> dict
 
 def _load(fields: dict[str, Any]) -> TargetTable:
     columns = {column["name"]: TargetColumn(**column) for column in fields["columns"]}
-    keys = [{name: Comparison(*how) for name, how in key.items()} for key in fields["unique_keys"]]
+    keys = [{name: KeyEquality(*how) for name, how in key.items()} for key in fields["unique_keys"]]
     return TargetTable(**{**fields, "columns": columns, "unique_keys": keys, "owner": Owner(**fields["owner"])})
 
 

@@ -10,12 +10,12 @@ from enum import Enum, auto
 
 from psycopg.postgres import types as builtin
 
-from pgsub.codes import Code
-from pgsub.db import Session
-from pgsub.findings import Finding, blocker, warning
+from pgsub.core.codes import Code
+from pgsub.core.findings import Finding, blocker, warning
 from pgsub.model import statements
 from pgsub.model.objects import BasicColumn, Column, SourceTable, Table
 from pgsub.model.reading import read_definition
+from pgsub.pg.sessions import Session
 from pgsub.target.catalog import TargetTable
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pgsub.db import Session
-from pgsub.versions import KEY_COLUMNS, collation_name
+from pgsub.pg.sessions import Session
+from pgsub.pg.versions import KEY_COLUMNS, collation_name
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from psycopg import sql
 
-from pgsub.db import Session, commas, set_config
+from pgsub.pg.sessions import Session, commas, set_config
 from pgsub.target import settings
 
 # Whether the role with this OID has all the rights of pgsub's role already.

@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pgsub.db import Session
+from pgsub.pg.sessions import Session
 from pgsub.target.owners import TRUSTED
 
 _EXPRESSIONS = f"""

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 from psycopg import sql
 
-from pgsub.codes import Code
-from pgsub.db import Session
-from pgsub.errors import FENCED, Blocked, Error
-from pgsub.findings import Finding, raise_blockers, some
+from pgsub.core.codes import Code
+from pgsub.core.errors import FENCED, Blocked, Error
+from pgsub.core.findings import Finding, raise_blockers, some
+from pgsub.pg.sessions import Session
 from pgsub.target import planning
 from pgsub.target.owners import TRUSTED
 
@@ -37,7 +37,7 @@ _READ_BODY = "RETURNS SETOF record LANGUAGE plpgsql AS 'BEGIN RETURN QUERY EXECU
 
 
 @dataclass(frozen=True)
-class Access:
+class AccessPath:
     """How queries on one table are run."""
 
     owner: str | None = None  # Queries run as this role, or else as pgsub's.
@@ -67,7 +67,7 @@ class Access:
         return sql.SQL("SELECT * FROM pg_temp.pgsub_read({}) AS ({})").format(query.as_string(), sql.SQL(columns))
 
 
-DIRECT = Access()
+DIRECT = AccessPath()
 
 
 def create_definer(session: Session, signature: str, definition: str, owner: str) -> None:
@@ -83,7 +83,7 @@ def lock(*labels: str) -> str:
     return f"PREPARE pgsub_lock AS SELECT FROM {tables}; DEALLOCATE pgsub_lock"
 
 
-def access(session: Session, relid: int) -> Access:
+def access(session: Session, relid: int) -> AccessPath:
     """Decide how to query a table. Call it outside a transaction and just before the read, so that it is current."""
     functions = planning.functions(session, [relid])
     inlined = planning.inlined(session, [relid])
@@ -94,8 +94,12 @@ def access(session: Session, relid: int) -> Access:
         return DIRECT
     needs_path = owner.table if inlined else None
     if owner.trusted:
-        return Access(needs_path=needs_path)
-    if owner.can_read and owner.assumable and _works(session, as_owner := Access(owner.label, needs_path=needs_path)):
+        return AccessPath(needs_path=needs_path)
+    if (
+        owner.can_read
+        and owner.assumable
+        and _works(session, as_owner := AccessPath(owner.label, needs_path=needs_path))
+    ):
         return as_owner
     labels = [function.label for function in functions if not function.trusted] if functions else inlined
     if not labels:
@@ -108,7 +112,7 @@ def access(session: Session, relid: int) -> Access:
     if owner.can_read and not owner.assumable:
         hint += f" Or: GRANT {owner.label} TO {owner.user};"
     fix = " ".join(f"ALTER FUNCTION {label} SECURITY DEFINER;" for label in labels)
-    return Access(refusal=Finding("blocker", Code.OWNERS_CODE, message, hint, session.side, fix))
+    return AccessPath(refusal=Finding("blocker", Code.OWNERS_CODE, message, hint, session.side, fix))
 
 
 def _is_planned(session: Session, label: str) -> bool:
@@ -119,7 +123,7 @@ def _is_planned(session: Session, label: str) -> bool:
     return True
 
 
-def _works(session: Session, wanted: Access) -> bool:
+def _works(session: Session, wanted: AccessPath) -> bool:
     """Try reading as the owner, since a privilege may be lacking or an event trigger may object."""
     try:
         with session.atomic(keep=False):
@@ -146,7 +150,7 @@ def has_rows(session: Session, label: str, lock_timeout: str = "0") -> bool:
         label,
     )
 
-    def query_finds_row(table: str, table_access: Access) -> bool:
+    def query_finds_row(table: str, table_access: AccessPath) -> bool:
         with session.atomic(keep=False):
             session.set_local(lock_timeout=lock_timeout)
             table_access.prepare(session)

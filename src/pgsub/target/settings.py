@@ -12,10 +12,10 @@ from weakref import WeakKeyDictionary
 
 from psycopg import sql
 
-from pgsub.codes import Code
-from pgsub.db import Session, commas
-from pgsub.errors import Blocked
-from pgsub.findings import Finding, blocker
+from pgsub.core.codes import Code
+from pgsub.core.errors import Blocked
+from pgsub.core.findings import Finding, blocker
+from pgsub.pg.sessions import Session, commas
 
 # Built-in functions and casts read these. None changes how the text of a value is read, but for the currency.
 FOR_EXPRESSIONS = ("TimeZone", "lc_monetary", "lc_numeric", "lc_time", "default_text_search_config")
@@ -41,7 +41,7 @@ _USES_MONEY = """
 
 
 @dataclass(frozen=True)
-class Settings:
+class SessionSettings:
     pinned: dict[str, str]  # The values in pgsub's session.
     target: dict[str, str]  # The values in the target's other sessions.
     source: dict[str, str]  # The source's values, but the target's where it lacks the source's locale or time zone.
@@ -49,10 +49,10 @@ class Settings:
     other_fractions: bool  # Money's stored integer means another amount on the target, as with cents and yen.
 
 
-_known: WeakKeyDictionary[Session, Settings] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Session, SessionSettings] = WeakKeyDictionary()
 
 
-def of(target: Session) -> Settings:
+def of(target: Session) -> SessionSettings:
     """Return the settings for a session on the target. They are read only once."""
     if target not in _known:
         with target.other_side() as source:
@@ -70,7 +70,7 @@ def current(session: Session) -> dict[str, str]:
     return dict(session.rows(_CURRENT, list(FOR_FUNCTIONS)))
 
 
-def _compare(source: Session, target: Session, own: dict[str, str]) -> Settings:
+def _compare(source: Session, target: Session, own: dict[str, str]) -> SessionSettings:
     pinned = current(target)
     wanted = defaults(source)
     usable = {name: value for name, value in wanted.items() if value == own[name] or _accepts(target, name, value)}
@@ -81,7 +81,7 @@ def _compare(source: Session, target: Session, own: dict[str, str]) -> Settings:
     other_fractions = source_locale != target_locale and (
         _fraction_digits(source, source_locale) != _fraction_digits(target, target_locale)
     )
-    return Settings(pinned, own | money, own | usable | money, currency, other_fractions)
+    return SessionSettings(pinned, own | money, own | usable | money, currency, other_fractions)
 
 
 def _fraction_digits(session: Session, locale: str) -> int:

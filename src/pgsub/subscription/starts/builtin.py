@@ -16,20 +16,20 @@ from dataclasses import dataclass, replace
 
 from psycopg import sql
 
-from pgsub.codes import Code
-from pgsub.db import Session
-from pgsub.errors import Blocked, Refused, Transient, Usage
-from pgsub.failpoints import Failpoint
-from pgsub.findings import Finding, blocker, some
-from pgsub.polling import poll
-from pgsub.protocol.lsn import NOWHERE, Lsn
+from pgsub.core.codes import Code
+from pgsub.core.errors import Blocked, Refused, Transient, Usage
+from pgsub.core.failpoints import Failpoint
+from pgsub.core.findings import Finding, blocker, some
+from pgsub.core.lsn import NOWHERE, Lsn
+from pgsub.core.polling import poll
+from pgsub.pg.sessions import Session
+from pgsub.pg.versions import PUBLISHES_TRUNCATE
 from pgsub.source import server, slots
 from pgsub.source.event_triggers import run_ddl
 from pgsub.source.selection import Definition, parse_pattern
 from pgsub.state import store, subscriptions
 from pgsub.state.store import Rel, Subscription
 from pgsub.target.catalog import TableName
-from pgsub.versions import PUBLISHES_TRUNCATE
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """`run --from-clone`: starts from a physical copy of the source that was made after `reserve`.
 
-The clone's catalog is the source's as of the fork, down to each OID and xmin. So the tables are described from there,
+The clone's catalog is the source's as of its promotion, down to each OID and xmin. So the tables are described there,
 and whatever the source has altered since is found as drift or followed, like any later change.
 
 The subscription is stored whole, with its position, before anything that the clone has inherited is touched. That
@@ -11,26 +11,26 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from pgsub import roles
-from pgsub.codes import Code
-from pgsub.db import Endpoints, Session
-from pgsub.errors import Refused
-from pgsub.failpoints import Failpoint
-from pgsub.findings import Finding, blocker, counted, some, warning
+from pgsub.core.codes import Code
+from pgsub.core.errors import Refused
+from pgsub.core.failpoints import Failpoint
+from pgsub.core.findings import Finding, blocker, counted, some, warning
+from pgsub.core.lsn import Lsn
 from pgsub.model.reading import read_definitions, read_tables
-from pgsub.planning import checks, plan, scope
-from pgsub.planning.scope import Selection
-from pgsub.protocol.lsn import Lsn
-from pgsub.schema import catalog
-from pgsub.schema.comparison import Purpose
+from pgsub.pg.sessions import Endpoints, Session
+from pgsub.schema import roles
+from pgsub.schema.archive import catalog
+from pgsub.schema.archive.comparison import Purpose
 from pgsub.source import publication, server
 from pgsub.source.selection import Definition
 from pgsub.state import access, dumper, large_objects, layout, objects, shapes, store
 from pgsub.state.objects import Record
 from pgsub.state.store import Subscription
 from pgsub.subscription import agreement, publishing
-from pgsub.subscription.starts import fork, inherited, reservation
-from pgsub.writing.writer import enter_replica_mode
+from pgsub.subscription.planning import checks, plan, scope
+from pgsub.subscription.planning.scope import Selection
+from pgsub.subscription.starts import branch_point, inherited, reservation
+from pgsub.write.writer import enter_replica_mode
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Start:
     subscription: Subscription
-    planned: plan.Plan
+    planned: plan.SubscriptionPlan
     position: Lsn
     ready: set[int]  # The other tables were created after the reservation, and are copied again.
     selected: Selection
@@ -53,7 +53,7 @@ def survey(endpoints: Endpoints, source: Session, clone: Session, given: Definit
         )
     agreement.require_same(reserved, replace(given, from_clone=False, clone_lsn="", roles=False))
     _require_clone(source, clone, reserved)
-    position = fork.position(endpoints, source, clone, reserved, given.clone_lsn)
+    position = branch_point.position(endpoints, source, clone, reserved, given.clone_lsn)
     stored = reserved.definition
     definition = replace(stored, from_clone=True, clone_lsn=given.clone_lsn, roles=stored.roles or given.roles)
     definition = replace(definition, follow_ddl=stored.follow_ddl or given.follow_ddl)

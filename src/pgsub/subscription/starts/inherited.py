@@ -4,9 +4,9 @@ import logging
 
 from psycopg import sql
 
-from pgsub.db import Session
-from pgsub.errors import Error
-from pgsub.protocol.lsn import Lsn
+from pgsub.core.errors import Error
+from pgsub.core.lsn import Lsn
+from pgsub.pg.sessions import Session
 from pgsub.source import slots
 from pgsub.source.event_triggers import run_ddl
 from pgsub.state import overview, step_queue

@@ -12,17 +12,17 @@ from dataclasses import asdict, dataclass, replace
 
 from psycopg import sql
 
-from pgsub.codes import Code
-from pgsub.db import Endpoints, Session
-from pgsub.errors import Refused, Usage
-from pgsub.failpoints import Failpoint
-from pgsub.findings import Finding, raise_blockers, summarized, warning
-from pgsub.planning import checks, plan
+from pgsub.core.codes import Code
+from pgsub.core.errors import Refused, Usage
+from pgsub.core.failpoints import Failpoint
+from pgsub.core.findings import Finding, raise_blockers, summarized, warning
+from pgsub.pg.sessions import Endpoints, Session
 from pgsub.source import ddl_triggers, publication, server, slots
 from pgsub.source.event_triggers import run_ddl
 from pgsub.source.selection import Definition
 from pgsub.state.store import Subscription
 from pgsub.subscription import agreement, publishing
+from pgsub.subscription.planning import checks, plan
 from pgsub.subscription.status import Problem, SlotStatus, Status
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,198 @@
+"""The command `check`, which reports every blocker and warning in one pass, and changes nothing.
+
+It calls the same checks as `run` and `cutover`, so that they cannot disagree.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+from pgsub.copy import readable
+from pgsub.core.codes import Code
+from pgsub.core.errors import Refused
+from pgsub.core.findings import Finding, accepting, blocker, blocking, warning
+from pgsub.core.phases import Phase
+from pgsub.core.sync import TableState
+from pgsub.model.objects import SourceTable
+from pgsub.model.reading import read_tables
+from pgsub.move import readiness
+from pgsub.move.cutover import fencing
+from pgsub.move.reverse.checks import crossing_keys, foresee
+from pgsub.move.unstreamed import refreshable
+from pgsub.move.unstreamed.sequences import Sequences
+from pgsub.pg.sessions import Endpoints, Session
+from pgsub.schema.archive import converge
+from pgsub.source import ddl_triggers, fence, publication, server
+from pgsub.source.selection import Definition
+from pgsub.state import store
+from pgsub.state.store import Rel, Subscription
+from pgsub.subscription import agreement, creation, drift
+from pgsub.subscription.planning import checks, feeds, plan, scope
+from pgsub.subscription.starts import clone
+from pgsub.target.catalog import TableName, describe
+
+
+@dataclass(frozen=True)
+class Check:
+    ok: bool  # whether there is no blocker
+    tables: int
+    findings: list[Finding]
+
+
+@dataclass(frozen=True)
+class CheckRequest:
+    set_identity: bool = False
+    failover: bool = False
+    accepted: Collection[Code] = ()
+    will_cut_over: bool = False  # Otherwise a subscription that could never be cut over counts as a replica's.
+    only_for_run: bool = False
+
+
+# A cutover brings these over by itself, though they keep a subscription from being whole until then.
+_CARRIED = (Code.UNSUBSCRIBED, Code.MISSING_SEQUENCE)
+_OF_A_REPLICA = (Code.FENCE, Code.ROW_FILTER)
+
+
+def check(
+    endpoints: Endpoints, source: Session, target: Session, definition: Definition, request: CheckRequest
+) -> Check:
+    found = store.find(target.state) if target.major >= checks.OLDEST_SOURCE else None
+    is_reverse = bool(found and found.reverses)
+    if findings := [*checks.versions(source, target, is_reverse=is_reverse), *checks.same_database(source, target)]:
+        return result(findings, 0)
+    if found:
+        agreement.require_same(found, definition)
+        server.require_identity(source, found.source)
+        if found.cutover is Phase.DONE:
+            hint = f"See: {found.command('status')}"
+            return Check(True, 0, [warning(Code.START, f"subscription {found.name} has been cut over", hint)])
+        survey = _existing(endpoints, source, target, found, definition)
+    else:
+        try:
+            survey = _new(endpoints, source, target, definition, request.set_identity)
+        except Refused as error:
+            return result([blocker(Code.START, f"{error.message}. {error.detail}".rstrip(". "), error.hint)], 0)
+    subscription, rels, findings = survey.subscription, survey.rels, survey.findings
+    relids = [table.relid for table in survey.fenced]
+    stored = subscription.definition
+    findings = plan.but_for_roles(findings) if stored.brings_roles else findings
+    findings += checks.failover(source) if request.failover else ()
+    if request.only_for_run:
+        return result(findings, len(rels))
+    findings += refreshable.foresee(source, target)
+    findings += readable.findings(source, target, rels)
+    findings += foresee(source, target, rels)
+    findings += [replace(each, level="warning") for each in crossing_keys(source, relids)]
+    later = [*survey.for_cutover, *_unlogged(source, target, stored)]
+    later += readiness.of_database(
+        source, target, subscription, rels, survey.fenced, closes=survey.closes, carries_settings=survey.is_whole
+    )
+    if not (stored.all_databases or is_reverse or server.is_standby(target)):
+        names = {source.conn.info.dbname: target.conn.info.dbname}
+        tables = None if survey.closes else relids
+        move = readiness.Move(endpoints, stored, source, [target], names, tables, is_new=not found)
+        later += readiness.of_server(move, rehearse=True)
+    later = accepting(_with_new_fixes(later, blocking(findings)), request.accepted)
+    is_replica = not request.will_cut_over and any(each.code in _OF_A_REPLICA for each in blocking(later))
+    findings += (_only_for_cutover(each) if is_replica or each.code in _CARRIED else each for each in later)
+    return result(findings, len(rels))
+
+
+def _with_new_fixes(findings: list[Finding], earlier: list[Finding]) -> Iterator[Finding]:
+    """A script must not create a role twice."""
+    fixes = {finding.sql for finding in earlier}
+    for finding in findings:
+        if not finding.sql or finding.sql not in fixes:
+            yield finding
+        fixes |= {finding.sql} if finding.level == "blocker" else set()
+
+
+@dataclass(frozen=True)
+class _Survey:
+    subscription: Subscription
+    rels: list[Rel]
+    fenced: list[SourceTable]
+    closes: bool  # whether nothing stays in use on the source
+    is_whole: bool  # whether all of the schema moves
+    findings: list[Finding]
+    for_cutover: list[Finding]  # those that `run` does not mind
+
+
+def _existing(
+    endpoints: Endpoints, source: Session, target: Session, subscription: Subscription, given: Definition
+) -> _Survey:
+    comparison = drift.compare(source, target, subscription)
+    selected = comparison.selected
+    rels = list(comparison.rels.values())
+    tables = list(selected.published_tables.values())
+    findings = [
+        *checks.on_every_run(endpoints, source, target),
+        *checks.absent_standby(target),
+        *(replace(each, code=Code.DRIFT) for each in comparison.drift),
+        *feeds.circles(source, target, subscription, rels),
+        *publication.failing_writes(source, subscription.definition.publications, tables, selected.catalog),
+        *_event_triggers(source, endpoints.name, subscription.awaits_triggers or given.follow_ddl),
+    ]
+    moving = {(rel.source.schema, rel.source.name) for rel in rels}
+    later = [*drift.unsubscribed(comparison, subscription)]
+    later += Sequences(source, target, subscription, moving, selected.whole).findings
+    is_changing = comparison.drift or later or comparison.unfollowed
+    if not is_changing and all(rel.state is TableState.READY for rel in rels):
+        compared = scope.compare(endpoints, source, target, subscription, selected, rels)
+        later += converge.foresee(target, compared)
+        later = plan.but_for_roles(later) if subscription.definition.brings_roles else later
+    fenced = [each.table for each in fencing.on_source(source, comparison)]
+    closes = fencing.is_whole(subscription, comparison)
+    return _Survey(subscription, rels, fenced, closes, selected.whole, findings, later)
+
+
+def _new(endpoints: Endpoints, source: Session, target: Session, given: Definition, set_identity: bool) -> _Survey:
+    definition = creation.as_meant(endpoints, source, target, given)
+    if definition.from_clone:
+        start = clone.survey(endpoints, source, target, definition, set_identity)
+        subscription, planned = start.subscription, start.planned
+    else:
+        subscription, planned = creation.survey(endpoints, source, target, definition, set_identity)
+    findings = list(planned.findings)
+    later = list(planned.schema.for_cutover)
+    for failure in () if server.is_standby(target) else plan.rehearse(target, planned):
+        if failure.code is Code.SETTING:  # on which only a cutover insists
+            later.append(replace(failure, level="blocker"))
+        else:
+            findings.append(failure)
+    if fence.is_permanent(target, endpoints.name):
+        hint = f"Lift it: pgsub drop --lift-fence --name {endpoints.name}"
+        findings.append(blocker(Code.FENCE, "the target still has the fence of an earlier move", hint))
+    relids = [relid for rel in planned.rels for relid in (rel.relid, *rel.source.ancestors)]
+    fenced = list(read_tables(source, relids).values())
+    is_whole = plan.select(source, subscription).whole
+    return _Survey(subscription, planned.rels, fenced, is_whole and not subscription.partial, is_whole, findings, later)
+
+
+def result(findings: list[Finding], tables: int) -> Check:
+    """Report each finding once, with the blockers first."""
+    unique = sorted(dict.fromkeys(findings), key=lambda finding: finding.level)
+    return Check(all(finding.level != "blocker" for finding in unique), tables, unique)
+
+
+def _event_triggers(source: Session, name: str, wanted: bool) -> Iterator[Finding]:
+    if wanted and not ddl_triggers.can_install(source, name):
+        yield checks.cannot_have_triggers(source, name)
+    if function := ddl_triggers.newer_function(source, name):
+        message = "pgsub's event triggers have an older function, which slows an ALTER of many partitions"
+        yield warning(Code.EVENT_TRIGGERS, message, "A runner replaces it if its role may.", source=function)
+
+
+def _only_for_cutover(finding: Finding) -> Finding:
+    if finding.level == "warning":
+        return finding
+    return replace(finding, level="warning", message=f"cutover may fail, since {finding.message}")
+
+
+def _unlogged(source: Session, target: Session, definition: Definition) -> Iterator[Finding]:
+    """The role must be able to write to the target's unlogged tables, which `cutover` fills."""
+    query = """SELECT nspname, relname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
+               WHERE relkind = 'r' AND relpersistence = 'u'"""
+    names = (TableName(*definition.mapping.of(*row)) for row in source.rows(query))
+    for table in describe(target, names, replica=True).values():
+        if table.lacking:
+            yield checks.lacking_privileges(target, table)

@@ -1,0 +1,184 @@
+"""Finds what stands in the way of a reverse subscription, beyond the checks that every subscription gets.
+
+The words source and target swap their meanings in a reverse subscription. So this module calls the forward
+subscription's source `old`, and its target `new`.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from psycopg import sql
+
+from pgsub.core.codes import Code
+from pgsub.core.findings import Finding, blocker, warning
+from pgsub.model.objects import SourceTable
+from pgsub.model.reading import read_tables
+from pgsub.move.cutover import fencing
+from pgsub.pg.sessions import Session, Side
+from pgsub.pg.versions import PARENT_CONSTRAINT, with_partitions
+from pgsub.source import publication, server, services, slots
+from pgsub.state.store import Rel
+from pgsub.subscription.planning.checks import state_published
+from pgsub.target.catalog import TableName, describe
+from pgsub.target.fit import check_columns
+from pgsub.write.writer import can_enter_replica_mode, unsilenced_finding
+
+NO_REVERSE = "there can be no reverse subscription"
+_NO_REVERSE_LATER = f"{NO_REVERSE} (cutover --reverse)"  # `check` names the option that would fail
+_OTHER: dict[str, Side] = {"source": "target", "target": "source"}
+_CROSSING = f"""
+    SELECT quote_ident(conname) AS name, conrelid::regclass::text AS label, confrelid::regclass::text AS referenced,
+           concat(CASE c.relkind WHEN 'r' THEN 'ONLY ' END, conrelid::regclass) AS rows,
+           concat(CASE p.relkind WHEN 'r' THEN 'ONLY ' END, confrelid::regclass) AS parents, columns.*
+    FROM pg_constraint JOIN pg_class c ON c.oid = conrelid JOIN pg_class p ON p.oid = confrelid, LATERAL (
+        SELECT string_agg(format('c.%I IS NOT NULL', own.attname), ' AND ') AS is_set,
+               string_agg(format('p.%I OPERATOR(%s.%s) c.%I', theirs.attname, oprnamespace::regnamespace, oprname,
+                                 own.attname), ' AND ') AS joins
+        FROM unnest(conkey, confkey, conpfeqop) pair (here, there, equals) JOIN pg_operator o ON o.oid = equals
+        JOIN pg_attribute own ON (own.attrelid, own.attnum) = (conrelid, here)
+        JOIN pg_attribute theirs ON (theirs.attrelid, theirs.attnum) = (confrelid, there)) columns
+    WHERE contype = 'f' AND {PARENT_CONSTRAINT} = 0 AND 1 = (
+        SELECT count(*) FROM unnest(ARRAY[conrelid, confrelid]) side WHERE {with_partitions("side")} && $1::oid[])
+    ORDER BY 2, 1"""
+
+
+def from_the_other_side(finding: Finding, lead: str = NO_REVERSE) -> Finding:
+    """Restate a finding of the reverse subscription for a user who thinks in the forward direction."""
+    code = Code.REVERSE if finding.level == "blocker" else finding.code  # which nothing lets pass
+    message = f"{lead}, for which the new database is the source and the old one the target: {finding.message}"
+    return replace(finding, code=code, message=message, side=_OTHER.get(finding.side or ""))
+
+
+def hazards(old: Session, new: Session, rels: list[Rel], lead: str = NO_REVERSE) -> Iterator[Finding]:
+    """Find what is harmless for an ordinary subscription, and not for a reverse one. `lead` opens each blocker."""
+    for found in (*_acting_twice(old, rels), *state_published(old, "source")):
+        yield replace(found, level="blocker", code=Code.REVERSE, message=f"{lead}: {found.message}")
+    if old.server_encoding not in (new.server_encoding, "UTF8", "SQL_ASCII"):
+        yield warning(
+            Code.ENCODING,
+            f"the reverse subscription stops at a character that the source's encoding {old.server_encoding} lacks",
+            "Write no such character to the target while you may want to roll back.",
+        )
+
+
+def crossing_keys(old: Session, moving: list[int]) -> Iterator[Finding]:
+    """Find the foreign keys between a table that moves and one that stays. The user may accept them.
+
+    The new database cannot enforce such a key, and the reverse subscription writes to the old one without checking it.
+    """
+    for key in old.rows(_CROSSING, moving):
+        yield blocker(
+            Code.CROSSING_KEY,
+            f"the foreign key {key.name} of {key.label} to {key.referenced} joins a table that moves with one "
+            "that stays, so changes that come back with --reverse could break it",
+            "Or move both tables.",
+            source=f"ALTER TABLE {key.label} DROP CONSTRAINT {key.name};",
+        )
+
+
+def broken_keys(old: Session, moved: list[int]) -> Iterator[Finding]:
+    """After a rollback, name those of these keys that rows do break."""
+    for key in old.rows(_CROSSING, moved):
+        orphans = f"FROM {key.rows} c WHERE {key.is_set} AND NOT EXISTS (SELECT FROM {key.parents} p WHERE {key.joins})"
+        if old.value(sql.SQL(f"SELECT true {orphans} LIMIT 1")):
+            yield warning(
+                Code.CROSSING_KEY,
+                f"rows of {key.label} break its foreign key {key.name}, and have no row in {key.referenced}",
+                f"To list them on the old database: SELECT * {orphans};",
+            )
+
+
+def values_left_out(new: Session, rels: Iterable[Rel]) -> Iterator[Finding]:
+    """Before a rollback, find values in the columns that have not moved. They do not come back."""
+    for rel in rels:
+        defaults = "SELECT attname FROM pg_attribute WHERE attrelid = $1 AND (atthasdef OR attidentity <> '')"
+        filled = new.column(defaults, rel.relid) if rel.source.ignored else []
+        for name in rel.source.ignored:
+            message = f"column {name} of {rel.label} has not moved, so its values on the source do not come back"
+            query = sql.SQL("SELECT true FROM ONLY {} WHERE pg_catalog.num_nonnulls({}) = 1 LIMIT 1")
+            if name in filled:  # nothing tells what the application has written from what the copy has left
+                yield warning(Code.VALUES_LEFT_OUT, message)
+            elif new.value(query.format(rel.source.identifier, sql.Identifier(name))):
+                yield blocker(Code.VALUES_LEFT_OUT, message, "Save them, and set them to NULL there.")
+
+
+def logins(new: Session, tables: list[SourceTable]) -> Iterator[Finding]:
+    """Warn of login triggers that write. The new database needs them while in use, so only `rollback` is refused."""
+    for found in fencing.writing_login_triggers(new, tables):
+        yield warning(
+            Code.LOGIN_TRIGGER,
+            f"rollback will be refused while {found.message}",
+            "Only before a rollback.",
+            target=found.sql,
+        )
+
+
+def _acting_twice(old: Session, rels: list[Rel]) -> Iterator[Finding]:
+    """Find triggers and rules that are ENABLE ALWAYS on the old database.
+
+    What they do on the new database comes back in the stream, and they would then do it a second time.
+    """
+    for label, kind, name in old.rows(
+        """SELECT relid::regclass::text, kind, quote_ident(name) FROM (
+               SELECT tgrelid, 'TRIGGER', tgname FROM pg_trigger
+               WHERE tgenabled = 'A' AND tgname !~ '^pgsub_fence_'
+               UNION ALL SELECT ev_class, 'RULE', rulename FROM pg_rewrite WHERE ev_enabled = 'A'
+           ) always (relid, kind, name) WHERE relid = ANY ($1::oid[]) ORDER BY 1, 3""",
+        [relid for rel in rels for relid in rel.source.leaves.values()],
+    ):
+        message = f"the {kind.lower()} {name} of {label} is ENABLE ALWAYS, so it would act again on rows that come back"
+        yield blocker(Code.REVERSE, message, source=f"ALTER TABLE {label} ENABLE {kind} {name};")
+
+
+def foresee(old: Session, new: Session, rels: list[Rel]) -> Iterator[Finding]:
+    """Give `check` its warnings. `cutover --reverse` makes the full checks, once the target has its tables."""
+    for found in (*decoding(new), *_silencing(old, rels)):
+        yield replace(found, level="warning", message=f"{_NO_REVERSE_LATER}: {found.message}")
+    for found in hazards(old, new, rels, _NO_REVERSE_LATER):
+        yield replace(found, level="warning")
+    for found in _columns(old, new, rels):
+        yield replace(from_the_other_side(found, _NO_REVERSE_LATER), level="warning")
+
+
+def decoding(new: Session) -> Iterator[Finding]:
+    """Check that the new database allows logical decoding."""
+    if level := server.too_low_wal_level(new):
+        too_low = blocker(Code.REVERSE, f"wal_level on the {new.side} is {level}")
+        yield services.setting(new, too_low, "wal_level", "logical", restarts=True)
+    query = "SELECT quote_ident(rolname) FROM pg_roles WHERE rolname = user AND NOT (rolsuper OR rolreplication)"
+    if (user := new.value(query)) and not slots.may_use(new):
+        yield blocker(
+            Code.REVERSE, f"{user} may not replicate from the {new.side}", target=services.replication_grant(new, user)
+        )
+    room = server.room(new)
+    if min(room.slots, room.walsenders) < 1:
+        yield blocker(
+            Code.REVERSE,
+            f"the {new.side} has no free slot or walsender",
+            "Raise max_replication_slots and max_wal_senders.",
+        )
+
+
+def _silencing(old: Session, rels: list[Rel]) -> Iterator[Finding]:
+    """Check that the role can keep the old database's triggers and foreign keys from firing."""
+    if not can_enter_replica_mode(old):
+        tables = describe(old, map(_old_name, rels), replica=False)
+        if table := next((table for table in tables.values() if table.unsilenced), None):
+            message = f"the role cannot silence the source's triggers and foreign keys, as on {table.label}"
+            yield blocker(
+                Code.REVERSE, message, "That takes an administrator.", source=unsilenced_finding(old, table).sql
+            )
+
+
+def _columns(old: Session, new: Session, rels: list[Rel]) -> Iterator[Finding]:
+    """Find columns of tables that the user has created, whose values the old database could not take back."""
+    if not (old_names := {rel.target: _old_name(rel) for rel in rels if not rel.created}):
+        return
+    tables = describe(old, old_names.values(), replica=True)
+    for table in publication.as_own(new, "", read_tables(new).values()).values():
+        if (name := old_names.get(TableName(table.schema, table.name))) and name in tables:
+            yield from (found for found in check_columns(new, table, tables[name]) if found.level == "blocker")
+
+
+def _old_name(rel: Rel) -> TableName:
+    return TableName(rel.source.schema, rel.source.name)

@@ -1,0 +1,91 @@
+"""Which tables the reverse subscription takes: those that have moved, and later ones that the move would have taken."""
+
+from collections.abc import Iterable
+
+from psycopg import sql
+
+from pgsub.model.objects import SourceTable
+from pgsub.pg.sessions import Session
+from pgsub.source import publication
+from pgsub.source.selection import Definition, match, parse_pattern, search_path, with_partitions
+from pgsub.state.store import Rel, Subscription
+from pgsub.subscription.planning.scope import Selection
+
+
+def of_reverse(
+    new: Session,
+    old: Session,
+    forward: Subscription,
+    selected: Selection,
+    catalog: dict[int, SourceTable],
+    moved: set[int],
+) -> Definition:
+    """Define the reverse subscription. `selected` describes the old database, `catalog` and `moved` the new."""
+    spared = moved.union(*(catalog[relid].ancestors for relid in moved))  # excluding a root excludes its partitions
+    others = [table for relid, table in catalog.items() if relid not in spared]
+    if selected.whole and not (forward.definition.exclude_tables or forward.removed):  # FOR ALL TABLES is whole too
+        foreign = (table for table in others if table.kind == "r" and not table.in_extension)
+        return Definition(exclude_tables=_named(foreign), no_copy_data=True)
+
+    # The schemas and partitioned tables of the old database that have moved with all that is in them.
+    given = forward.definition
+    whole = {*forward.anchors, *selected.anchors, *publication.containers(old, given.publications)}
+    listed = selected.taken | set(whole if given.publications else ())
+    roots = {forward.target_of(table) for relid, table in selected.catalog.items() if relid in listed}
+    taken = [t for t in catalog.values() if t.relid in moved or (t.relid in spared and (t.schema, t.name) in roots)]
+    everything = selected.whole or not (given.tables or given.schemas or given.publications)
+    names = old.column("SELECT nspname FROM pg_namespace WHERE oid = ANY ($1::oid[]) OR $2", list(whole), everything)
+    if given.mapping:
+        later = _under_new_names(forward, selected, names, [catalog[relid] for relid in spared])
+    else:
+        later = _by_patterns(new, forward, None if everything else names, list(catalog.values()), spared)
+    present = {table.schema for table in catalog.values()}
+    schemas = [each for each in later.schemas if any(map(parse_pattern(each, 1)[0].fullmatch, present))]
+    tables = [*_named(taken), *later.tables]
+    excluded = [*_named(others), *later.exclude_tables]
+    return Definition(tables, schemas, excluded, no_copy_data=True)
+
+
+def left_columns(rels: Iterable[Rel], catalog: dict[int, SourceTable]) -> list[str]:
+    """The new database's columns whose values have stayed in the old one, as `Definition` has them."""
+    relids = {(table.schema, table.name): relid for relid, table in catalog.items()}
+    left = []
+    for rel in (rel for rel in rels if rel.target in relids):
+        if names := {each.name for each in rel.source.columns if not each.generated} - set(rel.source.published):
+            for relid in with_partitions({relids[rel.target]}, catalog):
+                left += [f"{relid}.{column.attnum}" for column in catalog[relid].columns if column.name in names]
+    return left
+
+
+def _by_patterns(
+    new: Session, forward: Subscription, schemas: list[str] | None, tables: list[SourceTable], spared: set[int]
+) -> Definition:
+    """Reuse the forward patterns, without exclusions that `add` has overruled. None for `schemas` means all."""
+    given = forward.definition
+    path = search_path(new)
+    return Definition(
+        [each for each in given.tables if match(each, tables, path)],
+        ["*"] if schemas is None else [*given.schemas, *map(_quoted, schemas)],
+        [each for each in (*given.exclude_tables, *forward.removed) if spared.isdisjoint(match(each, tables, path))],
+    )
+
+
+def _under_new_names(
+    forward: Subscription, selected: Selection, schemas: list[str], spared: list[SourceTable]
+) -> Definition:
+    """Select by the mapped names, since the forward patterns name the old database's tables."""
+    names = {selected.catalog[relid].schema for relid in selected.taken}.intersection(schemas)
+    stayed = (t for t in selected.catalog.values() if t.relid not in selected.taken and t.schema in names)
+    left = {tuple(forward.target_of(table)) for table in stayed} - {(table.schema, table.name) for table in spared}
+    return Definition(
+        schemas=[_quoted(forward.definition.mapping.of(name, "")[0]) for name in names],
+        exclude_tables=[_quoted(*name) for name in left],
+    )
+
+
+def _quoted(*parts: str) -> str:
+    return sql.Identifier(*parts).as_string()
+
+
+def _named(tables: Iterable[SourceTable]) -> list[str]:
+    return [_quoted(table.schema, table.name) for table in tables]

@@ -1,0 +1,163 @@
+"""The whole move in one call: check, run, verify, ask, cutover.
+
+It stores nothing of its own. Each step can be repeated, and the subscription's state says which are needed.
+"""
+
+import logging
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
+
+from pgsub.core.codes import Code
+from pgsub.core.errors import Blocked, Error, Transient, explain
+from pgsub.core.findings import Finding, require_accepted, some, summarized
+from pgsub.core.phases import Phase
+from pgsub.move.cutover.carrying import Carrier
+from pgsub.move.cutover.options import Cutover, CutoverOptions, Verified
+from pgsub.move.verify import TableVerdict, Verification
+from pgsub.pg.sessions import Endpoints
+from pgsub.state import store
+from pgsub.subscription import waiting
+
+log = logging.getLogger(__name__)
+
+Run = Callable[[threading.Event, Callable[[], None]], None]  # runs the runner, given `stop` and `on_ready`
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The commands that a move is made of, each with its options."""
+
+    check: Callable[[], Sequence[Finding]]
+    run: Run
+    databases: Callable[[], Sequence[Endpoints]]  # waits until each has its subscription
+    verify: Callable[[], Verification]
+    confirm: Callable[[], bool]
+    cut_over: Callable[[Callable[[Cutover], None]], Cutover]
+    drop_command: str
+
+
+def migrate(
+    steps: Steps, options: CutoverOptions, phases: Sequence[Phase | None], on_result: Callable[[Cutover], None]
+) -> Cutover:
+    """`phases` are those of the subscriptions that exist already."""
+    if Phase.DONE in phases:
+        return steps.cut_over(on_result)
+    # An interrupted cutover has been verified already, and its source may be fenced, so it goes straight on.
+    is_interrupted = any(phases)
+    told: list[str] = []
+    if not is_interrupted:
+        log.info("checking both servers")
+        told = _require_ready(steps.check())
+    with _streaming(steps.run, told):
+        verified = None if is_interrupted else _caught_up_and_verified(steps, options.set_replica_identity)
+        if not (options.rehearse or steps.confirm()):
+            hint = f"Run this again to go on. The source keeps WAL until then, or until: {steps.drop_command}"
+            raise Error("nothing has been fenced, and the stream has stopped", hint=hint)
+
+        def report(result: Cutover) -> None:
+            result.verify = verified
+            on_result(result)
+
+        return steps.cut_over(report)
+
+
+def _caught_up_and_verified(steps: Steps, set_identity: bool) -> Verified:
+    for endpoints in steps.databases():
+        with endpoints.naming_errors():
+            _catch_up(endpoints, set_identity)
+    log.info("the target has caught up; comparing every row")
+    found = steps.verify()
+    require_equal_rows(found.tables)
+    log.info("all rows are equal")
+    return Verified(True, found.lsn, len(found.tables), sum(table.rows for table in found.tables))
+
+
+class ChildStop(threading.Event):
+    """An event that also counts as set once the parent process is gone.
+
+    A thread could watch for that instead, but the runner forks, and so must have no threads.
+    """
+
+    def __init__(self, parent: int) -> None:
+        super().__init__()
+        self._parent = parent
+
+    def is_set(self) -> bool:
+        return super().is_set() or os.getppid() != self._parent
+
+
+def _serve(run: Run, parent: Connection, parent_pid: int, told: Collection[str]) -> None:
+    """Sends None once the subscription exists, and then the error that has ended the run, if any has."""
+    stop = ChildStop(parent_pid)
+    logging.getLogger("pgsub.subscription.creation").addFilter(lambda record: record.getMessage() not in told)
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent may have a fence to lift first
+    try:
+        run(stop, lambda: parent.send(None))
+    except Exception as error:
+        parent.send(explain(error))
+
+
+@contextmanager
+def _streaming(run: Run, told: Collection[str] = ()) -> Iterator[None]:
+    """Run a runner in a child process, and enter the block once its subscription exists.
+
+    If another runner is alive, the new one stands by. It does not repeat the warnings that have been `told`.
+    """
+    ours, theirs = multiprocessing.Pipe(duplex=False)
+    process = multiprocessing.get_context("fork").Process(target=_serve, args=(run, theirs, os.getpid(), told))
+    process.start()
+    theirs.close()
+    try:
+        if failure := _receive(ours):
+            raise failure
+        yield
+    except Error:
+        if ours.poll() and isinstance(failure := _receive(ours), Blocked):  # the runner's error is the cause
+            raise failure from None
+        raise
+    finally:
+        process.terminate()
+        process.join()
+        ours.close()
+
+
+def _receive(runner: Connection) -> Error | None:
+    try:
+        message: Error | None = runner.recv()
+    except EOFError:
+        return Transient("the runner has ended")
+    return message
+
+
+def _require_ready(findings: Sequence[Finding]) -> list[str]:
+    """Raise the blockers of a check, and log and return its warnings. The cutover carries drift over, or refuses it."""
+    findings = [finding for finding in findings if finding.code is not Code.DRIFT]
+    require_accepted(findings, ())
+    for finding in summarized(findings):
+        log.warning("%s", finding)
+    return [str(finding) for finding in summarized([replace(each, database="") for each in findings])]
+
+
+def _catch_up(endpoints: Endpoints, set_identity: bool) -> None:
+    """Carry changes of the source's tables over and wait for the stream, as a cutover does first."""
+    with endpoints.source("command") as source, endpoints.target("command") as target:
+        subscription = store.require(target.state)
+        waiting.require_runner(target, subscription, "the move needs one")
+        Carrier(endpoints, source, subscription, set_identity).catch_up()
+
+
+def require_equal_rows(tables: Sequence[TableVerdict]) -> None:
+    """Raise if rows differ. A difference in the schema is left for the cutover to carry over or refuse."""
+    if labels := [table.name for table in tables if not table.equal]:
+        raise Blocked(
+            f"the target's rows differ from the source's in {some(labels)}",
+            "Nothing has been fenced.",
+            "With pgsub run started, pgsub verify lists them and --repair makes them equal. Then run this again.",
+        )

@@ -1,0 +1,1 @@
+"""Walsender and pgoutput messages, and the loops over them: bytes in, values out."""

@@ -1,1 +1,0 @@
-"""LSNs, walsender and pgoutput messages, and the loops over them: bytes in, values out."""

@@ -1,0 +1,26 @@
+"""The options of one `pgsub run`. All but `definition`, which the subscription stores, may differ in the next run."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pgsub.apply.policy import Policy
+from pgsub.apply.read_ahead import DEFAULT_READERS
+from pgsub.core.lsn import Lsn
+from pgsub.source.selection import Definition
+
+DEFAULT_JOBS = 4
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    definition: Definition = field(default_factory=Definition)
+    policy: Policy = field(default_factory=Policy)
+    jobs: int = DEFAULT_JOBS
+    loop: bool = True
+    set_identity: bool = False
+    endpos: Lsn | Literal["now"] | None = None
+    failover: bool = False
+    metrics: str | None = None  # HOST:PORT
+    read_ahead: int = DEFAULT_READERS
+    reports: bool = False  # whether the launcher is to be sent the status, to show it
+    until_now: bool = False  # whether `endpos` was given as now

@@ -1,0 +1,153 @@
+"""Folded equals ordered, on a real target."""
+
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pgsub.apply.binding import Binding
+from pgsub.apply.folded import FoldedWrite
+from pgsub.apply.ordered import OrderedWriter
+from pgsub.apply.pipeline import Pipeline
+from pgsub.apply.policy import Policy, Rejection
+from pgsub.core.errors import Blocked
+from pgsub.model.reading import read_tables
+from pgsub.pg.protocol import loop
+from pgsub.pg.protocol import pgoutput as pg
+from pgsub.pg.sessions import Endpoints
+from pgsub.state.store import Rel
+from pgsub.target.catalog import TableName
+from pgsub.write.writer import Writer
+
+keys = st.sampled_from([b"1", b"2", b"3", b"4", b"5", b"6"])
+texts = st.sampled_from([None, b"", b"a", b"\\N\t\n"])
+steps = st.lists(st.tuples(keys, st.sampled_from("UUUDTMN"), texts, texts, keys), max_size=12)
+BEGIN = pg.encode_begin(pg.Begin(1, 0, 1))
+
+
+def history(rows, steps, full):
+    """Messages that a source with these rows could send, as it changes them. A step on a key that it lacks inserts it.
+
+    T leaves a TOAST value out, M moves the row to a free key, and N does both.
+    """
+    for key, kind, a, b, other in steps:
+        old = b"O" + pg.encode_row((key, *rows[key])) if full and key in rows else b""
+        old_key = old or b"K" + pg.encode_row((key, None, None))
+        if key not in rows:
+            rows[key] = (a, b)
+            yield b"I\0\0\0\1N" + pg.encode_row((key, a, b))
+        elif kind == "D":
+            del rows[key]
+            yield b"D\0\0\0\1" + old_key
+        else:
+            toasted = kind in "TN" and rows[key][1] is not None
+            new_key = other if kind in "MN" and other not in rows else key
+            was = rows.pop(key)
+            rows[new_key] = (a, was[1] if toasted else b)
+            new = pg.encode_row((new_key, a, pg.UNCHANGED if toasted else b))
+            yield b"U\0\0\0\1" + (old if new_key == key else old_key) + b"N" + new
+
+
+@pytest.mark.parametrize(
+    ("definition", "full"),
+    [
+        ("k int PRIMARY KEY, a text, b text, own text DEFAULT 'new'", False),
+        ("k int PRIMARY KEY, a text, b text", True),
+        ("k int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, a text, b text, own text DEFAULT 'new'", False),
+        ("k int, a text, b text", True),
+    ],
+)
+def test_folded_equals_ordered(lab, definition, full, monkeypatch):
+    monkeypatch.setattr("pgsub.apply.folded._SLICE_ROWS", 2)
+    lab.target.sql(f"CREATE TABLE t ({definition})")
+    with Writer(Endpoints(lab.source.conninfo, lab.target.conninfo, "test"), "test", "UTF8") as writer:
+        rel = Rel(*read_tables(writer).values(), TableName("public", "t"), None, False, 0)
+        attributes = tuple(pg.Attribute(full or name == b"k", name, 25, -1) for name in (b"k", b"a", b"b"))
+        relation = pg.Relation(1, b"public", b"t", pg.Identity.FULL if full else pg.Identity.DEFAULT, attributes)
+        binding, pipeline = Binding(writer, rel, relation, writer.describe([rel])[rel.target], False), Pipeline(writer)
+        held = []
+        moved = []
+
+        def written(rows, write):
+            """The table afterwards, or None if the write did not go through."""
+            writer.run("BEGIN")
+            for key, row in rows.items():
+                values = [
+                    value and value.decode() if value else value if value is None else "" for value in (key, *row)
+                ]
+                writer.run(
+                    f"INSERT INTO public.t OVERRIDING SYSTEM VALUE VALUES ($1, $2, $3{', $1::int' * ('own' in definition)})",
+                    *values,
+                )
+            try:
+                return (
+                    writer.rows("SELECT k, textsend(a) AS a, textsend(b) AS b, t::text FROM public.t ORDER BY 1")
+                    if write() is not False
+                    else None
+                )
+            except (Blocked, Rejection):
+                return None
+            finally:
+                pipeline.rollback()
+
+        @settings(max_examples=250)
+        @given(
+            st.dictionaries(keys, st.tuples(texts, texts)), steps, st.sampled_from([None] * 3 + [b"1"]), st.booleans()
+        )
+        def check(rows, steps, diverged, by_copy):
+            messages = list(history(outcome := dict(rows), steps, full))
+            expected = None if diverged else sorted((int(k), a, b) for k, (a, b) in outcome.items())
+            if diverged:  # the target has a row that the source lacks, or the other way round
+                rows = (
+                    {k: v for k, v in rows.items() if k != diverged}
+                    if diverged in rows
+                    else {**rows, diverged: (b"x", b"y")}
+                )
+            plan = FoldedWrite(0 if by_copy else 100)
+            planned = plan.add(binding, messages, all(message.startswith(b"I") for message in messages))
+            folded = written(rows, lambda: planned and plan.write(pipeline, []))
+            ordered = written(rows, OrderedWriter(pipeline, "test", Policy(), [BEGIN, *messages], {1: binding}).write)
+            assert diverged or [row[:3] for row in ordered] == expected
+            staying, moving = loop.around_moves(messages, 3, [0])
+            assert planned or not staying
+            # A folded write that fails is repeated in order.
+            assert folded == ordered or (folded is None and (diverged or not planned))
+            held.append(folded is not None)
+            moved.append(folded is not None and bool(moving))
+
+        check()
+        assert held.count(True) > 100
+        assert moved.count(True) > 10
+
+
+@pytest.mark.parametrize("key_type", ["int", "public.code"])
+def test_updates_reach_their_rows_by_every_lookup(lab, key_type, monkeypatch):
+    for name, value in {"SCANNED_ROWS": 5, "_RANGE_ROWS": 3, "_LIST_ROWS": 2, "_LIST_GAP": 3}.items():
+        monkeypatch.setattr(f"pgsub.apply.lookups.{name}", value)
+    lab.target.sql(f"CREATE DOMAIN code AS int; CREATE TABLE t (k {key_type} PRIMARY KEY, n int)")
+    lab.target.sql("INSERT INTO t SELECT generate_series(-20, 40), -1")
+    with Writer(Endpoints(lab.source.conninfo, lab.target.conninfo, "test"), "test", "UTF8") as writer:
+        rel = Rel(*read_tables(writer).values(), TableName("public", "t"), None, False, 0)
+        attributes = tuple(pg.Attribute(name == b"k", name, 23, -1) for name in (b"k", b"n"))
+        relation = pg.Relation(1, b"public", b"t", pg.Identity.DEFAULT, attributes)
+        binding, pipeline = Binding(writer, rel, relation, writer.describe([rel])[rel.target], True), Pipeline(writer)
+        kinds = []
+
+        @settings(max_examples=150)
+        @given(st.lists(st.integers(-20, 41), min_size=15, max_size=60))
+        def check(updated):
+            rows = ([value.to_bytes(4, signed=True) for value in (k, n)] for n, k in enumerate(updated))
+            plan = FoldedWrite(100)
+            assert plan.add(binding, [b"U\0\0\0\1N" + pg.encode_row(row) for row in rows], False)
+            writer.run("BEGIN")
+            try:
+                assert plan.write(pipeline, []) == (41 not in updated)  # which the target lacks
+                expected = dict.fromkeys(range(-20, 41), -1) | {k: n for n, k in enumerate(updated) if k != 41}
+                assert dict(writer.rows("TABLE public.t")) == expected
+            finally:
+                pipeline.rollback()
+            kinds.append({re.search(rb">=|ANY \(+\w+", each.sql)[0] for each, count in plan.changes.steps if count})
+
+        check()
+        assert kinds.count({b">=", b"ANY ((SELECT", b"ANY (ARRAY"}) > 20

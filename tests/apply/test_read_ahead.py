@@ -1,0 +1,68 @@
+"""Reading ahead of the writer, on a target whose every read is slow."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from lab import until
+
+ITEMS = """CREATE TABLE items (id int PRIMARY KEY, email text, note text) WITH (fillfactor = 10);
+           CREATE INDEX ON items (lower(email)) WHERE id > 0;
+           INSERT INTO items SELECT n, md5(n::text), repeat('.', 400) FROM generate_series(1, 12000) n ORDER BY 2"""
+READERS = (
+    "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgsub default read-ahead' AND query ~ 'wanted'"
+)
+SCATTERED = "UPDATE items SET email = md5(email) WHERE id % 6 = 0"
+
+
+@pytest.fixture
+def slow_lab(own_server, make_lab):
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    target = own_server(shared_buffers="16MB", log_min_messages="error")
+    library = target.home / "slow_disk.so"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-o", library, Path(__file__).parents[1] / "slow_disk.c", "-ldl"], check=True
+    )
+    lab = make_lab(target=target)
+    lab.both(ITEMS)
+    lab.cli("run", "--no-copy-data", "--endpos", "now")
+    target.stop()
+    target.environment["LD_PRELOAD"] = str(library)
+    target.start()
+    return lab
+
+
+@pytest.mark.long(keep_one_in=2)
+@pytest.mark.parametrize("trigger", [False, True], ids=["folded", "ordered"])
+def test_other_connections_read_the_pages_and_keep_no_lock(slow_lab, trigger):
+    lab = slow_lab
+    if trigger:
+        lab.target.sql(
+            """CREATE FUNCTION nothing() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+               CREATE TRIGGER nothing AFTER UPDATE ON items FOR EACH ROW EXECUTE FUNCTION nothing();
+               ALTER TABLE items ENABLE REPLICA TRIGGER nothing"""
+        )
+    lab.source.sql(SCATTERED)
+    lab.start("--verbose")
+    assert lab.target.value(READERS) > 1
+    assert "cannot read ahead" not in lab.log
+    lab.target.sql("LOCK items NOWAIT; SELECT")
+    lab.target.sql(READERS.replace("count(*)", "pg_terminate_backend(pid)"))
+    lab.source.sql(SCATTERED, "DELETE FROM items WHERE id % 7 = 0")
+    lab.assert_equal()
+    assert "ERROR" not in lab.log
+
+
+@pytest.mark.long
+def test_it_leaves_scarce_connections_alone(slow_lab):
+    lab = slow_lab
+    lab.target.sql("ALTER SYSTEM SET max_connections = 8")
+    lab.target.server.stop()
+    lab.target.server.start()
+    lab.source.sql(SCATTERED)
+    lab.run("--verbose")
+    until(lambda: "not reading ahead" in lab.log, seconds=30)
+    lab.assert_equal()
+    assert lab.target.value(READERS) == 0

@@ -1,0 +1,43 @@
+"""The sdist and the wheel install and run outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def sdist(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("package")
+    shutil.copytree(ROOT, folder / "tree", ignore=shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info"))
+    subprocess.run([sys.executable, "-m", "build", "--sdist", "--outdir", folder, folder / "tree"], check=True)
+    return next(folder.glob("*.tar.gz"))
+
+
+@pytest.mark.parametrize(("compiler", "loop"), [({"CFLAGS": "-O0"}, "compiled"), ({"CC": "/nonexistent"}, "Python")])
+@pytest.mark.long(keep_one_in=2)
+def test_a_wheel_from_the_sdist_replicates(lab, sdist, tmp_path, compiler, loop):
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-cache-dir",
+        "--target",
+        tmp_path / "site",
+        sdist,
+    ]
+    subprocess.run(install, env=os.environ | compiler, check=True)
+    assert (tmp_path / "site" / "pgsub" / "py.typed").exists()
+    lab.env["PYTHONPATH"] = str(tmp_path / "site")
+    assert f"row loop: {loop}" in lab.cli("--version").stdout
+    lab.source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
+    lab.start("--follow-ddl")
+    lab.source.sql("INSERT INTO t VALUES (2)")
+    lab.assert_equal()
