@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 
 import psycopg
 import pytest
+from lab import until
 
 LETTERS = """CREATE TABLE letter (id int PRIMARY KEY, reader text, body text) {partitioned};
              INSERT INTO letter VALUES (1, '{ann}', 'for ann'); GRANT SELECT ON letter TO {ann};"""
@@ -137,3 +138,31 @@ def test_a_table_is_closed_while_one_that_its_policy_reads_is_copied_again(lab, 
     lab.release("datasync_stored")
     lab.wait()
     assert reads(lab, ann) == ["for ann"]
+
+
+def test_a_policy_that_is_dropped_while_row_security_is_off_does_not_come_back(lab, ann):
+    everything = "CREATE POLICY everything ON letter USING (true)"
+    lab.source.sql(LETTERS.format(ann=ann, partitioned="") + OWN + everything)
+    lab.start()
+    lab.source.sql("ALTER TABLE letter DISABLE ROW LEVEL SECURITY; DROP POLICY everything ON letter")
+    lab.source.sql("UPDATE letter SET id = id")
+    lab.wait()
+    lab.source.sql("ALTER TABLE letter ENABLE ROW LEVEL SECURITY;" + SECRET)
+    lab.wait()
+    assert reads(lab, ann) == ["for ann"]
+
+
+def test_a_run_with_an_end_opens_what_it_has_closed(lab, ann):
+    lab.source.sql(LETTERS.format(ann=ann, partitioned=""))
+    lab.cli("run", "--endpos", "now")
+    lab.source.sql(OWN + SECRET)
+    with lab.source.writing("UPDATE letter SET id = id"):
+        lab.cli("run", "--endpos", "now")
+    assert reads(lab, ann) == ["for ann"]
+
+
+def test_a_schemas_usage_is_revoked_without_any_row(lab, ann):
+    lab.source.sql(LETTERS.format(ann=ann, partitioned=""))
+    lab.start()
+    lab.source.sql("REVOKE USAGE ON SCHEMA public FROM PUBLIC")
+    until(lambda: not lab.target.value("SELECT has_schema_privilege(%s, 'public', 'USAGE')", ann))

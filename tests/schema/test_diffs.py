@@ -50,7 +50,7 @@ def test_what_differs_is_dropped_with_its_dependents_and_created_again():
         ("CREATE", "v"),
         ("CREATE", "above"),
     ]
-    assert actions([TYPE, TABLE, other(VIEW), ABOVE, INDEX], ALL, respelled={VIEW.key}) == []
+    assert actions([TYPE, TABLE, other(VIEW), ABOVE, INDEX], ALL, reprinted={VIEW.key}) == []
 
 
 def test_nothing_that_only_the_target_has_is_dropped():

@@ -1,6 +1,7 @@
 """Schema changes that the stream does not show, or that must be made at their place in it."""
 
 import pytest
+from lab import until
 
 T = "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 5);"
 ROWS = "SELECT * FROM t ORDER BY id"
@@ -108,3 +109,15 @@ def test_the_attachment_of_a_partitions_index_waits_for_no_other_partition(lab):
     lab.release("subscription_stored")
     lab.wait()
     assert lab.target.value("SELECT count(*) FROM pg_index WHERE NOT indisvalid") == 0
+
+
+def test_a_child_that_is_locked_for_a_moment_does_not_end_a_run(lab):
+    lab.source.sql(T + "CREATE TABLE heir (PRIMARY KEY (id)) INHERITS (t); ALTER TABLE t ADD CHECK (n > 9) NOT VALID")
+    lab.arm("main_slot_created", "pause")
+    runner = lab.run("--no-loop", "--endpos", "now")
+    lab.hit("main_slot_created")
+    with lab.target.holding("LOCK heir IN ROW EXCLUSIVE MODE"):  # as a worker does that copies it
+        lab.release("main_slot_created")
+        until(lambda: "lock timeout" in lab.log)
+    assert runner.wait(60) == 0
+    assert lab.target.rows(ROWS) == [(1, 5)]

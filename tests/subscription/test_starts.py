@@ -283,3 +283,31 @@ def test_a_second_attempt_after_a_rollback_copies_nothing(make_lab):
     assert lab.target.rows(ARCHIVE_VERSION) == copied
     lab.target.sql(VISIT)
     assert lab.target.value("SELECT count(*) FROM visit") == 3
+
+
+HALVING = """CREATE FUNCTION halve() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.id := NEW.id / 2; RETURN NEW; END';
+             CREATE TRIGGER halve BEFORE INSERT ON archive FOR EACH ROW EXECUTE FUNCTION halve()"""
+
+
+@pytest.mark.parametrize("flags", [(), ("--follow-ddl",)], ids=["plain", "followed"])
+def test_a_clone_loses_what_the_source_drops_and_keeps_its_own(lab, flags):
+    lab.source.sql(HALVING, "CREATE TABLE draft (id serial PRIMARY KEY)")
+    lab.cli("reserve", *flags)
+    with standby(lab) as clone:
+        clone.promote()
+        lab.target.sql("CREATE VIEW own AS SELECT 1")
+        lab.source.sql("DROP TRIGGER halve ON archive; DROP TABLE draft")
+        lab.cli("migrate", "--from-clone", "--yes")
+        assert lab.target.value("INSERT INTO archive VALUES (5000) RETURNING id") == 5000
+        assert lab.target.rows("SELECT to_regclass('draft')::text, to_regclass('own')::text") == [(None, "own")]
+
+
+def test_a_second_attempt_drops_what_has_come_by_the_way_back(make_lab):
+    lab = make_lab()
+    lab.source.sql(TABLES)
+    lab.cli("migrate", "--reverse", "--yes")
+    lab.target.sql(HALVING)
+    lab.cli("rollback", "--reverse", "--yes")
+    lab.source.sql("DROP TRIGGER halve ON archive")
+    lab.cli("migrate", "--yes")
+    assert lab.target.value("INSERT INTO archive VALUES (5000) RETURNING id") == 5000

@@ -61,11 +61,11 @@ class Batcher:
 
         # These describe the batch that was run last.
         self.last_begin: Begin | None = None
-        self.last_sure: Begin | None = None  # The last transaction that the source is sure to send again.
+        self.last_replayable: Begin | None = None  # The last transaction that the source is sure to send again.
         # The source streams even a transaction with no published change, but may leave it out when it is read again.
         self._maybe_streamed = False
 
-        # The engine takes from these two what it has dealt with.
+        # The engine removes from these two sets what it has handled.
         self.related: set[int] = set()  # the tables that have had a Relation message
         self.new_leaves: set[tuple[int, int]] = set()  # a published root, and an unknown partition that has sent rows
         self._root: Rel | None = None  # The last message was this published root's Relation.
@@ -113,7 +113,7 @@ class Batcher:
         last_size = self.writer.tally.total()
         linger = 0 if alone or last_size < LINGER_FROM else min(MOST_LINGER, last_size * LINGER_PER_CHANGE)
         self.writer.begin(policy, alone=alone, skips=skips)
-        self.last_begin = self.last_sure = None
+        self.last_begin = self.last_replayable = None
         self._maybe_streamed = not tape.is_at_end and not tape.is_whole
         if self.writer.expects:
             tape.mark()
@@ -141,7 +141,7 @@ class Batcher:
             if tape.at > start:
                 self._root = None
             if not tape.is_at_end:
-                self._handle_other(quiet=route.room == room)
+                self._handle_other(is_batch_empty=route.room == room)
             if route.final_lsn and self._full():
                 self._flush()
         self._flush()
@@ -155,8 +155,8 @@ class Batcher:
     def _full(self) -> bool:
         return len(self._route.log) >= SEGMENT_MESSAGES or self._segment_bytes >= SEGMENT_BYTES
 
-    def _handle_other(self, quiet: bool) -> None:
-        """Handle the message at which the row loop has stopped. `quiet` says that the batch has no transaction yet."""
+    def _handle_other(self, is_batch_empty: bool) -> None:
+        """Handle the message at which the row loop has stopped."""
         route = self._route
         data, end = unframe(self._tape.block, self._tape.at)
         match message := decode(data):
@@ -167,7 +167,7 @@ class Batcher:
                 return
             case Keepalive(wal_end, sent) if not route.final_lsn:
                 route.position = max(route.position, min(route.limit, wal_end))
-                if quiet:
+                if is_batch_empty:
                     route.time = sent
             case Relation():
                 self._relate(message)
@@ -204,7 +204,7 @@ class Batcher:
     def _truncate(self, truncate: Truncate) -> None:
         if owned := list(filter(self._owns, truncate.relids)):
             self._flush()
-            self.last_sure = self.last_begin
+            self.last_replayable = self.last_begin
             if self.last_begin:
                 self.writer.truncate(truncate, owned, self.last_begin, self._before_commit)
 
@@ -226,8 +226,8 @@ class Batcher:
         route.final_lsn = 0
         self._flush()
         begin = Begin(commit.final_lsn, commit.time, message.xid)  # in place of the one that was made up
-        if self.last_sure == self.last_begin:
-            self.last_sure = begin
+        if self.last_replayable == self.last_begin:
+            self.last_replayable = begin
         self.last_begin = begin
         self._before_commit = False
         route.position = commit.end_lsn
@@ -242,9 +242,9 @@ class Batcher:
             self.last_begin = as_begin(begin_message)
         may_be_left_out = self._maybe_streamed and begin_message and route.log[-1] is begin_message
         if begin_message and not may_be_left_out:
-            self.last_sure = self.last_begin
+            self.last_replayable = self.last_begin
         elif segment.tables:
-            self.last_sure = segment.last_with_changes()
+            self.last_replayable = segment.last_with_changes()
         # If a transaction is still open, the next segment starts with its Begin again.
         route.log = [begin_message] if begin_message and route.final_lsn else []
         self._segment_bytes = 0

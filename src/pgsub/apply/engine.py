@@ -305,7 +305,7 @@ class Engine:
             moved = batcher.run(limit, self._policy)
 
         durable = positions.is_flush_due
-        trace = positions.trace.extended(batcher.position, batcher.last_sure, batcher.last_begin)
+        trace = positions.trace.extended(batcher.position, batcher.last_replayable, batcher.last_begin)
         if batcher.writer.opened:
             self._heed_relations(batcher)
             (Failpoint.APPLY_WRITTEN if positions.is_main else Failpoint.CATCHUP_WRITTEN).reach()

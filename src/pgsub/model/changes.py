@@ -31,7 +31,7 @@ class Circumstances:
 def changes(old: Alterable, new: Alterable, on_target: Alterable, given: Circumstances | None = None) -> list[Change]:
     """The changes in the order in which they run, for an object that has its new name on the target already.
 
-    Those that rows depend on come first. The others follow only if `new` and `on_target` have their settings.
+    Those that rows depend on come first. Settings are compared only if the objects were read with them.
     """
     given = given or Circumstances()
     found: list[Change] = []
@@ -133,10 +133,10 @@ class _TableChanges:
                 yield Change(Kind.LEAVE_PARENT, disinherit, f"{self._label} no longer inherits from {parent.label}")
         if left:
             staying = [each for each in parents.values() if each.oid in self._target.parents and each not in left]
-            self._own_all_but(staying)
+            self._inherit_only_from(staying)
             self._target = replace(self._target, parents=[parent.oid for parent in staying])
 
-    def _own_all_but(self, parents: Sequence[Table]) -> None:
+    def _inherit_only_from(self, parents: Sequence[Table]) -> None:
         """What the table has inherited is its own from now on, unless one of these parents has it too."""
         columns = {column.name for parent in parents for column in parent.columns}
         constraints = {each.name for parent in parents for each in parent.constraints}
@@ -311,7 +311,9 @@ class _TableChanges:
             clears=(Obstacle.READERS, new.name),
             needs_type=new.needed_type,
             evaluates=True,
-            otherwise=f"{alter} TYPE {new.written_type} USING {new.label}::text::{new.type}" * self._given.is_empty,
+            otherwise=f"{alter} TYPE {new.written_type} USING {new.label}::text::{new.type}"
+            if self._given.is_empty
+            else "",
         )
         if new.default and not new.generated:
             yield statements.set_default(self._label, new)

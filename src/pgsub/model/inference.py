@@ -61,7 +61,7 @@ def with_current_columns(stored: Table, current: Table) -> Table:
 
 
 def _as_when_added(column: Column) -> Column:
-    """Its default is the value of older rows, since rows that were written before it existed must get that value."""
+    """Use attmissingval as its default, since rows that were written before the column existed must get that."""
     return column if column.generated else replace(column, default=column.missing)
 
 
@@ -127,7 +127,7 @@ def has_position(old: Type, new: Type) -> bool:
 
 
 def doubt(stored: Table, current: Table, copied: Table | None) -> str | None:
-    """Why values may be in the wrong columns, if the change has no position. `copied` is the table at its copy."""
+    """Why values may be in the wrong columns, if the change's LSN is unknown. `copied` is the table at its copy."""
     before, after = stored.by_attnum, current.by_attnum
     dropped = [column for number, column in before.items() if number not in after]
     added = [column for number, column in after.items() if number not in before]
@@ -224,7 +224,7 @@ def without_index(table: Table, drop: Drop) -> Table:
 def as_stored(tables: Collection[SourceTable], current: Mapping[int, Definition]) -> dict[int, Definition]:
     """Subscribed tables as of their stored descriptions, with their partitioned parents and their types at that time.
 
-    A stored description has no *text*, so that comes from the `current` definitions.
+    A stored description lacks the SQL of defaults, bounds, constraints and indexes. That comes from `current`.
     """
     present = tables_among(current)
     found: dict[int, Definition] = {}

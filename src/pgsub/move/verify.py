@@ -117,11 +117,13 @@ class Verifier:
         subscription = self._subscription
         is_over = subscription.cutover is Phase.DONE
         schema: list[Finding] = []
-        if not is_over:  # drift is listed first, since other objects may need a column that its fix adds
+        if is_over:
+            selected = plan.select(source, subscription)
+        else:  # drift is listed first, since other objects may need a column that its fix adds
             drifted = drift.compare(source, target, subscription)
             schema += [*drifted.drift, *drift.unsubscribed(drifted, subscription)]
+            selected = drifted.selected
         rels = store.read_rels(target.state).values()
-        selected = plan.select(source, subscription)
         compared = scope.compare(self._endpoints, source, target, subscription, selected, rels)
         schema += report.differences(target, compared, is_over=is_over)
         schema += shapes.kept(target.state)

@@ -63,12 +63,13 @@ class ApplyWorker:
         self._post_data = RetryingTask(context, SCHEMA, self._create_post_data)
         self._truncations = RetryingTask(context, TRUNCATIONS, self._copy_truncated)
         self._following: Following | None = None
-        self._opening = RetryingTask(context, OPENING, Opening(context).run)
+        self._closed_tables = Opening(context)
+        self._opening = RetryingTask(context, OPENING, self._closed_tables.run)
         if context.subscription.follows:
             self._following = Following(context, tablesyncs, self._run_queued_steps)
         self._stopping = False
         self._notified = True
-        self._may_be_asked_to_carry = False
+        self._may_be_asked_to_carry = True  # It may have been asked before it listened.
         self._pause_lsn = FOREVER  # how far a pause, or a cutover, lets the stream go
         self._pause_read_at = 0.0
         self._goal = FOREVER  # a command waits for this position to be stored
@@ -177,6 +178,8 @@ class ApplyWorker:
         context = self._context
         if not isinstance(endpos := context.options.endpos, Lsn):
             return FOREVER
+        if context.options.until_now:
+            endpos = max(endpos, self._closed_tables.goal)
         return max(endpos, context.last_handover, self._following.needed_lsn if self._following else Lsn(0))
 
     def _apply_batch(self) -> bool:
@@ -283,5 +286,12 @@ class ApplyWorker:
             and not step_queue.outstanding(context.writer.state)
             and not requests.pending(context.writer.state)
             and not self._copy_truncated()
-            and (not self._following or self._following.is_done(self._limit))
+            and (self._following.is_done(self._limit) if self._following else self._has_opened_all_it_can())
+        )
+
+    def _has_opened_all_it_can(self) -> bool:
+        self._opening.request()
+        self._opening.run()
+        return self._engine.position >= self._limit and (
+            self._closed_tables.goal > self._limit or not self._opening.is_due
         )

@@ -26,7 +26,7 @@ from pgsub.runner.channel import Abandoned, Channel, Ended
 from pgsub.runner.context import Errors
 from pgsub.runner.hangs import Hangs
 from pgsub.runner.options import RunOptions
-from pgsub.schema import roles
+from pgsub.schema import gate, roles
 from pgsub.source import server
 from pgsub.state import dumper, locks, pauses, requests, runners, step_queue, store, xids
 from pgsub.state.problems import CATALOG, STANDSTILL, VALIDATION
@@ -254,20 +254,30 @@ class Monitors:
         if found.horizon:
             xids.store_horizon(target().state, found.horizon)
         if subscription.follows:
-            if found.unfollowed or subscription.awaits_triggers:
-                self._channel.post(Unfollowed())
-            if found.stale or (known and not found.unfollowed):  # an earlier report may no longer hold
-                self._channel.post(Stale([(found.rels[relid], reason) for relid, reason in found.stale.items()]))
-        elif found.stale:
+            self._prompt_following(subscription, found, has_reported=bool(known))
+        else:
+            self._do_what_needs_no_person(source(), target(), subscription, found)
+        return {finding.message for finding in found.drift}
+
+    def _prompt_following(self, subscription: Subscription, found: drift.Drift, *, has_reported: bool) -> None:
+        if found.unfollowed or subscription.awaits_triggers:
+            self._channel.post(Unfollowed())
+        if found.stale or (has_reported and not found.unfollowed):  # an earlier report may no longer hold
+            self._channel.post(Stale([(found.rels[relid], reason) for relid, reason in found.stale.items()]))
+
+    def _do_what_needs_no_person(
+        self, source: Session, target: Session, subscription: Subscription, found: drift.Drift
+    ) -> None:
+        if found.selected.whole:  # Otherwise its schemas may serve others on the target.
+            gate.close_schemas(source, target, found.rels.values())
+        if found.stale:
             self._channel.post(Stale([]))
-        elif found.new_partitions:
-            tables = found.new_partitions
+        elif tables := found.new_partitions:
             set_identity = self._options.set_identity
             try:
-                membership.add(self._endpoints, source(), target(), subscription, found.selected, tables, set_identity)
+                membership.add(self._endpoints, source, target, subscription, found.selected, tables, set_identity)
             except Blocked as error:
                 raise error.within("cannot add a new partition") from None
-        return {finding.message for finding in found.drift}
 
     def _keep_validating(self) -> None:
         """Validate foreign keys and build indexes concurrently. Both read whole tables, but let the stream go on."""

@@ -10,17 +10,17 @@ class Opening:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._wanted: dict[int, Access] = {}
-        self._goal = Lsn(0)  # The source was here when `_wanted` was read.
+        self.goal = Lsn(0)  # the source's LSN when `_wanted` was read
 
     def run(self) -> bool:
         """Returns False while a table waits for the stream."""
         context = self._context
-        if context.engine.position < self._goal:
+        if context.engine.position < self.goal:
             return False
         earlier, self._wanted = self._wanted, context.gate.openable()
         for relid, wanted in list(self._wanted.items()):
-            if wanted == earlier.get(relid):
+            if wanted == earlier.get(relid):  # Nothing has changed between the stream and the catalog.
                 context.gate.open(relid, self._wanted.pop(relid))
         if self._wanted:
-            self._goal = server.now(context.source())
+            self.goal = server.now(context.source())
         return not self._wanted

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 
 from pgsub.copy import together
 from pgsub.core import sync
-from pgsub.core.errors import Error, Transient
+from pgsub.core.errors import LOCK_NOT_AVAILABLE, Error, Transient
 from pgsub.core.failpoints import Failpoint
 from pgsub.core.polling import backoff
 from pgsub.core.sync import TableState
@@ -151,6 +151,10 @@ class TablesyncWorkers:
         for relid in relids:
             self._failures[relid] += weight
             self._not_before[relid] = time.monotonic() + backoff(self._failures[relid])
+        # A parent's DDL locks its children, which another worker may be copying. That must not end a run.
+        if error.sqlstate == LOCK_NOT_AVAILABLE and not context.options.loop and self._failures[relids[0]] <= 6:
+            log.info("%s; trying again", error.message)
+            return
         label = context.rels[relids[0]].label if relids[0] in context.rels else ""
         context.report(relids, error if label in error.message else error.within(label), worker.began)
 

@@ -44,12 +44,45 @@ def showing(rels: Iterable[Rel]) -> set[int]:
     return {table.oid for table in tables} | {oid for table in tables for link in table.links for oid in link[:2]}
 
 
+def first_look(source: Session, rels: Collection[Rel]) -> dict[int, Access]:
+    """What to store with new tables. Read it before the archive that brings their grants."""
+    return access.read(source, showing(rels)) | access.of_schemas(source, _schemas(rels))
+
+
+def _schemas(rels: Iterable[Rel]) -> set[str]:
+    return {rel.source.schema for rel in rels if rel.created}
+
+
+def close_schemas(source: Session, target: Session, rels: Iterable[Rel]) -> None:
+    """Revoke USAGE where the source has. That sends no message, so this is called every few seconds."""
+    current = access.of_schemas(source, _schemas(rels))
+    stored = stored_access.read(target.state, current)
+    for oid, now in ((oid, now) for oid, now in current.items() if now != stored.get(oid)):
+        with target.atomic():
+            if lost := {reader.role for reader in now.revoked_since(stored.get(oid, now))}:
+                # Those who keep it on the source have had it through PUBLIC.
+                keeping = {reader.role for reader in now.readers} if privileges.PUBLIC in lost else set()
+                _revoke_usage(target, now.schema, lost, keeping)
+            stored_access.store(target.state, {oid: now})
+
+
+def _revoke_usage(target: Session, schema: str, lost: set[str], keeping: set[str]) -> None:
+    label = quoted(schema)
+    if target.value("SELECT pg_has_role(nspowner, 'USAGE') FROM pg_namespace WHERE nspname = $1", schema):
+        present = {privileges.PUBLIC, *target.column("SELECT rolname FROM pg_roles")}
+        for role in sorted(present & lost):
+            target.run(f"REVOKE USAGE ON SCHEMA {label} FROM {quoted(role) if role else 'PUBLIC'} CASCADE")
+        for role in sorted(present & keeping):
+            target.run(f"GRANT USAGE ON SCHEMA {label} TO {quoted(role)}")
+        log.info("schema %s: USAGE has been revoked, as on the source", schema)
+
+
 class Gate:
     def __init__(self, source: Callable[[], Session], target: Session, rels: Callable[[], Mapping[int, Rel]]) -> None:
         self._source = source
         self._target = target
         self._rels = rels
-        self._seen: dict[int, Access | None] = {}  # A copy of what is stored, which spares most looks a query.
+        self._seen: dict[int, Access | None] = {}  # a cache of pgsub.access
 
     def admits(self, written: Collection[int], related: Collection[int], xid: int) -> bool:
         """Whether rows of the tables `written` may be committed. If not, roll them back and call `close`.
@@ -57,16 +90,16 @@ class Gate:
         `related` are the tables that have had a Relation message, and `xid` is the last transaction's.
         """
         rels = self._rels()
-        oids = showing(rels[relid] for relid in written if relid in rels)
-        if unread := oids - self._seen.keys():
+        concerned = showing(rels[relid] for relid in written if relid in rels)
+        if unread := concerned - self._seen.keys():
             self._seen |= dict.fromkeys(unread) | stored_access.read(self._target.state, unread)
-        exposed = {oid for oid in oids if (seen := self._seen[oid]) and (seen.readers or seen.is_secured)}
-        # A change of a parent's privileges sends no message for its partitions.
-        oids = (oids & {*related}) | {oid for oid in exposed if oid not in written}
-        oids |= showing(rels[relid] for relid in related if relid in rels and relid in written)
-        if not oids.isdisjoint(exposed):
+        exposed = {oid for oid in concerned if (seen := self._seen[oid]) and (seen.readers or seen.is_secured)}
+        to_check = showing(rels[relid] for relid in related if relid in rels and relid in written)
+        to_check |= exposed.difference(written)  # A change of a parent sends no message for its partitions.
+        if not to_check.isdisjoint(exposed):
             self._require_visible(xid)
-        changed = {oid: now for oid, now in access.read(self._source(), oids).items() if now != self._seen[oid]}
+        current = access.read(self._source(), to_check) if to_check else {}
+        changed = {oid: now for oid, now in current.items() if now != self._seen[oid]}
         stored = stored_access.read(self._target.state, changed) if changed else {}
         if any(changed[oid].is_narrower_than(was) for oid, was in stored.items()):
             return False
@@ -137,11 +170,12 @@ class Gate:
             if statements := " ".join(privileges.diff(acl, acl.grants, acl.grants - lost)).strip():
                 target.run(statements)
         if now.hides_more_than(was):
-            force = ", FORCE ROW LEVEL SECURITY" if now.is_forced else ""
-            target.run(f"ALTER TABLE ONLY {table.label} ENABLE ROW LEVEL SECURITY{force}")
+            if now.is_secured:
+                force = ", FORCE ROW LEVEL SECURITY" if now.is_forced else ""
+                target.run(f"ALTER TABLE ONLY {table.label} ENABLE ROW LEVEL SECURITY{force}")
             for policy in was.permissive:
                 target.run(f"DROP POLICY IF EXISTS {quoted(policy.name)} ON {table.label}")
-            if not was.is_secured:
+            if now.is_secured and not was.is_secured:
                 objects.store(target.state, [Record(hashed("ROW SECURITY", table.schema, table.name, ""))])
         stored_access.mark_closed(target.state, oid, [policy.name for policy in was.policies])
         requests.notify(target.state)
@@ -157,7 +191,7 @@ class Gate:
         return now
 
     def open(self, oid: int, now: Access) -> None:
-        """Give a closed table the source's readers and policies. If that fails, it stays closed until the cutover."""
+        """Give a closed table the source's readers and policies. If that fails, it is left for the cutover."""
         target = self._target
         stored = stored_access.read(target.state, [oid])[oid]
         if now.is_narrower_than(stored):

@@ -46,10 +46,13 @@ class Access:
         return earlier.readers - self.readers
 
     def hides_more_than(self, earlier: "Access") -> bool:
-        """Whether row security may hide a row that it has shown."""
-        is_new = not earlier.is_secured or self.is_forced > earlier.is_forced
+        """Whether row security may now hide a row that `earlier` showed.
+
+        A permissive policy that is gone counts even while row security is off, or it would be forgotten.
+        """
+        is_new = not earlier.is_secured or (self.is_forced and not earlier.is_forced)
         has_restriction = bool(self.policies - self.permissive - earlier.policies)
-        return self.is_secured and (is_new or has_restriction or not earlier.permissive <= self.policies)
+        return (self.is_secured and (is_new or has_restriction)) or not earlier.permissive <= self.policies
 
     def is_narrower_than(self, earlier: "Access") -> bool:
         return bool(self.revoked_since(earlier)) or self.hides_more_than(earlier)
@@ -66,6 +69,13 @@ _ACCESS = """
         'policies', ARRAY(SELECT json_build_array(polname, polpermissive, md5(concat(polroles, polqual)))
                           FROM pg_policy WHERE polrelid = c.oid AND polcmd IN ('r', '*')))::text AS access
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = ANY ($1::oid[])"""
+_OF_SCHEMAS = """
+    SELECT oid, json_build_object(
+        'schema', nspname, 'name', '', 'is_secured', false, 'is_forced', false, 'policies', '[]'::json,
+        'readers', ARRAY(SELECT json_build_array(CASE grantee WHEN 0 THEN '' ELSE pg_get_userbyid(grantee) END, '')
+                         FROM aclexplode(nspacl) WHERE privilege_type = 'USAGE' AND grantee <> nspowner)
+        )::text AS access
+    FROM pg_namespace WHERE nspname = ANY ($1)"""
 # The catalog does not tell what a function reads, so a policy that calls one or uses a view may read any table.
 _DEPENDING = """
     SELECT DISTINCT polrelid FROM pg_policy p JOIN pg_class ON pg_class.oid = polrelid AND relrowsecurity
@@ -89,11 +99,16 @@ def read(source: Session, oids: Collection[int]) -> dict[int, Access]:
     return {oid: Access.load(text) for oid, text in source.rows(_ACCESS, list(oids))} if oids else {}
 
 
+def of_schemas(source: Session, names: Collection[str]) -> dict[int, Access]:
+    """The readers of a schema are those with USAGE."""
+    return {oid: Access.load(text) for oid, text in source.rows(_OF_SCHEMAS, list(names))} if names else {}
+
+
 def depending_on(source: Session, oids: Collection[int]) -> set[int]:
     """The tables whose policies may read one of these."""
     return set(source.column(_DEPENDING, list(oids))) if oids else set()
 
 
 def policy_statements(source: Session, oid: int) -> list[Any]:
-    """The `oid` and `name` of each of a table's policies for SELECT, and its `definition` after the table's name."""
+    """Each of a table's policies for SELECT: its `oid`, its `name`, and as `definition` the rest of CREATE POLICY."""
     return source.rows(_STATEMENTS, oid)

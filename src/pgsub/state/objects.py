@@ -9,8 +9,10 @@ does, and such a pair says that the two texts mean the same. schema/archive/repr
 """
 
 import json
+import sys
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from pgsub.pg.sessions import State
 from pgsub.pg.versions import MATERIALIZED
@@ -18,7 +20,7 @@ from pgsub.state import layout
 from pgsub.state.step_queue import OBJECTS
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Record:
     """One row of pgsub.object. format_2.sql explains the fields."""
 
@@ -38,11 +40,17 @@ _FIELDS = "catalog, oid, digest, checks, accepted, unspelled, identity, anchor"
 
 def read(state: State) -> dict[str, Record]:
     query = f"SELECT key, {_FIELDS} FROM pgsub.object WHERE subscription = $1"
-    return {record.key: record for record in state.records(Record, query)}
+    records = (Record(*map(_shared, row)) for row in state.rows(query))
+    return {record.key: record for record in records}
+
+
+def _shared(value: Any) -> Any:
+    """An archive's entry has the same key and digest."""
+    return sys.intern(value) if isinstance(value, str) else value
 
 
 def store(state: State, records: Iterable[Record]) -> None:
-    by_key = {record.key: vars(record) for record in records}
+    by_key = {record.key: asdict(record) for record in records}
     if by_key:
         state.run(
             f"""INSERT INTO pgsub.object SELECT $1, key, {_FIELDS}

@@ -11,7 +11,7 @@ from pgsub.apply import timeline
 from pgsub.core.errors import Blocked, Refused, Transient
 from pgsub.core.findings import raise_blockers
 from pgsub.core.lsn import Lsn
-from pgsub.core.phases import Phase
+from pgsub.core.phases import PAUSED, Phase
 from pgsub.core.polling import attempts, poll
 from pgsub.pg.narration import narrating
 from pgsub.pg.sessions import Endpoints, Reconnecting, Session
@@ -210,6 +210,7 @@ class _Waiter:
             return f"indexes, constraints and triggers still to create: {count}"
         applied = store.applied(target.state)
         if applied is not None and applied >= self.goal:
-            is_opening = not subscription.follows and not subscription.cutover and access.closed(target.state)
+            may_open = not subscription.follows and subscription.cutover not in PAUSED
+            is_opening = may_open and access.closed(target.state)
             return "a table has not got the source's privileges and policies yet" if is_opening else None
         return f"the target is at {applied}, before {self.goal}"

@@ -38,13 +38,18 @@ class Carrier:
             waiting.catch_up(self._endpoints, compare=True)
             return
         with self._target() as target:
-            rels = store.read_rels(target.state)
-            Gate(lambda: self._source, target, lambda: rels).close()  # or a later row would undo the next comparison
             try:
                 self._follow_tables(target)
             except Blocked:
-                converge.relax(target, self._compare(target))
+                converge.relax(target, self._compare(target, plan.select(self._source, self._subscription)))
                 self._follow_tables(target)
+
+    def close_access(self) -> None:
+        """Act now on what the source has revoked. Otherwise a later row would undo what `converge` does."""
+        if not self._subscription.definition.follow_ddl:
+            with self._target() as target:
+                rels = store.read_rels(target.state)
+                Gate(lambda: self._source, target, lambda: rels).close()
 
     def _follow_tables(self, target: Session) -> None:
         if subscriptions.is_carrying(target.state):  # for an earlier command
@@ -65,13 +70,12 @@ class Carrier:
         with self._target() as target:
             found = drift.compare(self._source, target, self._subscription)
             raise_blockers([*found.drift, *drift.unsubscribed(found, self._subscription)])
-            compare = partial(self._compare, target)
+            compare = partial(self._compare, target, found.selected)
             if rehearse:
                 return found, converge.rehearse(target, compare(), accept)
             return found, converge.converge(target, compare, accept)
 
-    def _compare(self, target: Session) -> SchemaComparison:
-        selected = plan.select(self._source, self._subscription)
+    def _compare(self, target: Session, selected: scope.Selection) -> SchemaComparison:
         rels = store.read_rels(target.state).values()
         return scope.compare(self._endpoints, self._source, target, self._subscription, selected, rels)
 

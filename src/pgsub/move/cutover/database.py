@@ -228,6 +228,7 @@ class DatabaseCutover:
             carrier.catch_up()
             # Adding a table alters pgsub's own publication. Whatever else has changed meanwhile is compared next.
             self._schema = fingerprint.Watch(self.source)
+            carrier.close_access()
             waiting.catch_up(self.endpoints, compare=self.source.major == 10)  # whose stream hides a TRUNCATE
         return carrier.converge(accept=options.accepted, rehearse=options.rehearse)
 

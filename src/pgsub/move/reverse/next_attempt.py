@@ -19,7 +19,6 @@ from pgsub.move.reverse import checks
 from pgsub.pg.sessions import Endpoints
 from pgsub.schema import gate
 from pgsub.schema.archive.comparison import Purpose
-from pgsub.source import access as source_access
 from pgsub.source import ddl_triggers, identities, server
 from pgsub.source.mapping import Pair
 from pgsub.state import access, large_objects, layout, objects, shapes, store
@@ -105,7 +104,7 @@ class NextAttempt:
             with new.atomic(durable=True):
                 known = objects.read(new.state)
                 objects.store(new.state, [record for record in compared.adopted() if record.key not in known])
-                access.store(new.state.named(self._key), source_access.read(old, gate.showing(rels)))
+                access.store(new.state.named(self._key), gate.first_look(old, rels))
                 store.create(new.state.named(self._key), self.subscription)
                 store.insert_rels(new.state.named(self._key), rels)
                 shapes.store(new.state.named(self._key), self._planned.shapes)

@@ -213,7 +213,7 @@ class Follower:
         elif isinstance(description, Drop) and description.oid in self._known:
             self._drop(self._known[description.oid], rels)
         else:
-            self._change_all(placing.meaning(self._known, description), rels)
+            self._change_all(placing.definitions_after(self._known, description), rels)
 
     def _placed(self, sent: SentColumns) -> list[Definition]:
         """The definitions that explain a Relation message, as the survey has found them."""

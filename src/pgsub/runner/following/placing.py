@@ -38,8 +38,8 @@ class Survey:
     changed: set[int] = field(default_factory=set)  # in a way that matters to rows
     dropped: set[int] = field(default_factory=set)
     left: set[int] = field(default_factory=set)  # tables that leave a parent
-    stale: dict[int, str] = field(default_factory=dict)  # tables whose rows have changed unsent, with the reason
-    enums: list[Type] = field(default_factory=list)  # each description of one
+    stale: dict[int, str] = field(default_factory=dict)  # tables with changes of rows that are not streamed, and why
+    enums: list[Type] = field(default_factory=list)  # every new state of an enum, in order
     placed: dict[SentColumns, list[Definition]] = field(default_factory=dict)  # what explains each Relation message
 
 
@@ -60,8 +60,8 @@ class Surveyor:
             elif old and isinstance(each, Drop):
                 found.dropped.add(each.oid)
             elif not isinstance(each, SentColumns):
-                self._doubt(old, each)
-                self._note(meaning(self._known, each))
+                self._mark_stale_if_unplaced(old, each)
+                self._note(definitions_after(self._known, each))
             elif isinstance(old, Table) and each.oid not in found.stale and not inference.fits(old, each):
                 found.placed[each] = self._place(old, each)
                 self._note(found.placed[each])
@@ -78,7 +78,7 @@ class Surveyor:
                 self._found.enums.append(new)
             self._known[new.oid] = new
 
-    def _doubt(self, old: Known | None, new: Description) -> None:
+    def _mark_stale_if_unplaced(self, old: Known | None, new: Description) -> None:
         """Note the tables whose rows cannot be trusted, since a part of this change has no place in the stream."""
         rels = self._context.rels
         stale = self._found.stale
@@ -118,7 +118,7 @@ class Surveyor:
         for guess in (inference.with_new_columns, inference.with_current_columns):
             if inference.fits(guessed := guess(old, now), sent, required):
                 for oid, table in current.items():
-                    self._doubt(known[oid], table)
+                    self._mark_stale_if_unplaced(known[oid], table)
                 if old.oid in stale:
                     return []
                 left = inference.without_left_parents(known, current)
@@ -136,7 +136,7 @@ class Surveyor:
         return [each for oid, each in current.items() if not isinstance(each, Table) and oid not in self._known]
 
 
-def meaning(known: Mapping[int, Known], description: Description) -> list[Definition]:
+def definitions_after(known: Mapping[int, Known], description: Description) -> list[Definition]:
     """The new definitions that a description stands for, parents first. A table that is not followed has none."""
     old = known.get(description.oid)
     if isinstance(description, Type) and isinstance(old, Type):

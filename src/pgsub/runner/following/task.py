@@ -1,4 +1,4 @@
-"""What the apply worker's loop sees of following: it wires the parts together, and says when the reconciler runs.
+"""The apply loop's interface to following: it wires the parts together, and says when the reconciler runs.
 
 The reconciler runs only between batches, so it never alters the target in the middle of a source transaction.
 """
@@ -85,10 +85,12 @@ class Following:
         stale = {rel.relid: reason for rel, reason in self._stale if self._context.rels.get(rel.relid) == rel}
         self._follower.fallback.copy_again(self._follower.known, stale)
         self._stale = []
-        return not stale and (not self._context.subscription.carrying or self._end_carrying())
+        if stale:
+            return False
+        return self._end_carrying() if self._context.subscription.carrying else True
 
     def _end_carrying(self) -> bool:
-        """Stop following once the changes that a cutover has asked for are made. Returns False if more is to do."""
+        """Where only a cutover has turned following on, turn it off again. Returns False if more is to do first."""
         context = self._context
         context.engine.store()
         with context.endpoints.target("setup") as target:

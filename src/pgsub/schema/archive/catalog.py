@@ -3,6 +3,7 @@
 These facts are read once for a comparison, so that selection, diffs and steps need no I/O.
 """
 
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -116,7 +117,7 @@ def read(source: Session, target_major: int, large: Collection[int]) -> Facts:
 
 
 def identities(session: Session) -> dict[Address, str]:
-    return {(catalog, oid): identity for catalog, oid, identity in session.rows(OBJECTS)}
+    return {(catalog, oid): sys.intern(identity) for catalog, oid, identity in session.rows(OBJECTS)}
 
 
 def with_dependents(

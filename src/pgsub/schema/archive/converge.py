@@ -42,6 +42,7 @@ def converge(target: Session, compare: Callable[[], SchemaComparison], accept: C
             plan = comparison.plan(failures)
         if not _immediate_steps(plan):
             break
+        del comparison  # before the next one is read
     return require_accepted([*plan.findings, *failures.values()], accept)
 
 

@@ -7,6 +7,7 @@ text, whichever words a version reserves.
 import os
 import ssl
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -183,17 +184,20 @@ def _converted(entry: "Entry") -> TocEntry:
     if (entry.desc, entry.tag) == ("SCHEMA", "public"):  # which every database starts with
         create = 'CREATE SCHEMA IF NOT EXISTS "public";'
         drop = 'DROP SCHEMA "public";'
+    # Both sides' archives have mostly the same texts, which then share their memory.
+    texts = (entry.desc, entry.namespace, entry.tag, create, drop, entry.owner)
+    kind, schema, name, create, drop, owner = (sys.intern(text or "") for text in texts)
     return TocEntry(
         entry.dump_id,
-        entry.desc,
-        entry.namespace or "",
-        entry.tag or "",
+        kind,
+        schema,
+        name,
         create,
         drop,
-        entry.owner or "",
+        owner,
         tuple(entry.dependencies),
         NO_ADDRESS if entry.desc in ANNOTATIONS else (int(entry.table_oid), int(entry.oid)),
-        access_method=entry.tableam or "",
+        access_method=sys.intern(entry.tableam or ""),
         tablespace=entry.tablespace or "",
     )
 

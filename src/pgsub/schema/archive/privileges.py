@@ -5,6 +5,7 @@ A privilege that an object's owner has or has granted names no role here, so it 
 
 import json
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -66,7 +67,7 @@ class Grant(NamedTuple):
 Grants = frozenset[Grant]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Acl:
     kind: str  # as GRANT calls it
     label: str
@@ -110,9 +111,8 @@ def read(session: Session, with_maintain: bool) -> list[Acl]:
             grants |= _parse(tuple(items or ()), row.owner, with_maintain, column)
             initial |= _parse(tuple(initial_items or ()), row.owner, with_maintain, column)
         address = (row.catalog, row.oid)
-        acls.append(
-            Acl(row.kind, row.label, row.owner, grants, initial, address, row.given, row.extension, row.manageable)
-        )
+        kind, label, owner = map(sys.intern, (row.kind, row.label, row.owner))
+        acls.append(Acl(kind, label, owner, grants, initial, address, row.given, row.extension, row.manageable))
     for row in session.rows(_DEFAULTS):
         acls.append(_default_acl(row.owner, row.schema, row.letter, row.acl, row.manageable, with_maintain))
     return acls if with_maintain else [replace(acl, with_maintain=False) for acl in acls]

@@ -6,9 +6,10 @@ what lets `cut` find keywords in SQL without parsing it.
 
 import hashlib
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from psycopg import sql
@@ -50,7 +51,7 @@ _UNDONE_BY = {
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class TocEntry:
     id: int
     kind: str  # as pg_restore --list shows it
@@ -64,16 +65,14 @@ class TocEntry:
     table: int = 0  # the OID of the table that it is, or is a part of
     access_method: str = ""
     tablespace: str = ""
+    key: str = field(init=False)  # identifies the object in any database
+    digest: str = field(init=False)
 
-    @cached_property
-    def key(self) -> str:
-        """Identifies this object in any database. The DROP statement tells apart operators, and names with a space."""
+    def __post_init__(self) -> None:
+        # The DROP statement tells apart operators, and names with a space. Equal hashes share their memory.
         telling = "" if self.kind in (*ROUTINES, "AGGREGATE", "RULE", "INDEX") else self.drop
-        return hashed(self.kind, self.schema, self.name, telling)
-
-    @cached_property
-    def digest(self) -> str:
-        return hashed(self.key, self.access_method, self.create)
+        object.__setattr__(self, "key", sys.intern(hashed(self.kind, self.schema, self.name, telling)))
+        object.__setattr__(self, "digest", sys.intern(hashed(self.key, self.access_method, self.create)))
 
     @property
     def title(self) -> str:

@@ -5,7 +5,7 @@ that the catalog is never the older of the two. This module looks at the subscri
 each table.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from pgsub.core.codes import Code
@@ -92,12 +92,17 @@ def compare(source: Session, target: Session, subscription: Subscription) -> Dri
         is_as_read = store.read_rels(target.state) == rels
         if not is_as_read or not _is_followed(source, target, outcome):
             return compare(source, target, subscription)  # a change has come in the middle of this
-    subscribed = {rel.source.ancestors[-1] for rel in rels.values() if rel.source.ancestors}
-    for table in (table for relid, table in selected.published_tables.items() if relid not in rels):
-        root = roots[table.ancestors[-1]] if table.ancestors else None
+    _find_new_tables(result, subscription, targets)
+    return result
+
+
+def _find_new_tables(result: Drift, subscription: Subscription, targets: Collection[TableName]) -> None:
+    subscribed = {rel.source.ancestors[-1] for rel in result.rels.values() if rel.source.ancestors}
+    selected = result.selected
+    for table in (table for relid, table in selected.published_tables.items() if relid not in result.rels):
+        root = selected.catalog[table.ancestors[-1]] if table.ancestors else None
         joins = root and (root.relid in subscribed or subscription.target_of(root) in targets)
         (result.new_partitions if joins else result.new_tables).append(table)
-    return result
 
 
 def _record(result: Drift, rel: Rel, table: TableComparison, follows: bool) -> None:

@@ -20,14 +20,14 @@ from pgsub.target.catalog import TargetTable
 def of_columns(
     source: Session, target: Session, was: SourceTable, table: SourceTable, there: TargetTable
 ) -> Iterator[Change]:
-    """The changes of the columns that are sent, or that the target computes. Each goes to the table that holds it."""
+    """The changes of the columns that are sent or generated. An inherited one is altered in its parent."""
     expressions = [[column.default_oid for column in each.columns if column.generated] for each in (was, table)]
     if expressions[0] == expressions[1] and not affects_rows(_only(was, was.columns), _only(was, table.columns)):
         return  # which spares the lock that reading the text takes
     current = tables_among(read_definitions(source, [table.oid])).get(table.oid, table)
     before, after = was.by_attnum, current.by_attnum
 
-    def counts(number: int) -> bool:
+    def is_relevant(number: int) -> bool:
         old, new = before.get(number), after.get(number)
         if old and new and old.generated:
             return True
@@ -38,7 +38,7 @@ def of_columns(
         names = [each[number].name for each in (before, after) if number in each]
         return there.holder(next((name for name in names if name in there.columns), names[-1]))
 
-    holders = {number: holder(number) for number in sorted({*before, *after}) if counts(number)}
+    holders = {number: holder(number) for number in sorted({*before, *after}) if is_relevant(number)}
     on_target = read_by_label(target, {*holders.values(), there.label})
     for label in (label for label in dict.fromkeys(holders.values()) if label in on_target):
         old, new = (_only(was, [c for n, c in each.items() if holders.get(n) == label]) for each in (before, after))
@@ -101,7 +101,7 @@ def of_parents(
     found = read_by_label(target, labels.values())
     on_target = {oid: found[label] for oid, label in labels.items() if label in found}
     keys = {each.oid: oid for oid, each in on_target.items()}
-    # A parent that only the target has there gets a key that no table of the source has.
+    # Parents that only the target's tables have are keyed by their negated OIDs.
     others = tables_among(read_definitions(target, {oid for each in found.values() for oid in each.parents} - {*keys}))
     given = Circumstances(on_target | {-oid: each for oid, each in others.items()})
     for oid, current in tables_among(read_definitions(source, on_target)).items():

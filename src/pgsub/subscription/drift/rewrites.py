@@ -30,11 +30,11 @@ UNSENT_TRUNCATE = "it has been truncated or rewritten, which version 10 does not
 
 class Rewrites:
     def __init__(self, source: Session, target: Session) -> None:
-        """Create this before reading the source's catalog, which must not be older than the stored horizon."""
+        """Create this before reading the source's catalog, which must not be older than what is read here."""
         self._source = source
         self._target = target
-        self._horizon = xids.horizon(target.state)
-        self.senders = xids.leaves(target.state)
+        self._horizon = xids.horizon(target.state)  # No xid before this one has changed rows without sending them.
+        self.senders = xids.leaves(target.state)  # by published root, the partitions that rows have come from
 
     def causes(
         self, rel: Rel, table: SourceTable, old: Table, new: Table, target: TargetTable | None = None
@@ -53,7 +53,7 @@ class Rewrites:
                 how = "" if column.generated else "was added by rewriting the table"
             elif was.declared_type != column.declared_type:
                 how = "has been rewritten"
-            else:  # ALTER COLUMN TYPE writes the column's row, even if USING alone changes the values.
+            else:  # ALTER COLUMN TYPE updates pg_attribute, even if USING alone changes the values.
                 is_harmless = column.generated or self._keeps_its_rows(rel, table, was, column, target)
                 how = "" if is_harmless else "has been altered, and may have been rewritten"
             if how:
@@ -66,7 +66,7 @@ class Rewrites:
         was = rel.source
         if table.is_partitioned or (was.toast and table.toast == was.toast):
             return True  # A root's leaves are judged one by one, and ALTER TABLE makes a new TOAST table too.
-        if not was.horizon:  # Then only this tells of a VACUUM FULL: it clears the value for older rows.
+        if not was.horizon:  # Then only this tells of a VACUUM FULL: it clears attmissingval.
             return bool(old.missing) != bool(new.missing)
         return self._has_older_row(rel, table.label) or bool(target and self._is_empty(target, rel.scope))
 

@@ -13,7 +13,7 @@ from pgsub.schema import gate
 from pgsub.schema.archive import comparison, running, skipping
 from pgsub.schema.archive.comparison import Purpose
 from pgsub.schema.archive.toc import Archive
-from pgsub.source import access, publication, selection
+from pgsub.source import publication, selection
 from pgsub.source.access import Access
 from pgsub.state.store import Rel, Subscription
 from pgsub.subscription.planning import checks, feeds, scope
@@ -113,7 +113,7 @@ def route(
         weight = sum(size.get(relid, 0) for relid in table.leaves.values())
         plan.rels.append(Rel(table, destination, bounds, router.is_created(table, destination), weight))
     plan.rerouted = router.rerouted()
-    plan.access = access.read(source, gate.showing(plan.rels))
+    plan.access = gate.first_look(source, plan.rels)
     plan.findings += checks.source_tables(source, subscription, tables, catalog, set_identity)
     plan.findings += feeds.circles(source, target, subscription, plan.rels)
     plan.findings += checks.target_tables(source, target, subscription, [(r, found.get(r.target)) for r in plan.rels])
