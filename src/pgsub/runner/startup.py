@@ -46,22 +46,12 @@ def start(
     source = Reconnecting(lambda: endpoints.source("control"))
     source()
     with _target_or_release_keys(endpoints, source(), known, options) as target:
-        found = store.find(target.state) if target.major >= checks.OLDEST_SOURCE else None
-        raise_blockers(list(checks.versions(source(), target, is_reverse=bool(found and found.reverses))))
-        raise_blockers(list(checks.same_database(source(), target)))
-        if options.failover:
-            raise_blockers(list(checks.failover(source())))
+        _require_fit_servers(source(), target, options)
         if options.endpos == "now":
             options = replace(options, endpos=server.now(source()))
         endpos = options.endpos if isinstance(options.endpos, Lsn) else None
         if not known and (known := store.find(target.state)):
-            if known.dropping:
-                raise Refused(f"subscription {name} is half dropped", hint=f"Finish that: {known.command('drop')}")
-            if known.cutover is Phase.DONE:
-                raise Refused(
-                    f"subscription {name} has been cut over, and applies nothing more",
-                    hint=f"See: {known.command('status')}",
-                )
+            _require_runnable(known)
             agreement.require_same(known, options.definition)
             server.require_identity(source(), known.source)
         channel.send(Connected(known, endpos))
@@ -75,19 +65,7 @@ def start(
         if subscription and subscription.cutover is Phase.DONE:
             log.info("subscription %s has been cut over", name)
             return None
-        if subscription:
-            agreement.require_same(subscription, options.definition)
-            if options.definition.follow_ddl or subscription.definition.follow_ddl:
-                subscription = _ready_to_follow(source(), target, subscription)
-        else:
-            with narrating(endpoints, "creating the subscription and the target's schema"):
-                subscription = creation.create(endpoints, source(), target, options.definition, options.set_identity)
-            if subscription.awaits_triggers and (subscription.definition.from_clone or subscription.definition.adopt):
-                creation.try_triggers_again(source(), subscription)
-        if options.failover and not subscription.failover and subscription.definition.adopt:  # whose slot is a copy
-            creation.complete(endpoints, source(), target, subscription, options.set_identity)
-        if options.failover and not subscription.failover:
-            subscription = creation.enable_failover(endpoints, source(), target, subscription)
+        subscription = _create_or_resume(endpoints, source(), target, subscription, options)
         channel.send(Connected(subscription, endpos))
         began = time.monotonic()
         monitors = Monitors(channel, endpoints, options, subscription, writer.value("SELECT pg_backend_pid()"))
@@ -108,6 +86,43 @@ def start(
                 problems.record_error(target.state, STREAM, error, began)
             raise
     return Context(channel, endpoints, options, subscription, writer.serving(subscription), source, position), monitors
+
+
+def _require_fit_servers(source: Session, target: Session, options: RunOptions) -> None:
+    found = store.find(target.state) if target.major >= checks.OLDEST_SOURCE else None
+    raise_blockers(list(checks.versions(source, target, is_reverse=bool(found and found.reverses))))
+    raise_blockers(list(checks.same_database(source, target)))
+    if options.failover:
+        raise_blockers(list(checks.failover(source)))
+
+
+def _require_runnable(subscription: Subscription) -> None:
+    name = subscription.name
+    if subscription.dropping:
+        raise Refused(f"subscription {name} is half dropped", hint=f"Finish that: {subscription.command('drop')}")
+    if subscription.cutover is Phase.DONE:
+        hint = f"See: {subscription.command('status')}"
+        raise Refused(f"subscription {name} has been cut over, and applies nothing more", hint=hint)
+
+
+def _create_or_resume(
+    endpoints: Endpoints, source: Session, target: Session, subscription: Subscription | None, options: RunOptions
+) -> Subscription:
+    """Return the subscription, with --follow-ddl and --failover turned on if this run asks for them."""
+    if subscription:
+        agreement.require_same(subscription, options.definition)
+        if options.definition.follow_ddl or subscription.definition.follow_ddl:
+            subscription = _ready_to_follow(source, target, subscription)
+    else:
+        with narrating(endpoints, "creating the subscription and the target's schema"):
+            subscription = creation.create(endpoints, source, target, options.definition, options.set_identity)
+        if subscription.awaits_triggers and (subscription.definition.from_clone or subscription.definition.adopt):
+            creation.try_triggers_again(source, subscription)
+    if not options.failover or subscription.failover:
+        return subscription
+    if subscription.definition.adopt:  # whose slot is a copy
+        creation.complete(endpoints, source, target, subscription, options.set_identity)
+    return creation.enable_failover(endpoints, source, target, subscription)
 
 
 def _target_or_release_keys(

@@ -36,9 +36,9 @@ def store_carrying(state: State, carrying: bool) -> None:
     state.run("UPDATE pgsub.subscription SET carrying = $2 WHERE name = $1", carrying)
 
 
-def end_carrying(state: State) -> None:
-    """Also forget all that was stored for following."""
-    store_carrying(state, False)
+def switch_carrying(state: State, *, on: bool) -> None:
+    """In the caller's transaction, begin or end following for a cutover. Nothing stored for it outlasts that."""
+    store_carrying(state, on)
     for table in ("shape", "comparison", "recopy"):
         state.run(f"DELETE FROM pgsub.{table} WHERE subscription = $1")
 

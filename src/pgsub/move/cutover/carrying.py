@@ -56,7 +56,8 @@ class Carrier:
             waiting.catch_up(self._endpoints)
         found = drift.compare(self._source, target, self._subscription)
         if found.drift and found.followable.issuperset(found.drift):
-            subscriptions.store_carrying(target.state, True)
+            with target.atomic():
+                subscriptions.switch_carrying(target.state, on=True)
             waiting.catch_up(self._endpoints)
             found = drift.compare(self._source, target, self._subscription)
         if new := [*found.new_tables, *found.new_partitions]:

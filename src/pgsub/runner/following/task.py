@@ -101,7 +101,7 @@ class Following:
             return False
         with context.writer.atomic(durable=True):
             store.store_table_definitions(context.writer.state, found.accepted)
-            subscriptions.end_carrying(context.writer.state)
+            subscriptions.switch_carrying(context.writer.state, on=False)
         context.subscription = replace(context.subscription, carrying=False)
         context.engine.set_follower(context.subscription, None)
         context.reload(None)
