@@ -67,7 +67,9 @@ def test_a_partition_that_came_and_went_is_drift(lab):
     lab.target.sql("CREATE TABLE t (id int PRIMARY KEY)")
     lab.start("--publication", "mine")
     lab.source.sql("CREATE TABLE two PARTITION OF t FOR VALUES IN (2); INSERT INTO t VALUES (1), (2); DROP TABLE two")
-    assert "attached, detached or dropped" in lab.cli("wait", code=3).stderr
+    assert "come and gone" in lab.cli("wait").stderr
+    assert "come and gone" in lab.problems()
+    assert "come and gone" in lab.cli("cutover", "--yes", code=3).stderr
     lab.cli("resync", "t", "--yes")
     lab.wait()
     assert lab.target.rows(ROWS) == [(1,)]

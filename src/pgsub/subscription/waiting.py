@@ -158,7 +158,10 @@ class _Waiter:
         comparison = drift.compare(source, target, subscription)
         if comparison.unfollowed or comparison.stale:
             return self._ask_to_follow(target, outcome)
-        raise_blockers(comparison.drift, Blocked)
+        passing = set() if self.is_a_step else comparison.surplus
+        raise_blockers([finding for finding in comparison.drift if finding not in passing], Blocked)
+        for finding in passing:
+            log.warning("%s", finding)
         if new := comparison.new_partitions or (comparison.new_tables if follows else []):
             requests.notify(target.state, retry=True)
             time.sleep(_COMPARE_SECONDS)  # both this and the runner read whole catalogs each time

@@ -30,6 +30,7 @@ class Drift:
     rels: dict[int, Rel]
     drift: list[Finding] = field(default_factory=list)  # each can make rows differ
     followable: set[Finding] = field(default_factory=set)  # the drift that following ends with no word from a person
+    surplus: set[Finding] = field(default_factory=set)  # the drift that `wait` only warns of, since no row is missing
     accepted: list[Rel] = field(default_factory=list)  # new descriptions of tables that have changed harmlessly
     new_partitions: list[SourceTable] = field(default_factory=list)
     new_tables: list[SourceTable] = field(default_factory=list)
@@ -109,6 +110,7 @@ def _record(result: Drift, rel: Rel, table: TableComparison, follows: bool) -> N
     """Compare one table, and add what is found to the result."""
     if drift := list(table.drift()):
         result.drift = [*table.first, *result.drift, *drift] if table.first else result.drift + drift
+        result.surplus.update(filter(None, [table.surplus]))
         if follows and table.stale:
             result.stale[rel.relid] = table.stale[0]
         sql_is_enough = all(each.side == "target" and not each.hint for each in drift)

@@ -52,6 +52,7 @@ class TableComparison:
         self._resync = f"To copy it again: {subscription.command(f'resync {rel.argument}')}"
         self.now = replace(rel, source=table) if table else rel
         self.first: list[Finding] = []  # A table leaves its parent before that is altered.
+        self.surplus: Finding | None = None  # The target lacks nothing, and has rows too many.
         self.stale: list[str] = []  # how schema changes have left the target with other rows
 
     def _needs_copy(self, message: str, hint: str = "", target: str = "") -> Finding:
@@ -141,6 +142,9 @@ class TableComparison:
             yield self._needs_copy(f"{which} has been detached and attached again, so changes may be missing")
         elif table.kind == "p" and self._has_other_leaves(was, table):
             yield self._needs_copy(f"a partition of {rel.label} has been attached, detached or dropped")
+        elif self._rewrites.senders.get(table.oid, set()) - set(table.leaves.values()):
+            self.surplus = self._needs_copy(f"{rel.label} has rows of a partition that has come and gone on the source")
+            yield self.surplus
         if rel.scope is not None:
             if has_moved:
                 hint = f"Its rows still go to the target's {'.'.join(rel.target)}. Run {remove}, then add it anew."
@@ -159,7 +163,7 @@ class TableComparison:
     def _has_other_leaves(self, was: SourceTable, table: SourceTable) -> bool:
         """Whether rows may have come or gone with a partition, in a table that is published through its root."""
         before = set(was.leaves.values())
-        if before.union(self._rewrites.senders.get(table.oid, ())) - set(table.leaves.values()):
+        if before - set(table.leaves.values()):
             return True
         return not all(
             heaps.joined_empty(self._source, label, n) for label, n in table.leaves.items() if n not in before
