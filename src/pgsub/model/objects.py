@@ -216,7 +216,7 @@ class Link(NamedTuple):
     version: int  # Its xmin, or zero if that is not known.
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True, kw_only=True, weakref_slot=True)
 class SourceTable(Table):
     """A table with all that a subscription must know of it: its keys, its files, and how it is published."""
 

@@ -1,12 +1,13 @@
 """A subscription and its tables, as they are stored on the target."""
 
+import hashlib
 import json
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
-from functools import lru_cache
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 from pgsub.core.errors import Blocked, Refused, Transient
 from pgsub.core.findings import some
@@ -287,10 +288,13 @@ def read_rels(state: State, relids: Iterable[int] | None = None) -> dict[int, Re
     }
 
 
-@lru_cache(maxsize=20_000)
+_parsed: WeakValueDictionary[bytes, SourceTable] = WeakValueDictionary()
+
+
 def _described(description: str) -> SourceTable:
     """A table's row is read at each change of its state, and parsing its description is most of that."""
-    table: SourceTable = wire.load(description)
+    key = hashlib.sha1(description.encode(), usedforsecurity=False).digest()
+    table: SourceTable = _parsed.get(key) or _parsed.setdefault(key, wire.load(description))
     return table
 
 

@@ -57,6 +57,7 @@ _CHECKS = f"""
 
 _ON_THE_SOURCE = """SELECT i.type || ' ' || i.identity FROM pg_constraint k, pg_identify_object(k.tableoid, k.oid, 0) i
                     WHERE contype = 'c' AND conname = ANY ($1)"""
+_SETTING_ASIDE = "1885827971, pg_catalog.hashtext($1)"
 _CHECK_VIOLATION = "23514"
 _INVALID_TEXT = "22P02"
 
@@ -124,6 +125,16 @@ def set_aside(target: Session, copying: Sequence[Rel]) -> None:
     """Before a copy, drop the NOT VALID checks of its tables. They are added again once their tables are ready."""
     if not target.value("SELECT true FROM pg_catalog.pg_constraint WHERE NOT convalidated AND contype <> 'f' LIMIT 1"):
         return
+    # One worker at a time, since a check that another has just dropped would be read without its definition.
+    target.state.run(f"SELECT pg_catalog.pg_advisory_lock({_SETTING_ASIDE})")
+    try:
+        _set_aside(target, copying)
+    finally:
+        if not target.lost:
+            target.state.run(f"SELECT pg_catalog.pg_advisory_unlock({_SETTING_ASIDE})")
+
+
+def _set_aside(target: Session, copying: Sequence[Rel]) -> None:
     rels = store.read_rels(target.state)
     for check in find(target, list(rels.values())):
         if any(rel.relid in check.relids for rel in copying) and all(rels[relid].created for relid in check.relids):

@@ -117,7 +117,12 @@ def read(source: Session, target_major: int, large: Collection[int]) -> Facts:
 
 
 def identities(session: Session) -> dict[Address, str]:
-    return {(catalog, oid): sys.intern(identity) for catalog, oid, identity in session.rows(OBJECTS)}
+    """Leaves out what no archive has: TOAST tables, and the row and array types that come with other objects."""
+    query = f"""SELECT * FROM ({OBJECTS}) objects WHERE identity !~ '^(toast table|index) pg_toast' AND NOT EXISTS (
+                    SELECT FROM pg_type t WHERE (t.tableoid, t.oid) = (classid, objid)
+                      AND (typtype = 'b' AND typelem <> 0 AND typarray = 0
+                           OR typrelid IN (SELECT oid FROM pg_class WHERE relkind <> 'c')))"""
+    return {(catalog, oid): sys.intern(identity) for catalog, oid, identity in session.rows(query)}
 
 
 def with_dependents(
