@@ -1,4 +1,4 @@
-"""Takes whole source transactions from the stream, and writes them as one batch in one target transaction.
+"""Cuts the stream into batches of whole source transactions, and hands each on to batch_writer.py.
 
 This is the only stage that decides whether a change belongs to this worker. No such decision outlives its batch, so
 between two batches the worker may take a table over or give one up.

@@ -178,7 +178,7 @@ def _event_triggers(source: Session, name: str, wanted: bool) -> Iterator[Findin
     if wanted and not ddl_triggers.can_install(source, name):
         yield checks.cannot_have_triggers(source, name)
     if function := ddl_triggers.newer_function(source, name):
-        message = "pgsub's event triggers have an older function, which slows an ALTER of many partitions"
+        message = "pgsub's event triggers have an older function, which tells less and may be slower"
         yield warning(Code.EVENT_TRIGGERS, message, "A runner replaces it if its role may.", source=function)
 
 
