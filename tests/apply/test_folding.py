@@ -82,7 +82,7 @@ def test_folded_equals_ordered(lab, definition, full, monkeypatch):
                 )
             try:
                 return (
-                    writer.rows("SELECT k, textsend(a) AS a, textsend(b) AS b, t::text FROM public.t ORDER BY 1")
+                    writer.rows("SELECT k, textsend(a) AS a, textsend(b) AS b, t::text FROM public.t ORDER BY 1, 4")
                     if write() is not False
                     else None
                 )

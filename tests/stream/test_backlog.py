@@ -99,7 +99,7 @@ def test_changes_under_a_missing_publication_are_not_passed_over(lab):
 
 
 def test_the_slot_follows_what_is_confirmed(lab, monkeypatch):
-    monkeypatch.setattr("pgsub.source.backlog._LARGEST_SLICE", 16 << 20)
+    monkeypatch.setattr("pgsub.stream.backlog._LARGEST_SLICE", 16 << 20)
     start = Lsn.parse(slot(lab, "confirmed_flush_lsn"))
     fall_behind(lab, 7)
     endpoints, name = Endpoints(lab.source.conninfo, "", "default"), min(lab.slots())
