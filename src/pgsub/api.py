@@ -1,11 +1,9 @@
 """The library: what each command does, as typed calls."""
 
-import copy
 import inspect
 import threading
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack, cast, get_args
@@ -15,19 +13,15 @@ from pgsub.apply.read_ahead import DEFAULT_READERS
 from pgsub.core import codes
 from pgsub.core.codes import Code
 from pgsub.core.errors import Blocked, Error, Refused, Transient, Usage
-from pgsub.core.findings import Finding, raise_blockers
+from pgsub.core.findings import Finding
 from pgsub.core.lsn import Lsn
-from pgsub.core.phases import PAUSED, Phase
-from pgsub.move import check, dropping, verify, whole_move
+from pgsub.move import verify, whole_move
 from pgsub.move.check import Check, CheckRequest
-from pgsub.move.cutover import commands, recovery
+from pgsub.move.cutover import commands
 from pgsub.move.cutover import options as cutover_options
 from pgsub.move.cutover.options import Cutover, Database, Verified
-from pgsub.move.reverse import next_attempt
-from pgsub.move.servers import checks as server_checks
-from pgsub.move.servers import reports
-from pgsub.move.servers.members import AT_ONCE, Server
-from pgsub.move.side_by_side import side_by_side
+from pgsub.move.databases import AllDatabases, Databases
+from pgsub.move.servers.members import Server
 from pgsub.move.verify import TableVerdict, Verification
 from pgsub.pg.narration import narrating
 from pgsub.pg.sessions import Endpoints, Session
@@ -35,14 +29,13 @@ from pgsub.runner.options import DEFAULT_JOBS, RunOptions
 from pgsub.source.selection import Definition
 from pgsub.state import store
 from pgsub.state.problems import Resolution
-from pgsub.subscription import connecting, resolving, tables, waiting
+from pgsub.subscription import connecting, resolving, tables
 from pgsub.subscription.dropping import Dropped
-from pgsub.subscription.merging import merged
 from pgsub.subscription.progress import Progress
 from pgsub.subscription.resolving import Decision
 from pgsub.subscription.starts import reservation
 from pgsub.subscription.starts.reservation import Reserved
-from pgsub.subscription.status import Problem, Runner, SlotStatus, Status, TableStatus, without_target
+from pgsub.subscription.status import Problem, Runner, SlotStatus, Status, TableStatus
 from pgsub.subscription.tables import TableChanges
 
 __all__ = [
@@ -187,14 +180,14 @@ class Subscriber:
         if exclude_databases and not all_databases:
             raise Usage("--exclude-database needs --all-databases")
         self._scope = Definition(all_databases=all_databases, exclude_databases=exclude_databases)
-        self._server = Server(self._endpoints, self._scope.exclude_databases) if all_databases else None
 
-    def _reading(self) -> "Subscriber":
-        """The same subscriber, for a command that must leave a state of an older format as it is."""
-        reader = copy.copy(self)
-        reader._endpoints = replace(self._endpoints, only_reads=True)
-        reader._server = self._server and Server(reader._endpoints, self._scope.exclude_databases)
-        return reader
+    def _databases(self, *, needs_target: bool = True, only_reads: bool = False) -> Databases:
+        if needs_target and not self._has_target:
+            raise Usage("Missing option '--target'.", hint="Only a reservation needs none.")
+        endpoints = replace(self._endpoints, only_reads=only_reads)
+        if self._scope.all_databases:
+            return AllDatabases(Server(endpoints, self._scope.exclude_databases))
+        return Databases(endpoints)
 
     @_listing_keywords
     def check(
@@ -209,26 +202,21 @@ class Subscriber:
     ) -> Check:
         """Every blocker and warning that `run` and `cutover` would meet with the same arguments. Changes nothing."""
         request = CheckRequest(set_replica_identity, failover, codes.accepted(accept, accept_differences))
-        return self._reading()._check(self._definition(choice), request, jobs)
+        return self._check(self._databases(only_reads=True), choice, request, jobs)
 
-    def _check(self, definition: Definition, request: CheckRequest, jobs: int) -> Check:
-        endpoints = self._endpoints
-        with self._narrating("checking"):
-            if self._server:
-                return server_checks.check_all(self._server, definition, request, jobs)
-            with endpoints.source("command") as source, endpoints.target("check") as target:
-                return check.check(endpoints, source, target, definition, request)
+    def _check(self, databases: Databases, choice: Choice, request: CheckRequest, jobs: int) -> Check:
+        definition = self._definition(choice)
+        with narrating(databases.endpoints, "checking"):
+            return databases.check(definition, request, jobs)
 
     @_listing_keywords
     def reserve(
         self, *, set_replica_identity: bool = False, failover: bool = False, **choice: Unpack[Choice]
     ) -> Reserved:
         """Make the publication and the slot for `run(from_clone=True)`, before the clone is taken."""
-        definition = self._definition(choice, needs_target=False)
+        definition = self._definition(choice)
         with narrating(self._endpoints, "publishing the tables and creating the slot", with_target=False):
-            if self._server:
-                return reports.reserve_all(self._server, definition, set_replica_identity, failover)
-            return reservation.make(self._endpoints, definition, set_replica_identity, failover)
+            return self._databases(needs_target=False).reserve(definition, set_replica_identity, failover)
 
     @_listing_keywords
     def run(
@@ -271,93 +259,35 @@ class Subscriber:
             metrics,
             read_ahead,
         )
-        from pgsub.runner.launcher import (
-            Launcher,
-            WholeServer,  # the other commands start sooner without the workers
-        )
+        from pgsub.runner.launcher import Launcher  # the other commands start sooner without the workers
 
-        databases = [self._endpoints]
-        whole_server = None
-        self._activate_next_attempt()
-        if self._server:
-            databases, definition = self._provide(self._server, options)
-            options = replace(options, definition=definition)
-            whole_server = WholeServer(self._endpoints, partial(self._server.scout, definition))
-        launcher = Launcher(databases, options, on_status, on_ready or (lambda: None), self._recover, whole_server)
+        databases = self._databases()
+        databases.activate_next_attempt()
+        first, options, whole_server = databases.provide(options)
+        launcher = Launcher(first, options, on_status, on_ready or (lambda: None), databases.recover, whole_server)
         launcher.run(stop or threading.Event())
-
-    def _recover(self) -> None:
-        recovery.take_over(self._databases())
-
-    def _activate_next_attempt(self) -> None:
-        next_attempt.activate_all(self._server.of(list(self._server.members())) if self._server else [self._endpoints])
-
-    def _provide(self, server: Server, options: RunOptions) -> tuple[list[Endpoints], Definition]:
-        """Make the target's roles and databases. The first time, nothing is made before all databases have passed."""
-        members = server.members()
-        definition = server.definition(options.definition, members)
-        server.store_exclusions(members)
-        with self._narrating("preparing the target's server"):
-            if not members:
-                request = CheckRequest(options.set_identity, options.failover, only_for_run=True)
-                raise_blockers(server_checks.check_all(server, definition, request, options.jobs).findings)
-            has_scout = bool(members) and not options.endpos  # which adds further databases without failing the run
-            new = [] if has_scout else server.unsubscribed(members, definition)
-            server.provide(new, with_roles=not (members or definition.from_clone))
-        unfinished = [name for name, member in members.items() if member.cutover is not Phase.DONE]
-        return server.of([*(unfinished or members), *new]), definition
 
     def wait(self, timeout: float | None = None) -> str:
         """Wait until every table is ready and the target shows all that is committed now. Returns that position."""
         if timeout is not None and not timeout >= 0:
             raise Usage("--timeout must be zero or more seconds")
-        self._require_target()
-        if not self._server:
-            return str(waiting.wait(self._endpoints, timeout))
-        began = time.monotonic()
-        with self._narrating("waiting for the databases' subscriptions"):
-            databases = self._server.of(list(self._server.await_members(timeout)))
-        waits = [(each, partial(waiting.wait, each, timeout, since=began)) for each in databases]
-        return str(min(side_by_side(waits, AT_ONCE), default=Lsn(0)))
+        return str(self._databases().wait(timeout))
 
     def status(self) -> Status:
-        """Until a reservation has its target, this reports on that."""
-        return self._reading()._status()
-
-    def _status(self) -> Status:
+        """Report on the subscription, or on the reservation if no target has been given yet."""
+        databases = self._databases(needs_target=False, only_reads=True)
         try:
-            self._require_target()
-            return reports.status_of_all(self._server) if self._server else reports.status_of(self._endpoints)
+            return self._databases(only_reads=True).status()
         except Error as error:
-            if not (reserved := self._reserved()):
-                raise self._with_pause(error) from None
-        found = {}
-        for endpoints in reserved:
-            with endpoints.source("status") as source:
-                found[endpoints.database] = reservation.status(source, endpoints.name) or Status(endpoints.name)
-        return merged(self._endpoints.name, found) if self._server else found[""]
+            if not (reserved := self._reserved(databases)):
+                raise databases.with_pause(error) from None
+        return databases.status_of_reservations(reserved)
 
-    def _with_pause(self, error: Error) -> Error:
-        if isinstance(error, Transient):
-            with suppress(Error):
-                first = self._server.of(self._server.wanted({})) if self._server else [self._endpoints]
-                for endpoints in first[:1]:
-                    with endpoints.source("status") as source:
-                        return without_target(error, source, endpoints.name)
-        return error
-
-    def _reserved(self) -> list[Endpoints]:
-        """The databases that have a reservation. With a target, a source that is away is no error here."""
+    def _reserved(self, databases: Databases) -> list[Endpoints]:
+        """With a target, a source that is away is no error here."""
         with suppress(*([Error] if self._has_target else [])):
-            if self._server:
-                return self._server.of(list(self._server.reservations()))
-            with self._endpoints.source("command") as source:
-                return [self._endpoints] if reservation.find(source, self._endpoints.name) else []
+            return databases.reserved()
         return []
-
-    def _require_target(self) -> None:
-        if not self._has_target:
-            raise Usage("Missing option '--target'.", hint="Only a reservation needs none.")
 
     def add(self, *patterns: str, set_replica_identity: bool = False) -> TableChanges:
         with self._narrating("adding the tables"), self._connected() as connected:
@@ -396,13 +326,11 @@ class Subscriber:
     ) -> Verification:
         """Compare every row, and the schemas. `on_progress` is told the share that is done, from several threads."""
         _check_jobs(jobs)
-        self._require_target()
 
         def of_one(endpoints: Endpoints, progress: Callable[[float], None]) -> Verification:
             return verify.verify(endpoints, jobs, repair, progress)
 
-        progress = on_progress or (lambda _: None)
-        return reports.verify_all(self._server, of_one, progress) if self._server else of_one(self._endpoints, progress)
+        return self._databases().verify(of_one, on_progress or (lambda _: None))
 
     @_listing_keywords
     def cutover(
@@ -418,7 +346,7 @@ class Subscriber:
         `on_result` gets the result at once. The call returns it later, when held-back foreign keys are validated.
         """
         options = cutover_options.CutoverOptions(rehearse=rehearse, carry_slots=carry_slots, **switching)
-        return commands.cut_over(self._databases(), options, on_result or (lambda _: None))
+        return commands.cut_over(self._databases().subscribed(), options, on_result or (lambda _: None))
 
     @_listing_keywords
     def rollback(
@@ -427,11 +355,9 @@ class Subscriber:
         """Return to the source: undo an interrupted cutover, or cut the reverse subscription over. See `cutover`."""
         options = cutover_options.CutoverOptions(**switching)
         try:
-            databases = self._databases()
+            databases = self._databases().subscribed()
         except Transient:  # a lease is lifted without the target, which alone knows the members
-            if not self._server:
-                raise
-            databases = self._server.of(self._server.wanted({}))
+            databases = self._databases().on_the_source()
         return commands.roll_back(databases, options, on_result or (lambda _: None))
 
     @_listing_keywords
@@ -453,28 +379,26 @@ class Subscriber:
         choice = cast(Choice, _among(options, Choice.__optional_keys__))
         settings = cutover_options.CutoverOptions(**moving)
         request = CheckRequest(settings.set_replica_identity, bool(options.get("failover")), settings.accepted, True)
-        self._activate_next_attempt()
+        databases = self._databases()
+        databases.activate_next_attempt()
         steps = whole_move.Steps(
-            check=lambda: self._check(self._definition(choice), request, jobs).findings,
+            check=lambda: self._check(databases, choice, request, jobs).findings,
             run=lambda stop, on_ready: self.run(jobs=jobs, stop=stop, on_ready=on_ready, **running),
-            databases=self._await_databases,
+            databases=databases.once_subscribed,
             verify=partial(self.verify, jobs=jobs),
             confirm=confirm,
             cut_over=lambda report: self.cutover(on_result=report, **moving),
-            drop_command=f"pgsub drop --name {self._endpoints.name}{' --all-databases' * bool(self._server)}",
+            drop_command=f"pgsub drop --name {self._endpoints.name}{databases.flag}",
         )
-        phases = [each.cutover for each in self._subscriptions()]
+        phases = [each.cutover for each in databases.subscriptions().values()]
         return whole_move.migrate(steps, settings, phases, on_result or (lambda _: None))
-
-    def _await_databases(self) -> list[Endpoints]:
-        return self._server.of(list(self._server.await_members(None))) if self._server else [self._endpoints]
 
     def drop(self, *, target_only: bool = False, lift_fence: bool = False) -> Dropped | None:
         """Returns None if there is nothing to drop. `target_only` is for a source that is gone.
 
         A reverse subscription goes with its subscription. A fence, on either side, stays up unless `lift_fence`.
         """
-        reserved = [] if target_only else self._reserved()
+        reserved = [] if target_only else self._reserved(self._databases(needs_target=False))
         dropped = None
         for endpoints in reserved:
             with endpoints.naming_errors(), endpoints.source("drop") as source:
@@ -482,47 +406,20 @@ class Subscriber:
             dropped = Dropped(endpoints.name, [])
         # The target of a reservation may not exist yet.
         with suppress(*([Usage, Transient, Refused] if reserved else [])), self._narrating("dropping"):
-            if not (target_only or lift_fence) and any(each.cutover in PAUSED for each in self._subscriptions()):
-                self._recover()
-            if self._server:
-                return reports.drop_all(self._server, target_only, lift_fence) or dropped
-            return dropping.drop(self._endpoints, target_only, lift_fence) or dropped
+            return self._databases().drop(target_only, lift_fence) or dropped
         return dropped
 
-    def _definition(self, choice: Choice, *, needs_target: bool = True) -> Definition:
-        if needs_target:
-            self._require_target()
+    def _definition(self, choice: Choice) -> Definition:
         definition = replace(self._scope, **cast(Any, choice))
-        if self._server and definition.narrowed:
+        if definition.all_databases and definition.narrowed:
             raise Usage(
                 "--all-databases takes whole databases, and no --table, --schema, --publication or mapping",
                 hint="Leave things out with --exclude-database, --exclude-table or --skip-object.",
             )
         return definition
 
-    def _databases(self) -> list[Endpoints]:
-        self._require_target()
-        if not self._server:
-            return [self._endpoints]
-        members = self._server.require_members()
-        self._server.store_exclusions(members)
-        return self._server.of(list(members))
-
-    def _subscriptions(self) -> list[store.Subscription]:
-        self._require_target()
-        if self._server:
-            return list(self._server.members().values())
-        with self._endpoints.target("command") as target:
-            return list(filter(None, [store.find(target.state)]))
-
     def _narrating(self, doing: str) -> AbstractContextManager[None]:
-        self._require_target()
-        return narrating(self._endpoints, doing)
+        return narrating(self._databases().endpoints, doing)
 
-    @contextmanager
-    def _connected(self) -> Iterator[tuple[Session, Session, store.Subscription]]:
-        self._require_target()
-        if self._server:
-            raise Usage("this is about one database's tables", hint="Connect to that one, without --all-databases.")
-        with connecting.connected(self._endpoints) as connected:
-            yield connected
+    def _connected(self) -> AbstractContextManager[tuple[Session, Session, store.Subscription]]:
+        return connecting.connected(self._databases().the_only_one())

@@ -45,7 +45,7 @@ from pgsub.runner.channel import (
     Launch,
     Restarted,
 )
-from pgsub.runner.options import RunOptions
+from pgsub.runner.options import RunOptions, WholeServer
 from pgsub.state.store import Subscription
 from pgsub.subscription.merging import merged
 from pgsub.subscription.status import Status
@@ -107,15 +107,6 @@ class _Database:
     failures: int = 0
     began: float = 0.0
     start_at: float | None = 0.0  # when its next apply worker is due. None while it has one.
-
-
-@dataclass(frozen=True)
-class WholeServer:
-    """What a runner of --all-databases needs besides its first databases."""
-
-    endpoints: Endpoints
-    # Given the subscribed databases, this returns the new ones, which the target then has. It runs in a worker.
-    scout: Callable[[list[str]], list[str]]
 
 
 class Launcher:

@@ -1,11 +1,13 @@
 """The options of one `pgsub run`. All but `definition`, which the subscription stores, may differ in the next run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from pgsub.apply.policy import Policy
 from pgsub.apply.read_ahead import DEFAULT_READERS
 from pgsub.core.lsn import Lsn
+from pgsub.pg.sessions import Endpoints
 from pgsub.source.selection import Definition
 
 DEFAULT_JOBS = 4
@@ -24,3 +26,12 @@ class RunOptions:
     read_ahead: int = DEFAULT_READERS
     reports: bool = False  # whether the launcher is to be sent the status, to show it
     until_now: bool = False  # whether `endpos` was given as now
+
+
+@dataclass(frozen=True)
+class WholeServer:
+    """What a runner of --all-databases needs besides its first databases."""
+
+    endpoints: Endpoints
+    # Given the subscribed databases, this returns the new ones, which the target then has. It runs in a worker.
+    scout: Callable[[list[str]], list[str]]
