@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-from psycopg import sql
-
 from pgsub.model.objects import SourceTable
+from pgsub.model.statements import quoted
 from pgsub.pg.sessions import Session
 from pgsub.source import publication
 from pgsub.source.selection import Definition, match, parse_pattern, search_path, with_partitions
@@ -65,7 +64,7 @@ def _by_patterns(
     path = search_path(new)
     return Definition(
         [each for each in given.tables if match(each, tables, path)],
-        ["*"] if schemas is None else [*given.schemas, *map(_quoted, schemas)],
+        ["*"] if schemas is None else [*given.schemas, *map(quoted, schemas)],
         [each for each in (*given.exclude_tables, *forward.removed) if spared.isdisjoint(match(each, tables, path))],
     )
 
@@ -78,14 +77,10 @@ def _under_new_names(
     stayed = (t for t in selected.catalog.values() if t.relid not in selected.taken and t.schema in names)
     left = {tuple(forward.target_of(table)) for table in stayed} - {(table.schema, table.name) for table in spared}
     return Definition(
-        schemas=[_quoted(forward.definition.mapping.of(name, "")[0]) for name in names],
-        exclude_tables=[_quoted(*name) for name in left],
+        schemas=[quoted(forward.definition.mapping.of(name, "")[0]) for name in names],
+        exclude_tables=[quoted(*name) for name in left],
     )
 
 
-def _quoted(*parts: str) -> str:
-    return sql.Identifier(*parts).as_string()
-
-
 def _named(tables: Iterable[SourceTable]) -> list[str]:
-    return [_quoted(table.schema, table.name) for table in tables]
+    return [quoted(table.schema, table.name) for table in tables]
