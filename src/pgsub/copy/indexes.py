@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 from psycopg import sql
 
-from pgsub.copy.parallel import in_parallel
+from pgsub.copy.parallel import on_connections
 from pgsub.core.errors import Error, Transient
 from pgsub.core.failpoints import Failpoint
 from pgsub.state import step_queue, store
@@ -53,7 +53,7 @@ def build(
         Failpoint.INDEX_BUILT.reach()
 
     with ExitStack() as opened:
-        in_parallel(run, concurrent, writer, lambda: opened.enter_context(another()), jobs)
+        on_connections(run, concurrent, writer, lambda: opened.enter_context(another()), jobs)
     for queued in pending:
         if queued not in concurrent:
             run(writer, queued)

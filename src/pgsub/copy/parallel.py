@@ -5,12 +5,12 @@ A connection serves one task at a time. If the server refuses another connection
 
 import logging
 import math
-from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import TypeVar
 
 from pgsub.core.errors import Transient
+from pgsub.core.parallel import in_parallel
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ Connection = TypeVar("Connection")
 Task = TypeVar("Task")
 
 
-def in_parallel(
+def on_connections(
     work: Callable[[Connection, Task], None],
     tasks: Iterable[Task],
     first: Connection,
@@ -26,20 +26,24 @@ def in_parallel(
     jobs: Callable[[], int],
 ) -> None:
     """Run each task on an idle connection, at most `jobs()` at once. After an error, no further task is started."""
-    waiting = deque(tasks)
     idle = [first]
-    running: dict[Future[None], Connection] = {}
-    connection_limit = math.inf
-    with ThreadPoolExecutor(max(1, len(waiting))) as threads:
-        while waiting or running:
-            while waiting and len(running) < min(connection_limit, jobs()):
-                try:
-                    connection = idle.pop() if idle else another()
-                except Transient as error:
-                    log.warning("going on with fewer jobs: %s", error.message)
-                    connection_limit = len(running)
-                    break
-                running[threads.submit(work, connection, waiting.popleft())] = connection
-            for future in wait(running, 0.1, FIRST_COMPLETED).done:
-                future.result()
-                idle.append(running.pop(future))
+    opened = 1
+    limit = math.inf
+
+    def has_room(running: int) -> bool:
+        nonlocal opened, limit
+        if running == opened < min(limit, jobs()):
+            try:
+                idle.append(another())
+                opened += 1
+            except Transient as error:
+                log.warning("going on with fewer jobs: %s", error.message)
+                limit = opened
+        return running < min(opened, jobs())
+
+    def run(task: Task) -> None:
+        connection = idle.pop()
+        work(connection, task)
+        idle.append(connection)
+
+    in_parallel([partial(run, task) for task in tasks], has_room)

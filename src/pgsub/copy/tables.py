@@ -17,7 +17,7 @@ from typing import Protocol
 from pgsub.apply import timeline
 from pgsub.copy import chunks, repair, together
 from pgsub.copy.chunks import CHUNK_BYTES, Chunk, in_snapshot
-from pgsub.copy.parallel import in_parallel
+from pgsub.copy.parallel import on_connections
 from pgsub.copy.pipe import CopyPipe, Job
 from pgsub.core.errors import Blocked, Error, Transient
 from pgsub.core.failpoints import Failpoint
@@ -348,7 +348,7 @@ class Copier:
                 return pipe
 
             numbers = [number for number, (_, done) in enumerate(parts) if not done]
-            in_parallel(copy, numbers, first, another, lambda: self._supervisor.jobs)
+            on_connections(copy, numbers, first, another, lambda: self._supervisor.jobs)
         with self._writer.atomic():
             self._finish(snapshot, [rel], [stored_chunks.totals(self._writer.state, rel.relid)])
         Failpoint.FINISHEDCOPY_STORED.reach()

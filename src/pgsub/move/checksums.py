@@ -18,7 +18,7 @@ from psycopg import sql
 
 from pgsub.copy import chunks
 from pgsub.copy.chunks import CHUNK_BYTES, Chunk, in_snapshot
-from pgsub.copy.parallel import in_parallel
+from pgsub.copy.parallel import on_connections
 from pgsub.copy.pipe import Reader
 from pgsub.core.errors import Blocked
 from pgsub.model.objects import SourceTable
@@ -256,7 +256,7 @@ class Comparer:
                 progress(done / total)
 
         spare = self._idle[1:]
-        in_parallel(work, tasks, self._idle[0], spare.pop, lambda: self._jobs)
+        on_connections(work, tasks, self._idle[0], spare.pop, lambda: self._jobs)
 
     def _groups(
         self, relids: list[int], bits: int, among: str, progress: Callable[[float], None] = lambda _: None
