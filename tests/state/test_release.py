@@ -96,6 +96,16 @@ def test_its_event_triggers_are_followed_and_dropped(lab, release):
     assert_same_schema(lab)
 
 
+def test_its_request_to_add_a_table_is_served(lab, release):
+    lab.source.sql(TABLE, "CREATE TABLE u (id int PRIMARY KEY); INSERT INTO u VALUES (1)")
+    with release():
+        lab.cli("run", "--table", "t", "--endpos", "now")
+        lab.cli("add", "u")
+    assert lab.target.value("SELECT count(*) FROM pgsub.request") == 1
+    lab.start()
+    lab.assert_equal()
+
+
 def test_check_and_status_leave_its_state_as_it_is(lab, release, format_):
     lab.source.sql(TABLE)
     with release():

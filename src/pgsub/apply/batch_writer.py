@@ -8,7 +8,7 @@ from pgsub.apply.policy import Policy, Rejection
 from pgsub.apply.rejections import OPERATIONS, Tally, record_skipped
 from pgsub.apply.segments import Segment, SegmentWriter
 from pgsub.core.lsn import Lsn
-from pgsub.model import wire
+from pgsub.model import older
 from pgsub.model.objects import Description, SentColumns, Table
 from pgsub.pg.protocol.pgoutput import Begin, Relation, Truncate
 from pgsub.pg.protocol.rows import last_row
@@ -80,7 +80,7 @@ class BatchWriter:
         pending: Description | None = None
         for rows, row in segment.split(self.descriptions_relid):
             text = last_row(row, 2)[1] if row else None
-            description = wire.load(text.decode(self._pipeline.writer.codec)) if isinstance(text, bytes) else None
+            description = older.load(text.decode(self._pipeline.writer.codec)) if isinstance(text, bytes) else None
             describes_another = pending and description and not _replaces(description, pending)
             if pending and (rows.tables or describes_another):
                 self._describe(pending)

@@ -1,21 +1,29 @@
-"""Converts what the trigger functions of formats 1 and 2 send, and what those formats have stored of it."""
+"""Reads what the event triggers send, whose function may be older than pgsub.
 
-from itertools import pairwise
+No migration can replace this: an administrator may own the function, and WAL keeps what it has sent.
+"""
+
+import json
 from typing import Any
+
+from pgsub.model import wire
 
 Fields = dict[str, Any]
 _EVENTS = {"drop": "Drop", "rewrite": "Rewrite", "index": "IndexRename", "schema": "Schema"}
 _IDENTITIES = {"DEFAULT": "d", "FULL": "f", "NOTHING": "n"}
 
 
+def load(text: str) -> Any:
+    """Returns None for something that an older function describes, and that is of no use."""
+    given = json.loads(text)
+    current = given if "class" in given else converted(given)
+    return wire.from_fields(current) if current else None
+
+
 def converted(old: Fields) -> Fields | None:
-    if "relid" in old:
-        return _source_table(old)
     what = old["what"]
     if what in _EVENTS:
         return {"class": _EVENTS[what]} | {key: value for key, value in old.items() if key != "what"}
-    if what == "kept":
-        return {"class": "KeptTable"} | _only(old, "oid", "label")
     if what == "table":
         return _table(old)
     return _type(old) if what == "type" else None  # Format 1 has described views and sequences too.
@@ -23,36 +31,6 @@ def converted(old: Fields) -> Fields | None:
 
 def _only(old: Fields, *keys: str) -> Fields:
     return {key: old.get(key) for key in keys}
-
-
-def _source_table(old: Fields) -> Fields:
-    """Format 1 lacks the links, the inner types and the horizon."""
-    chain = [old["relid"], *old["ancestors"]]
-    links = old.get("links") or [[child, parent, 0] for child, parent in pairwise(chain)]
-    numbers = {column["attnum"] for column in old["columns"]}
-    types = {each["oid"]: each for column in old["columns"] for each in column.get("types", ())}
-    return {key: value for key, value in old.items() if key != "relid"} | {
-        "class": "SourceTable",
-        "oid": old["relid"],
-        "links": links,
-        "parents": [parent for child, parent, _ in links if child == old["relid"]],
-        "dropped": sorted(set(range(1, max(numbers, default=0))) - numbers),
-        "columns": [_source_column(column) | {"inherited": bool(old["ancestors"])} for column in old["columns"]],
-        "types": [_inner_type(types[oid]) for oid in sorted(types)],
-    }
-
-
-def _source_column(old: Fields) -> Fields:
-    return {key: value for key, value in old.items() if key not in ("expression", "types")} | {
-        "collate": old.get("collate", "").strip(),
-        "default_oid": old.get("expression"),
-        "inner_types": [each["oid"] for each in old.get("types", ())],
-    }
-
-
-def _inner_type(old: Fields) -> Fields:
-    members = [{"id": number, "name": name, "definition": text} for number, name, text in old["members"]]
-    return old | {"schema": "", "members": members}
 
 
 def _table(old: Fields) -> Fields:

@@ -11,7 +11,6 @@ from dataclasses import MISSING, fields
 from functools import cache
 from typing import Any
 
-from pgsub.model import older
 from pgsub.model.objects import (
     Column,
     Constraint,
@@ -37,13 +36,11 @@ _CLASSES: dict[str, type] = {
 
 
 def load(text: str) -> Any:
-    """Returns None for something that an older trigger function describes, and that is of no use."""
     return from_fields(json.loads(text))
 
 
 def from_fields(given: dict[str, Any]) -> Any:
-    current = given if "class" in given else older.converted(given)
-    return _built(_CLASSES[current["class"]], current) if current else None
+    return _built(_CLASSES[given["class"]], given)
 
 
 def _built(kind: type, given: dict[str, Any]) -> Any:

@@ -12,7 +12,7 @@ from pgsub.core.polling import attempts
 from pgsub.pg.sessions import Session, State
 from pgsub.source import own_schemas
 from pgsub.source.event_triggers import run_ddl
-from pgsub.state import dumper
+from pgsub.state import dumper, format_3
 
 VERSION = 3  # format_N.sql leads from version N - 1 to N. A released one never changes.
 _LOCK = "SELECT pg_catalog.pg_advisory_xact_lock(482771957090)"  # 'pgsub' in ASCII
@@ -62,6 +62,8 @@ def _copy_and_migrate(target: Session, found: int) -> None:
         target.run("CREATE VIEW pg_temp.subscription_rel AS TABLE pgsub.subscription_rel")
         for script in _scripts(found):
             target.run(script.replace("UNLOGGED TABLE", "TABLE").replace("pgsub.", "pg_temp."))
+        if found in (1, 2):
+            format_3.convert_descriptions(target)
 
 
 def _scripts(found: int) -> list[str]:
@@ -109,6 +111,8 @@ def install(target: Session) -> None:
         target.run("SELECT set_config('pgsub.pass', reverses, true) FROM pgsub.subscription WHERE reverses IS NOT NULL")
     for script in _scripts(found):
         run_ddl(target, script)
+    if found in (1, 2):
+        format_3.convert_descriptions(target)
     run_ddl(target, own_schemas.revocation("pgsub"))
     target.run("DELETE FROM pgsub.dumper; DELETE FROM pgsub.format")
     target.run("INSERT INTO pgsub.format VALUES ($1)", VERSION)

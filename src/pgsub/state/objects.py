@@ -77,10 +77,6 @@ def any_to_read_back(state: State) -> bool:
     return bool(state.value("SELECT true FROM pgsub.object WHERE subscription = $1 AND unspelled LIMIT 1"))
 
 
-def has_any(state: State) -> bool:
-    return bool(state.value("SELECT true FROM pgsub.object WHERE subscription = $1 AND digest <> '' LIMIT 1"))
-
-
 def has_record(state: State, oid: int) -> bool:
     """Whether the source's object with this OID has a record."""
     query = "SELECT true FROM pgsub.object WHERE subscription = $1 AND oid = $2 AND NOT accepted LIMIT 1"

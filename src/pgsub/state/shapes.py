@@ -11,7 +11,7 @@ from pgsub.pg.sessions import State
 
 def read(state: State) -> dict[int, Known]:
     found = state.column("SELECT shape::text FROM pgsub.shape WHERE subscription = $1")
-    return {each.oid: each for each in map(wire.load, found) if each}
+    return {each.oid: each for each in map(wire.load, found)}
 
 
 def store(state: State, objects: Iterable[Known]) -> None:

@@ -84,7 +84,6 @@ class Writer(Session):
         self.pin(synchronous_commit="off")
         if self.major >= 14:
             self.set(client_connection_check_interval="1s")  # This ends the index build of a dead worker.
-        self.subscription_name = endpoints.name
         self.replica = enter_replica_mode(self)
         began = time.monotonic()
         self.run("SELECT")

@@ -39,8 +39,6 @@ from pgsub.state.objects import Record
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Subscription
 
-# The key of a marker among the records. A target without it was set up before pgsub kept records.
-_RECORDS_ARE_COMPLETE = hashed("every object has a record")
 _SHARED = ("SCHEMA", "EXTENSION", "SERVER", "FOREIGN DATA WRAPPER")  # others may use them on the target
 
 
@@ -219,7 +217,6 @@ class SchemaComparison:
             altered,
             self._scope.made_by_user,
             self._facts.identities.keys() - addresses - {entry.address for entry in self._closed},
-            self._purpose.converges and _RECORDS_ARE_COMPLETE not in self._records and self._scope.has_created,
             self._scope.whole,
             self._scope.streamed_by.keys(),
             self._sharing(),
@@ -458,14 +455,7 @@ class SchemaComparison:
 
     def adopted(self) -> list[Record]:
         """The records that are new or have changed, for objects that both sides have."""
-        diff = Diff(self.archive, self._present, (), self._known)
-        records = [
-            self._record(entry, restored=False)
-            for entry in self.wanted
-            if self._is_adopted(entry)
-            or (self._known.unrecorded and entry.key in self._present.by_key and diff.is_ours(entry))
-        ]
-        records += [] if self._purpose is Purpose.ADD else [Record(_RECORDS_ARE_COMPLETE)]
+        records = [self._record(entry, restored=False) for entry in self.wanted if self._is_adopted(entry)]
         latest = {record.key: record for record in (*self._records.values(), *records)}
         return [record for key, record in latest.items() if record != self._stored.get(key)]
 

@@ -52,7 +52,6 @@ class Knowledge:
     alterations: Mapping[str, Alteration] = field(default_factory=dict)
     made_by_user: Collection[int] = ()  # the source's tables that the user has created on the target
     hidden: Collection[Address] = ()  # what the source has, and its archive leaves out
-    unrecorded: bool = False  # pgsub has created the schema before it kept records
     whole: bool = True
     streamed: Collection[int] = ()  # the source's tables whose rows the stream brings
     sharing: Sharing = field(default_factory=Sharing)
@@ -125,8 +124,7 @@ class Diff:
         record = self._known.records.get(entry.key)
         if entry.table and entry.table not in self._known.made_by_user:
             return True
-        seeded = self._known.unrecorded and not entry.table
-        return bool(record and not record.accepted) or entry.address in self._by_address or seeded
+        return bool(record and not record.accepted) or entry.address in self._by_address
 
     def _is_accepted(self, entry: TocEntry) -> bool:
         record = self._known.records.get(entry.key)

@@ -144,7 +144,6 @@ class _FromSource:
         checks = [each.check_name for each in asked if each.check_name]
         self._recorded = objects.recorded(target.state, titles, anchors, checks)
         self._shaped = {title for shape in known.values() for title in _titles(shape)}
-        self._has_records = objects.has_any(target.state)
 
     def has(self, dependent: Dependent) -> bool:
         if dependent.holder:
@@ -152,9 +151,7 @@ class _FromSource:
         else:
             marks = {dependent.title, objects.anchor(*dependent.node[:2]), str(dependent.check_name)}
         is_fence = dependent.kind == "trigger" and dependent.identity.startswith("pgsub_fence_")
-        # A subscription from before pgsub kept records has only shapes, and those do not name these kinds.
-        is_unknowable = not self._has_records and dependent.kind in ("trigger", "policy", "rule", "statistics object")
-        return is_fence or is_unknowable or not (marks.isdisjoint(self._recorded) and marks.isdisjoint(self._shaped))
+        return is_fence or not (marks.isdisjoint(self._recorded) and marks.isdisjoint(self._shaped))
 
 
 def _titles(known: Known) -> Iterator[str]:

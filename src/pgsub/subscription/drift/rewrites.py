@@ -14,7 +14,7 @@ from pgsub.core.errors import Error
 from pgsub.core.polling import attempts
 from pgsub.core.sync import TableState
 from pgsub.model import inference
-from pgsub.model.objects import Column, SourceTable, Table
+from pgsub.model.objects import SourceTable, Table
 from pgsub.pg.sessions import Session
 from pgsub.source import heaps, publication, server
 from pgsub.state import locks, requests, store, xids
@@ -54,20 +54,16 @@ class Rewrites:
             elif was.declared_type != column.declared_type:
                 how = "has been rewritten"
             else:  # ALTER COLUMN TYPE updates pg_attribute, even if USING alone changes the values.
-                is_harmless = column.generated or self._keeps_its_rows(rel, table, was, column, target)
+                is_harmless = column.generated or self._keeps_its_rows(rel, table, target)
                 how = "" if is_harmless else "has been altered, and may have been rewritten"
             if how:
                 found[column.name] = f"column {column.label} of {rel.label} {how}, which sends no rows"
         return found
 
-    def _keeps_its_rows(
-        self, rel: Rel, table: SourceTable, old: Column, new: Column, target: TargetTable | None
-    ) -> bool:
+    def _keeps_its_rows(self, rel: Rel, table: SourceTable, target: TargetTable | None) -> bool:
         was = rel.source
         if table.is_partitioned or (was.toast and table.toast == was.toast):
             return True  # A root's leaves are judged one by one, and ALTER TABLE makes a new TOAST table too.
-        if not was.horizon:  # Then only this tells of a VACUUM FULL: it clears attmissingval.
-            return bool(old.missing) != bool(new.missing)
         return self._has_older_row(rel, table.label) or bool(target and self._is_empty(target, rel.scope))
 
     def truncated(self, subscription: Subscription, rels: Iterable[Rel]) -> list[Rel]:
