@@ -18,8 +18,9 @@ from pgsub.core.polling import poll
 from pgsub.core.sync import TableState
 from pgsub.model.statements import quoted
 from pgsub.pg.sessions import Session
-from pgsub.schema.archive import privileges
-from pgsub.schema.archive.toc import hashed
+from pgsub.schema.archive import privileges, roles
+from pgsub.schema.archive.privileges import PUBLIC, quoted_grantee
+from pgsub.schema.archive.toc import PG_POLICY, key_of
 from pgsub.source import access, server
 from pgsub.source.access import Access, Reader
 from pgsub.state import access as stored_access
@@ -29,7 +30,6 @@ from pgsub.state.store import Rel
 
 log = logging.getLogger(__name__)
 
-_PG_POLICY = 3256
 _VISIBLE_SECONDS = 2.0
 _FIND = """SELECT c.oid, nspname AS schema, relname AS name, format('%I.%I', nspname, relname) AS label
            FROM unnest($1::oid || ARRAY(SELECT to_regclass(label)::oid FROM unnest($2::text[]) label))
@@ -40,7 +40,11 @@ _FIND = """SELECT c.oid, nspname AS schema, relname AS name, format('%I.%I', nsp
 
 def showing(rels: Iterable[Rel]) -> set[int]:
     """The source's tables through which the rows of these can be read: they, their parents and their partitions."""
-    tables = [rel.source for rel in rels if rel.created]
+    return _with_linked(rel for rel in rels if rel.created)
+
+
+def _with_linked(rels: Iterable[Rel]) -> set[int]:
+    tables = [rel.source for rel in rels]
     return {table.oid for table in tables} | {oid for table in tables for link in table.links for oid in link[:2]}
 
 
@@ -61,7 +65,7 @@ def close_schemas(source: Session, target: Session, rels: Iterable[Rel]) -> None
         with target.atomic():
             if lost := {reader.role for reader in now.revoked_since(stored.get(oid, now))}:
                 # Those who keep it on the source have had it through PUBLIC.
-                keeping = {reader.role for reader in now.readers} if privileges.PUBLIC in lost else set()
+                keeping = {reader.role for reader in now.readers} if PUBLIC in lost else set()
                 _revoke_usage(target, now.schema, lost, keeping)
             stored_access.store(target.state, {oid: now})
 
@@ -69,12 +73,16 @@ def close_schemas(source: Session, target: Session, rels: Iterable[Rel]) -> None
 def _revoke_usage(target: Session, schema: str, lost: set[str], keeping: set[str]) -> None:
     label = quoted(schema)
     if target.value("SELECT pg_has_role(nspowner, 'USAGE') FROM pg_namespace WHERE nspname = $1", schema):
-        present = {privileges.PUBLIC, *target.column("SELECT rolname FROM pg_roles")}
+        present = _grantees(target)
         for role in sorted(present & lost):
-            target.run(f"REVOKE USAGE ON SCHEMA {label} FROM {quoted(role) if role else 'PUBLIC'} CASCADE")
+            target.run(f"REVOKE USAGE ON SCHEMA {label} FROM {quoted_grantee(role)} CASCADE")
         for role in sorted(present & keeping):
             target.run(f"GRANT USAGE ON SCHEMA {label} TO {quoted(role)}")
         log.info("schema %s: USAGE has been revoked, as on the source", schema)
+
+
+def _grantees(target: Session) -> set[str]:
+    return {PUBLIC, *roles.names(target)}
 
 
 class Gate:
@@ -134,9 +142,7 @@ class Gate:
             self._close(oid, was, replace(was, readers=frozenset(), policies=was.policies - was.permissive), acls)
 
     def _depending_on(self, relids: Collection[int]) -> set[int]:
-        tables = [self._rels()[relid].source for relid in relids]
-        read = {*relids, *(oid for table in tables for link in table.links for oid in link[:2])}
-        return access.depending_on(self._source(), read)
+        return access.depending_on(self._source(), _with_linked(self._rels()[relid] for relid in relids))
 
     def _store(self, tables: Mapping[int, Access]) -> None:
         stored_access.store(self._target.state, tables)
@@ -163,10 +169,10 @@ class Gate:
         target.run(f"LOCK TABLE ONLY {table.label} IN ACCESS EXCLUSIVE MODE")
         if (revoked := now.revoked_since(was)) and (acl := acls.get(table.oid)):
             step_queue.delete_grants(target.state, acl.identity)
-            roles = {reader.role for reader in revoked}
-            lost = {grant for grant in acl.grants if grant.privilege == "SELECT" and grant.grantee in roles}
+            losers = {reader.role for reader in revoked}
+            selects = (grant for grant in acl.grants if grant.privilege == "SELECT")
             # What such a role has passed on goes too, and is granted anew when the table is opened.
-            lost |= {grant for grant in acl.grants if grant.privilege == "SELECT" and grant.grantor in roles}
+            lost = {grant for grant in selects if grant.grantee in losers or grant.grantor in losers}
             if statements := " ".join(privileges.diff(acl, acl.grants, acl.grants - lost)).strip():
                 target.run(statements)
         if now.hides_more_than(was):
@@ -176,7 +182,7 @@ class Gate:
             for policy in was.permissive:
                 target.run(f"DROP POLICY IF EXISTS {quoted(policy.name)} ON {table.label}")
             if now.is_secured and not was.is_secured:
-                objects.store(target.state, [Record(hashed("ROW SECURITY", table.schema, table.name, ""))])
+                objects.store(target.state, [Record(key_of("ROW SECURITY", table.schema, table.name))])
         stored_access.mark_closed(target.state, oid, [policy.name for policy in was.policies])
         requests.notify(target.state)
         log.info("%s: closed, until it has the source's privileges and policies", table.label)
@@ -215,14 +221,14 @@ class Gate:
         for policy in policies:
             on_table = f"{quoted(policy.name)} ON {quoted(table.schema, table.name)}"
             self._target.run(f"CREATE POLICY {on_table}{policy.definition}")
-            key = hashed("POLICY", table.schema, f"{table.name} {policy.name}", f"DROP POLICY {on_table};")
+            key = key_of("POLICY", table.schema, f"{table.name} {policy.name}", f"DROP POLICY {on_table};")
             identity = self._target.value(
                 "SELECT format('policy %I on %s', $1::text, $2::text)", policy.name, table.label
             )
-            objects.store(self._target.state, [Record(key, _PG_POLICY, policy.oid, identity=identity)])
+            objects.store(self._target.state, [Record(key, PG_POLICY, policy.oid, identity=identity)])
 
     def _grant(self, table: str, readers: Collection[Reader]) -> None:
-        roles = {"", *self._target.column("SELECT rolname FROM pg_roles")}
-        for role, column in sorted(reader for reader in readers if reader.role in roles):
+        present = _grantees(self._target)
+        for role, column in sorted(reader for reader in readers if reader.role in present):
             part = f" ({quoted(column)})" if column else ""
-            self._target.run(f"GRANT SELECT{part} ON {table} TO {quoted(role) if role else 'PUBLIC'}")
+            self._target.run(f"GRANT SELECT{part} ON {table} TO {quoted_grantee(role)}")

@@ -85,7 +85,7 @@ class SchemaComparison:
         self._records = self._stored
         if purpose.converges:
             self._records = rekeying.rekeyed(self._stored, self._present, catalog.identities(target))
-        self._acls = access.BothAcls(self._read_acls(source), self._read_acls(target), set(source.column(_ROLE_NAMES)))
+        self._acls = access.BothAcls(self._read_acls(source), self._read_acls(target), roles.names(source))
         if scope.schemas is None and source.major < 15:
             self._acls = access.with_creators(self._acls, self._creators_in_public())
         self._rights = roles.read_rights(target, self.wanted, self._acls.source)
@@ -509,7 +509,6 @@ _REMOVING = (Action.DROP, Action.DROP_LAST, Action.RENAME)
 _LOCKED = """SELECT relation FROM pg_locks JOIN pg_database d ON d.oid = database
              WHERE mode = 'AccessExclusiveLock' AND relation IS NOT NULL AND datname = current_database()"""
 _TEMPORARY = "SELECT tableoid, oid FROM pg_namespace WHERE nspname ~ '^pg_temp_'"
-_ROLE_NAMES = "SELECT rolname FROM pg_roles"
 _NO_DATABASE_OWNERS = """SELECT rolname FROM pg_roles r JOIN pg_database ON datname = current_database()
                          WHERE rolname = ANY ($1) AND rolcanlogin AND NOT pg_has_role(r.oid, datdba, 'USAGE')"""
 _AS_PACKAGED = """SELECT obj_description(e.oid, 'pg_extension') = comment

@@ -13,9 +13,8 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
-from psycopg import sql
-
 from pgsub.model.reading import USER_SCHEMA
+from pgsub.model.statements import quoted
 from pgsub.pg.sessions import Session
 from pgsub.schema.archive import catalog
 from pgsub.schema.archive.toc import NO_ADDRESS, Address
@@ -216,7 +215,11 @@ def _object(acl: Acl) -> str:
 
 
 def _role(acl: Acl, name: str) -> str:
-    return "PUBLIC" if name == PUBLIC else quoted(acl.owner if name == OWNER else name)
+    return quoted_grantee(acl.owner if name == OWNER else name)
+
+
+def quoted_grantee(name: str) -> str:
+    return "PUBLIC" if name == PUBLIC else quoted(name)
 
 
 def roles(acl: Acl) -> set[str]:
@@ -227,7 +230,3 @@ def roles(acl: Acl) -> set[str]:
 def among(grants: Grants, existing: Collection[str]) -> Grants:
     """Leave out the grants that name a role which does not exist. That can only reduce access."""
     return frozenset(g for g in grants if all(n in existing or n in (PUBLIC, OWNER) for n in (g.grantee, g.grantor)))
-
-
-def quoted(name: str) -> str:
-    return sql.Identifier(name).as_string()

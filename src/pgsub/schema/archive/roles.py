@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterator, Sequence
 
 from pgsub.core.codes import Code
 from pgsub.core.findings import Finding, blocker, some
+from pgsub.model.statements import quoted
 from pgsub.pg.sessions import Session
-from pgsub.schema.archive.privileges import OWNER, PUBLIC, Acl, quoted
+from pgsub.schema.archive.privileges import OWNER, PUBLIC, Acl
 from pgsub.schema.archive.steps import Rights
-from pgsub.schema.archive.toc import ROUTINES, VIEWS, Archive, TocEntry
+from pgsub.schema.archive.toc import PG_POLICY, ROUTINES, VIEWS, Archive, TocEntry
 
 _ROLES = """
     SELECT rolname AS name, oid, pg_has_role(oid, $1) AND pg_has_role(oid, 'USAGE') AS assignable,
@@ -36,7 +37,10 @@ _DEFINITIONS = """
            rolcanlogin AS logs_in
     FROM pg_roles r JOIN (SELECT oid, max(height) AS height FROM wanted GROUP BY 1) w ON w.oid = r.oid
     ORDER BY height DESC, rolname"""
-_PG_POLICY = 3256
+
+
+def names(session: Session) -> set[str]:
+    return set(session.column("SELECT rolname FROM pg_roles"))
 
 
 def read_rights(target: Session, entries: Sequence[TocEntry], source_acls: Sequence[Acl]) -> Rights:
@@ -82,15 +86,15 @@ def membership(role: str, rights: Rights) -> str:
 def missing(
     source: Session, entries: Sequence[TocEntry], granted: Collection[str], rights: Rights
 ) -> Iterator[Finding]:
-    policies = [entry.address[1] for entry in entries if entry.address[0] == _PG_POLICY]
+    policies = [entry.address[1] for entry in entries if entry.address[0] == PG_POLICY]
     named = {entry.owner for entry in entries if entry.has_owner} | set(granted)
     named.update(source.column(_IN_POLICIES, policies, any(entry.is_secret for entry in entries)))
     yield from lacking(source, named - {PUBLIC, OWNER}, rights.roles, "owns or is granted part of the schema")
 
 
-def lacking(source: Session, names: Collection[str], present: Collection[str], why: str) -> Iterator[Finding]:
+def lacking(source: Session, needed: Collection[str], present: Collection[str], why: str) -> Iterator[Finding]:
     """Report those of the roles that are not `present`, after the groups that they need."""
-    absent = sorted(set(names).difference(present))
+    absent = sorted(set(needed).difference(present))
     for role in source.rows(_DEFINITIONS, absent) if absent else ():
         if role.name not in present:
             reason = why if role.name in absent else "has a member that is needed"

@@ -8,10 +8,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from pgsub.core.codes import Code
-from pgsub.model.statements import Kind
+from pgsub.model.statements import Kind, quoted
 from pgsub.schema.archive.catalog import Facts
 from pgsub.schema.archive.diff import Action, EntryChange, constraint_name
-from pgsub.schema.archive.privileges import quoted
 from pgsub.schema.archive.selection import Scope
 from pgsub.schema.archive.toc import ROUTINES, TABLES, Address, Archive, TocEntry, cut
 from pgsub.state.step_queue import CHECK, QueuedStep, Stage

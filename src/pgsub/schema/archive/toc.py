@@ -16,6 +16,7 @@ from psycopg import sql
 
 Address = tuple[int, int]  # a catalog and an OID in it
 NO_ADDRESS = (0, 0)
+PG_POLICY = 3256
 
 TABLES = ("TABLE", "FOREIGN TABLE")
 ROUTINES = ("FUNCTION", "PROCEDURE")
@@ -69,9 +70,8 @@ class TocEntry:
     digest: str = field(init=False)
 
     def __post_init__(self) -> None:
-        # The DROP statement tells apart operators, and names with a space. Equal hashes share their memory.
-        telling = "" if self.kind in (*ROUTINES, "AGGREGATE", "RULE", "INDEX") else self.drop
-        object.__setattr__(self, "key", sys.intern(hashed(self.kind, self.schema, self.name, telling)))
+        # Equal hashes share their memory.
+        object.__setattr__(self, "key", sys.intern(key_of(self.kind, self.schema, self.name, self.drop)))
         object.__setattr__(self, "digest", sys.intern(hashed(self.key, self.access_method, self.create)))
 
     @property
@@ -129,6 +129,12 @@ class TocEntry:
     def says(self, words: str) -> bool:
         """Whether its SQL has these keywords, outside names and literals."""
         return bool(cut(self.create, words)[1])
+
+
+def key_of(kind: str, schema: str, name: str, drop: str = "") -> str:
+    """The key of an entry and of its record. The DROP statement tells apart operators, and names with a space."""
+    telling = "" if kind in (*ROUTINES, "AGGREGATE", "RULE", "INDEX") else drop
+    return hashed(kind, schema, name, telling)
 
 
 def hashed(*parts: str) -> str:

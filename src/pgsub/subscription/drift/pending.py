@@ -39,7 +39,7 @@ def of_columns(
         return there.holder(next((name for name in names if name in there.columns), names[-1]))
 
     holders = {number: holder(number) for number in sorted({*before, *after}) if is_relevant(number)}
-    on_target = read_by_label(target, {*holders.values(), there.label})
+    on_target = read_by_label(target, set(holders.values()))
     for label in (label for label in dict.fromkeys(holders.values()) if label in on_target):
         old, new = (_only(was, [c for n, c in each.items() if holders.get(n) == label]) for each in (before, after))
         for change in changes(old, new, on_target[label]):
