@@ -57,7 +57,7 @@ class Trace(NamedTuple):
 
 
 def of_stream(target: Session) -> Trace | None:
-    stored = progress.stream_trace(target.state)
+    stored = progress.read(target.state).trace
     return Trace(*stored) if stored else None
 
 

@@ -119,5 +119,5 @@ class Positions:
         for trace, since in traces.items():
             history.prove(source, replication, slot, publications, trace, since)
         if self.is_main:
-            progress.store_source_start(writer.state, started)
+            progress.update(writer.state, source_started=started)
         self._verified_start = started

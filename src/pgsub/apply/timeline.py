@@ -37,7 +37,7 @@ def follow(replication: Session, target: Session, position: Lsn) -> Lsn:
         trace = history.of_stream(target)
         trace_literal = trace.until(position).encode().decode() if trace else None
         with target.atomic(durable=True):
-            progress.store_timeline(target.state, known, position, trace_literal)
+            progress.update(target.state, timeline=known, lsn=position, trace=trace_literal)
     return position
 
 
@@ -48,20 +48,21 @@ def mismatch(source: Session, target: Session) -> Error | None:
     """
     if error := _other_timeline(source, target):
         return error
-    applied, source_started = progress.position_and_source_start(target.state)
+    stored = progress.read(target.state)
+    applied = stored.lsn
     if applied and not server.is_standby(source):
         end = server.position(source)
         if end < applied:
             return history.behind(end, applied)
     # With no runner, no command takes the target's position for granted: verify compares the rows, and the rest fail.
-    restarted = source_started not in (None, server.started(source))
+    restarted = stored.source_started not in (None, server.started(source))
     if restarted and locks.runner(target.state):
         return Transient("the source has restarted, and the runner has not yet compared the target with it")
     return None
 
 
 def _other_timeline(source: Session, target: Session) -> Error | None:
-    stored = progress.timeline(target.state)
+    stored = progress.read(target.state).timeline
     query = "SELECT CASE WHEN NOT pg_is_in_recovery() THEN left(pg_walfile_name(pg_current_wal_lsn()), 8) END"
     if stored is None or (timeline := int(source.value(query) or "0", 16)) == stored:
         return None

@@ -6,7 +6,8 @@ show that it cannot hold one. Every other error is told in pgsub's own words.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 import psycopg
@@ -69,6 +70,8 @@ class ProtocolError(Blocked):
 
 LOCK_NOT_AVAILABLE = "55P03"
 UNIQUE_VIOLATION = "23505"
+CHECK_VIOLATION = "23514"
+DENIED = "42501"
 UNDEFINED = ("42883", "42P01", "42704", "3F000")  # A function, table, other object or schema does not exist.
 UNDEFINED_COLUMN = "42703"
 FENCED = "25006"
@@ -104,6 +107,16 @@ _CONNECTION_TROUBLE = re.compile(
     r"server closed the connection unexpectedly|[Cc]onnection (timed out|refused|reset by peer|is closed|is lost)"
     r"|SSL connection has been closed unexpectedly|EOF detected|No route to host|Broken pipe"
 )
+
+
+@contextmanager
+def tolerating(*sqlstates: str) -> Iterator[None]:
+    """Like `suppress`, for the errors with these SQLSTATEs."""
+    try:
+        yield
+    except Error as error:
+        if error.sqlstate not in sqlstates:
+            raise
 
 
 def from_database(error: psycopg.Error, side: str) -> Error:

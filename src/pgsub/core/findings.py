@@ -1,5 +1,6 @@
 """What a check has found wrong, with its fix."""
 
+import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -7,6 +8,8 @@ from typing import Literal
 from pgsub.core import causes
 from pgsub.core.codes import DIFFERENCES, Code
 from pgsub.core.errors import Error, Refused
+
+log = logging.getLogger(__name__)
 
 Side = Literal["source", "target"] | None
 
@@ -107,6 +110,11 @@ def summarized(findings: Sequence[Finding]) -> list[Finding]:
         others = causes.others(list(dict.fromkeys(each.message for each in group)))
         summary.append(replace(first, message=first.message + others, database=databases))
     return summary
+
+
+def log_summary(findings: Sequence[Finding]) -> None:
+    for finding in summarized(findings):
+        log.warning("%s", finding)
 
 
 def some(names: Sequence[str], most: int = 10) -> str:

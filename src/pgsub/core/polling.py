@@ -18,9 +18,9 @@ def attempts(seconds: float = math.inf, *, longest_pause: float = 0.02) -> Itera
         time.sleep(min(longest_pause, 0.002 + waited / 4))
 
 
-def poll(condition: Callable[[], object], seconds: float = math.inf, *, longest_pause: float = 0.02) -> bool:
+def poll(condition: Callable[[], object], seconds: float = math.inf) -> bool:
     """Wait until the condition holds. Returns False if the time is over first."""
-    return any(condition() for _ in attempts(seconds, longest_pause=longest_pause))
+    return any(condition() for _ in attempts(seconds))
 
 
 def backoff(failures: int) -> float:

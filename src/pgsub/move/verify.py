@@ -102,7 +102,7 @@ class Verifier:
     def _noted(self, verdicts: list[TableVerdict]) -> list[TableVerdict]:
         """A cutover asks whether a clone has been found equal."""
         if self._subscription.definition.from_clone:
-            subscriptions.store_verified(self._target.state, all(each.equal for each in verdicts))
+            subscriptions.update(self._target.state, verified=all(each.equal for each in verdicts))
         return sorted(verdicts, key=lambda each: each.name)
 
     def run(self, repairs: bool) -> Verification:
@@ -128,7 +128,7 @@ class Verifier:
         schema += report.differences(target, compared, is_over=is_over)
         schema += shapes.kept(target.state)
         if subscription.definition.roles and not subscription.definition.all_databases:
-            schema += roles.differences(source, [target], self._name)
+            schema += roles.differences(source, [target])
         for label in ExtensionData(source, target, mirror=selected.whole, taken=selected.taken).differing():
             message = f"the rows of {label}, which belongs to an extension, differ"
             schema.append(

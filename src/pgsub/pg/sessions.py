@@ -469,6 +469,11 @@ def set_config(settings: dict[str, str], local: bool) -> sql.Composable:
     return sql.SQL("SELECT {}").format(commas(calls))
 
 
+def assignments(columns: Iterable[str], first: int) -> str:
+    """The list after an UPDATE's SET, with parameters that are numbered from `first`."""
+    return ", ".join(f"{column} = ${number}" for number, column in enumerate(columns, first))
+
+
 def commas(parts: Iterable[sql.Composable]) -> sql.Composable:
     return sql.SQL(", ").join(parts)
 

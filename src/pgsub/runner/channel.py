@@ -50,7 +50,6 @@ class Launch:
     encoding: str
     relids: list[int]
     slot: str
-    jobs: int
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ that changes a row commits first and then calls `reload`.
 
 import logging
 from collections.abc import Iterable
+from dataclasses import InitVar, dataclass
 
 from pgsub.apply.engine import Engine
 from pgsub.core import causes, sync
@@ -26,8 +27,7 @@ log = logging.getLogger(__name__)
 class Errors:
     """Stores errors where `status` finds them, and logs each cause once for as long as it lasts."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self) -> None:
         self._logged: dict[int, str] = {}
 
     def record(self, target: Session, keys: Iterable[int], error: Error, began: float) -> None:
@@ -54,39 +54,33 @@ class Errors:
             self._logged[key] = ""
 
 
+@dataclass(eq=False)
 class Context:
     """The apply worker's state, for its main thread. The monitors only read `rels`."""
 
-    def __init__(
-        self,
-        channel: Channel,
-        endpoints: Endpoints,
-        options: RunOptions,
-        subscription: Subscription,
-        writer: Writer,
-        source: Reconnecting,
-        position: Lsn,
-    ) -> None:
-        self.channel = channel
-        self.endpoints = endpoints
-        self.options = options
-        self.name = endpoints.name
-        self.subscription = subscription
-        self.writer = writer
-        self.source = source
-        self.source_major = source().major
-        self.gate = Gate(source, writer, lambda: self.rels)
+    channel: Channel
+    endpoints: Endpoints
+    options: RunOptions
+    subscription: Subscription
+    writer: Writer
+    source: Reconnecting
+    position: InitVar[Lsn]
+
+    def __post_init__(self, position: Lsn) -> None:
+        self.name = self.endpoints.name
+        self.source_major = self.source().major
+        self.gate = Gate(self.source, self.writer, lambda: self.rels)
         self.engine = Engine(
-            subscription,
-            writer,
-            options.policy,
-            options.read_ahead,
-            subscription.slot,
+            self.subscription,
+            self.writer,
+            self.options.policy,
+            self.options.read_ahead,
+            self.subscription.slot,
             position,
-            channel.wake,
+            self.channel.wake,
             self.gate,
         )
-        self.errors = Errors(self.name)
+        self.errors = Errors()
         self.rels: dict[int, Rel] = {}
         # For each table that is handed over and not yet ready, the position at which its tablesync worker stopped.
         self.syncdone: dict[int, Lsn] = {}

@@ -9,11 +9,12 @@ import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -39,7 +40,14 @@ _PROGRESS = {
     "wal_seconds_left": "Until that is used up, at the current rate",
 }
 _SEE_STATUS = "pgsub status says what is wrong"
-_Family = tuple[Any, str, str, list[str], dict[Any, Any]]  # Its class, name, help, labels, and values by label.
+
+
+class _Family(NamedTuple):
+    name: str
+    about: str
+    values: Mapping[Any, Any]  # by the values of its labels
+    labels: Sequence[str] = ()
+    kind: Any = GaugeMetricFamily
 
 
 class _Database:
@@ -65,41 +73,24 @@ class _Database:
             self._read_at = time.monotonic()
         return self._status
 
-    def families(self) -> list[_Family]:
+    def families(self) -> Iterator[_Family]:
         found = self.status()
-        gauge = GaugeMetricFamily
-        counter = CounterMetricFamily
+        counter = partial(_Family, kind=CounterMetricFamily)
         states = Counter(table.state for table in found.tables)
         conflicts = {str(kind): found.conflicts.get(kind, 0) for kind in ConflictKind} if found.tables else {}
-        families: list[_Family] = [
-            (gauge, "healthy", "1 if status would exit 0", [], {(): int(found.healthy)}),
-            (gauge, "lag_bytes", "WAL that is not applied yet", [], {(): found.lag_bytes}),
-            (gauge, "lag_seconds", "Age of the target's state", [], {(): found.lag_seconds}),
-            (
-                gauge,
-                "retained_wal_bytes",
-                "WAL that a slot keeps",
-                ["slot"],
-                {s.name: s.retained_bytes for s in found.slots},
-            ),
-            (
-                gauge,
-                "tables",
-                "Tables in a state",
-                ["state"],
-                {state.name.lower(): states[state] for state in TableState},
-            ),
-            (counter, "rows", "Changes applied by this runner", ["table", "operation"], dict(self.rows)),
-            (counter, "conflicts", "Conflicts recorded", ["kind"], conflicts),
-            (counter, "restarts", "Workers of this runner that failed", ["worker"], dict(self.restarts)),
-        ]
+        retained = {slot.name: slot.retained_bytes for slot in found.slots}
+        yield _Family("healthy", "1 if status would exit 0", {(): int(found.healthy)})
+        yield _Family("lag_bytes", "WAL that is not applied yet", {(): found.lag_bytes})
+        yield _Family("lag_seconds", "Age of the target's state", {(): found.lag_seconds})
+        yield _Family("retained_wal_bytes", "WAL that a slot keeps", retained, ["slot"])
+        yield _Family("tables", "Tables in a state", {s.name.lower(): states[s] for s in TableState}, ["state"])
+        yield counter("rows", "Changes applied by this runner", dict(self.rows), ["table", "operation"])
+        yield counter("conflicts", "Conflicts recorded", conflicts, ["kind"])
+        yield counter("restarts", "Workers of this runner that failed", dict(self.restarts), ["worker"])
         progress = found.progress
-        families.append(
-            (gauge, "phase", "1 for the current phase", ["phase"], {progress.phase: 1 if found.tables else None})
-        )
+        yield _Family("phase", "1 for the current phase", {progress.phase: 1 if found.tables else None}, ["phase"])
         for name, about in _PROGRESS.items():
-            families.append((gauge, name, about, [], {(): getattr(progress, name) if found.tables else None}))
-        return families
+            yield _Family(name, about, {(): getattr(progress, name) if found.tables else None})
 
 
 class _Metrics(Collector):
@@ -123,7 +114,7 @@ class _Metrics(Collector):
         with self._reading:
             for name, database in self.databases.items():
                 common = {"subscription": self._endpoints.name} | ({"database": name} if name else {})
-                for kind, suffix, about, labels, values in database.families():
+                for suffix, about, values, labels, kind in database.families():
                     metric = metrics.setdefault(suffix, kind(f"pgsub_{suffix}", about, labels=[*common, *labels]))
                     for key, value in values.items():
                         if value is not None:

@@ -17,7 +17,7 @@ from typing import NoReturn
 from psycopg import sql
 
 from pgsub.core.errors import Blocked, Error, Refused, Transient, explain
-from pgsub.core.findings import summarized
+from pgsub.core.findings import log_summary
 from pgsub.core.lsn import Lsn
 from pgsub.core.phases import PAUSED, Phase
 from pgsub.pg import narration
@@ -28,13 +28,12 @@ from pgsub.runner.hangs import Hangs
 from pgsub.runner.options import RunOptions
 from pgsub.schema import gate, roles
 from pgsub.source import server
-from pgsub.state import dumper, locks, pauses, requests, runners, step_queue, store, xids
+from pgsub.state import dumper, locks, pauses, requests, runners, step_queue, store, unlogged, xids
 from pgsub.state.problems import CATALOG, STANDSTILL, VALIDATION
 from pgsub.state.store import Rel, Subscription
 from pgsub.subscription import drift, extension_data, keyless, membership, status, summary
 from pgsub.subscription.planning import checks, feeds
 from pgsub.subscription.progress import Pace, Rates
-from pgsub.write import unlogged
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +71,7 @@ class Stale:
 
 def review_state(target: Session) -> None:
     """Keep up with what users have changed on the target."""
-    unlogged.watch(target)
+    unlogged.record(target.state)
     with target.atomic():
         dumper.review(target)
 
@@ -88,7 +87,7 @@ class Monitors:
         self._subscription = subscription
         self._name = subscription.name
         self._backend = backend
-        self._errors = Errors(self._name)
+        self._errors = Errors()
         self._last_heartbeat = time.monotonic()
         self._inspect = threading.Event()
         self.validate = threading.Event()
@@ -239,13 +238,12 @@ class Monitors:
         review_state(target())
         server.require_identity(source(), subscription.source)
         if subscription.definition.brings_roles:
-            for finding in roles.bring(source(), [target()], self._name):
+            for finding in roles.bring(source(), [target()]):
                 log.debug("%s", finding)  # verify and cutover report what stays different
         found = drift.compare(source(), target(), subscription)
         for circle in feeds.circles(source(), target(), subscription, found.rels.values()):
             self._die(Refused(circle.message, hint=circle.fix))
-        for finding in summarized([each for each in found.drift if each.message not in known and not found.stale]):
-            log.warning("%s", finding)
+        log_summary([each for each in found.drift if each.message not in known and not found.stale])
         if found.accepted:
             store.store_table_definitions(target().state, found.accepted)
             self._channel.post(Described([rel.relid for rel in found.accepted]))

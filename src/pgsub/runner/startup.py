@@ -45,7 +45,7 @@ def start(
     name = endpoints.name
     source = Reconnecting(lambda: endpoints.source("control"))
     source()
-    with _target_or_release_keys(endpoints, source(), known, options) as target:
+    with _target_or_release_keys(endpoints, source(), known) as target:
         _require_fit_servers(source(), target, options)
         if options.endpos == "now":
             options = replace(options, endpos=server.now(source()))
@@ -68,7 +68,7 @@ def start(
         subscription = _create_or_resume(endpoints, source(), target, subscription, options)
         channel.send(Connected(subscription, endpos))
         began = time.monotonic()
-        monitors = Monitors(channel, endpoints, options, subscription, writer.value("SELECT pg_backend_pid()"))
+        monitors = Monitors(channel, endpoints, options, subscription, writer.backend)
         try:
             server.require_identity(source(), subscription.source)
             raise_blockers(list(checks.on_every_run(endpoints, source(), target)))
@@ -125,9 +125,7 @@ def _create_or_resume(
     return creation.enable_failover(endpoints, source, target, subscription)
 
 
-def _target_or_release_keys(
-    endpoints: Endpoints, source: Session, known: Subscription | None, options: RunOptions
-) -> Session:
+def _target_or_release_keys(endpoints: Endpoints, source: Session, known: Subscription | None) -> Session:
     """While the target is away no monitor runs, and the source's application must be able to write all the same."""
     try:
         return endpoints.target("setup")
@@ -164,7 +162,7 @@ def _ready_to_follow(source: Session, target: Session, subscription: Subscriptio
     subscription = replace(subscription, definition=replace(subscription.definition, follow_ddl=True), carrying=False)
     with target.atomic(durable=True):
         store.store_definition(target.state, subscription.definition)
-        subscriptions.store_carrying(target.state, False)
+        subscriptions.update(target.state, carrying=False)
     if subscription.awaits_triggers:
         creation.try_triggers_again(source, subscription)
     ddl_triggers.update(source, subscription.name)

@@ -6,7 +6,6 @@ The slot holds every change since the copy's snapshot. So it is dropped only aft
 worker that dies earlier leaves it for its successor. sync.py explains the handover.
 """
 
-import logging
 import math
 import queue
 import signal
@@ -50,8 +49,6 @@ from pgsub.state.store import Rel
 from pgsub.subscription import publishing
 from pgsub.write.writer import Writer
 
-log = logging.getLogger(__name__)
-
 # The apply worker waits during CATCHUP, so the handover starts only once a round of catching up takes less than this.
 CLOSE_SECONDS = 0.5
 _BLOCKED_GAP = 4.0  # a worker that is still blocked is refused again within so many seconds
@@ -75,7 +72,7 @@ def main(channel: Channel, endpoints: Endpoints, options: RunOptions, launch: La
     try:
         worker.run()
     except Exception as error:
-        worker.fail_all(explain(error))
+        channel.send(Envelope(APPLY, Failed(worker.relids, explain(error))))
 
 
 class Tablesync:
@@ -85,24 +82,23 @@ class Tablesync:
         self._options = options
         self._launch = launch
         self._subscription = launch.subscription
-        self._name = endpoints.name
         self._slot = launch.slot
         self._source = Reconnecting(lambda: endpoints.source("tablesync"))
-        self._relids = list(launch.relids)  # the tables that have not failed
+        self.relids = list(launch.relids)  # the tables that have not failed
         self._doing = "starting"
         self._copying: tuple[int, CopyProgress, float] | None = None
         self._blocked = (0.0, 0.0)  # when it was first and last refused a lock on the source
         # How often the catch-up's loop has gone round. hangs.py takes this as a sign of life.
         self._turns = 0
         self._offers: queue.SimpleQueue[Lsn] = queue.SimpleQueue()
-        self.jobs = launch.jobs
+        self.jobs = 1
 
     def run(self) -> None:
         threading.Thread(target=self._exchange_messages, name="letters", daemon=True).start()
         self._writer = writer = Writer(self._endpoints, "sync", self._launch.encoding).serving(self._subscription)
-        locks.take_tables(writer, self._subscription.id, self._relids)
+        locks.take_tables(writer, self._subscription.id, self.relids)
         rels = self._read(TableState.INIT, TableState.DATASYNC, TableState.FINISHEDCOPY)
-        self._relids = [rel.relid for rel in rels]
+        self.relids = [rel.relid for rel in rels]
         if not rels:
             return
         self._title(rels[0])
@@ -110,7 +106,7 @@ class Tablesync:
             writer.set(lock_timeout="1s")  # a table that has to wait gets a worker of its own
         if uncopied := [rel for rel in rels if rel.state is not TableState.FINISHEDCOPY]:
             self._publish(uncopied)
-            if uncopied := [rel for rel in uncopied if rel.relid in self._relids]:
+            if uncopied := [rel for rel in uncopied if rel.relid in self.relids]:
                 self._doing = "creating its slot"
                 Copier(self._endpoints, self._subscription, writer, self._slot, self).run(uncopied)
         self._build_indexes({rel.relid for rel in uncopied})
@@ -118,7 +114,7 @@ class Tablesync:
             self._catch_up(rels)
 
     def _read(self, *states: TableState) -> list[Rel]:
-        return [rel for rel in store.read_rels(self._writer.state, self._relids).values() if rel.state in states]
+        return [rel for rel in store.read_rels(self._writer.state, self.relids).values() if rel.state in states]
 
     def _title(self, rel: Rel) -> None:
         setproctitle(f"{self._endpoints.title} sync {rel.label}")
@@ -141,11 +137,8 @@ class Tablesync:
         if self._writer.lost:
             raise error
         self._writer.rollback()
-        self._relids.remove(rel.relid)
+        self.relids.remove(rel.relid)
         self._channel.send(Envelope(APPLY, Failed([rel.relid], error)))
-
-    def fail_all(self, error: Error) -> None:
-        self._channel.send(Envelope(APPLY, Failed(self._relids, error)))
 
     def _exchange_messages(self) -> None:
         reported = time.monotonic()
@@ -162,7 +155,7 @@ class Tablesync:
 
     def _activity(self) -> dict[int, dict[str, object]]:
         common = {"doing": self._doing, "rows": 0, "turns": self._turns}
-        tables: dict[int, dict[str, object]] = {relid: dict(common) for relid in self._relids[:]}
+        tables: dict[int, dict[str, object]] = {relid: dict(common) for relid in self.relids[:]}
         if time.monotonic() - self._blocked[1] < _BLOCKED_GAP:
             for facts in tables.values():
                 facts |= {"doing": "waiting for a lock on the source", "blocked": time.monotonic() - self._blocked[0]}
@@ -206,7 +199,7 @@ class Tablesync:
 
     def _build_indexes(self, copied: set[int]) -> None:
         self._doing = "building indexes"
-        pending = step_queue.read(self._writer.state, Stage.INDEXES, needing=self._relids)
+        pending = step_queue.read(self._writer.state, Stage.INDEXES, needing=self.relids)
         rels = self._read(TableState.FINISHEDCOPY)
         small = [rel for rel in rels if rel.relid in copied and rel.size < together.MOST_BYTES and rel.scope is None]
         built: set[int] = set()
@@ -311,7 +304,7 @@ class Tablesync:
             store.delete_for(writer.state, relids, "error")
             problems.unblock(writer.state, relids)
         Failpoint.SYNCDONE_STORED.reach()
-        self._relids = []
+        self.relids = []
         self._channel.send(Envelope(APPLY, SyncDone()))
         self._channel.send(Envelope(METRICS, Applied(engine.take_tally())))
         engine.stop()

@@ -276,7 +276,7 @@ class TablesyncWorkers:
         context = self._context
         number = next(self._numbers)
         worker = self._workers[number] = _Worker([rel.relid for rel in group], slot, max(rel.size for rel in group))
-        context.channel.send(Launch(number, context.subscription, context.writer.encoding, worker.relids, slot, 1))
+        context.channel.send(Launch(number, context.subscription, context.writer.encoding, worker.relids, slot))
 
     def _share_spare_jobs(self) -> None:
         """Jobs that no table is waiting for go to the largest tables' chunks and indexes."""

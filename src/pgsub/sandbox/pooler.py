@@ -34,7 +34,7 @@ class Pooler:
         """
         self._source = source
         self._port = free_port()
-        self._folder = folder = source.home / f"pgbouncer-{self._port}"
+        folder = source.home / f"pgbouncer-{self._port}"
         self._homes = [folder / str(number) for number in range(processes)]
         self._processes: list[subprocess.Popen[bytes]] = []
         folder.mkdir()

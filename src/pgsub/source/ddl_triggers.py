@@ -6,7 +6,7 @@ Statement text is never replayed: it may be a DO block, or depend on settings.
 from contextlib import suppress
 from importlib.resources import files
 
-from pgsub.core.errors import Error, Refused
+from pgsub.core.errors import DENIED, Error, Refused, tolerating
 from pgsub.model import reading
 from pgsub.pg import versions
 from pgsub.pg.sessions import Session
@@ -134,15 +134,10 @@ def secure(source: Session, name: str) -> None:
 def remove(source: Session, name: str) -> bool:
     """Returns False if the role may not. They stay for a subscription of the same name on another target."""
     others = "SELECT true FROM pg_replication_slots WHERE slot_name ~ $1 AND database = current_database()"
-    if (
-        not _owned_by_others(source, name)
-        and table(source, name)
-        and not source.value(others, f"^pgsub_{name}_[0-9a-f]{{8}}$")
-    ):
-        try:
+    if _owned_by_others(source, name) or not table(source, name):
+        return True
+    with tolerating(DENIED):
+        if not source.value(others, f"^pgsub_{name}_[0-9a-f]{{8}}$"):
             run_ddl(source, removal(name))
-        except Error as error:
-            if error.sqlstate != "42501":
-                raise
-            return False
-    return True
+        return True
+    return False

@@ -14,12 +14,13 @@ A fence of format 1 has no sequence. Its function either does nothing or always 
 import hashlib
 import logging
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.resources import files
 
 from psycopg import sql
 
-from pgsub.core.errors import Error
+from pgsub.core.errors import DENIED, Error, tolerating
 from pgsub.core.findings import some
 from pgsub.core.phases import Fence
 from pgsub.pg.sessions import Session, set_config
@@ -32,7 +33,6 @@ _FOREVER = 2**63 - 1
 _CLOCK = "(extract(epoch FROM clock_timestamp()) * 1e6)::int8"
 _EVENTS = {"start": "ddl_command_start", "end": "ddl_command_end", "drop": "sql_drop"}
 _IDLE = "BEGIN RETURN NULL; END"  # An older fence's function has this body while it is down.
-_DENIED = "42501"
 _TOO_LATE = "55000"
 _HINT_ON_OLD = "The database is being moved. Connect to the new one."
 _HINT_ON_NEW = "The move to this database is unfinished, or has been rolled back. Connect to the old one."
@@ -138,19 +138,15 @@ def _create_event_triggers(source: Session, own: str) -> bool:
 
     Managed services allow it to some roles that are not superusers, so only trying tells.
     """
-    try:
-        with source.atomic():
-            for suffix, event in _EVENTS.items():
-                source.run(
-                    f"""DROP EVENT TRIGGER IF EXISTS {own}_{suffix};
-                        CREATE EVENT TRIGGER {own}_{suffix} ON {event} EXECUTE PROCEDURE {own}.fence_ddl();
-                        ALTER EVENT TRIGGER {own}_{suffix} ENABLE ALWAYS"""
-                )
-    except Error as error:
-        if error.sqlstate != _DENIED:
-            raise
-        return False
-    return True
+    with tolerating(DENIED), source.atomic():
+        for suffix, event in _EVENTS.items():
+            source.run(
+                f"""DROP EVENT TRIGGER IF EXISTS {own}_{suffix};
+                    CREATE EVENT TRIGGER {own}_{suffix} ON {event} EXECUTE PROCEDURE {own}.fence_ddl();
+                    ALTER EVENT TRIGGER {own}_{suffix} ENABLE ALWAYS"""
+            )
+        return True
+    return False
 
 
 def can_refuse_ddl(source: Session) -> bool:
@@ -158,16 +154,14 @@ def can_refuse_ddl(source: Session) -> bool:
     if revoked.can_revoke(source):
         return True
     probe = schema(f"probe_{source.backend}")
-    try:
-        with source.atomic(keep=False):
-            run_ddl(
-                source,
-                f"""CREATE SCHEMA {probe};
-                    CREATE FUNCTION {probe}.fence_ddl() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN END'""",
-            )
-            return _create_event_triggers(source, probe)
-    except Error:
-        return False
+    with suppress(Error), source.atomic(keep=False):
+        run_ddl(
+            source,
+            f"""CREATE SCHEMA {probe};
+                CREATE FUNCTION {probe}.fence_ddl() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN END'""",
+        )
+        return _create_event_triggers(source, probe)
+    return False
 
 
 def forget(source: Session, name: str) -> None:
@@ -249,14 +243,11 @@ def decide(source: Session, name: str, deadline: int, margin: float, besides: sq
             THEN RAISE SQLSTATE '{_TOO_LATE}'; END IF;
         PERFORM setval('{_sequence(name)}', {_FOREVER});
     END"""
-    try:
+    with tolerating(_TOO_LATE):
         # One message is one transaction. setval comes last, since no rollback takes it back.
         source.run(sql.SQL("SET LOCAL synchronous_commit = on; {}; DO {}").format(besides, check))
-    except Error as error:
-        if error.sqlstate != _TOO_LATE:
-            raise
-        return False
-    return True
+        return True
+    return False
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from psycopg import sql
 
+from pgsub.core.graphs import closure
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import read_tables
 from pgsub.pg.sessions import Session
@@ -45,8 +46,7 @@ def covers(session: Session, relids: set[int], *, with_later_partitions: bool = 
         holds_rows |= {child} if kind == "r" else set()
 
     def above(children: set[int]) -> set[int]:
-        found = {parent for child in children for parent in parents[child]}
-        return found | above(found) if found else found
+        return closure({parent for child in children for parent in parents[child]}, parents.__getitem__)
 
     catalog = read_tables(session, list(relids | above(relids)))
     shared = above(holds_rows - relids)  # these lead to rows that are not fenced

@@ -61,10 +61,6 @@ def _note(source: Session, name: str, relid: int, former: str | None) -> None:
     run_ddl(source, sql.SQL("COMMENT ON PUBLICATION {} IS {}").format(sql.Identifier(name), comment))
 
 
-def statement(table: SourceTable, identity: str) -> str:
-    return f"ALTER TABLE {table.label} REPLICA IDENTITY {identity};"
-
-
 def give(source: Session, name: str, table: SourceTable) -> bool:
     """Set FULL if the table has no identity, and return whether it did. Raises Transient if the table is locked."""
     with altering(source, [table]) as alteration:
@@ -72,7 +68,7 @@ def give(source: Session, name: str, table: SourceTable) -> bool:
         if not now or now.has_identity:
             return False
         alteration.lock("ACCESS EXCLUSIVE")
-        alteration.add(statement(now, "FULL"))
+        alteration.add(publication.identity_statement(now))
         # An identity whose index has been dropped cannot be set again, and a dump gives DEFAULT for it too.
         _note(source, name, now.relid, "NOTHING" if now.identity == "n" else "DEFAULT")
     return True
@@ -97,7 +93,7 @@ def take_back(source: Session, name: str, table: SourceTable) -> str | None:
         if former and not relying:
             if source.value("SELECT relreplident = 'f' FROM pg_class WHERE oid = $1::oid", table.relid):
                 alteration.lock("ACCESS EXCLUSIVE")
-                alteration.add(statement(table, former))
+                alteration.add(publication.identity_statement(table, former))
         elif former and relying and relying.ours:
             _note(source, relying.pubname, table.relid, former)
         _note(source, name, table.relid, None)

@@ -8,9 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
-from psycopg import sql
-
 from pgsub.core.errors import Usage
+from pgsub.model.statements import quoted
 
 _NAME = r'\s*("(?:[^"]|"")+"|[^\s".=]+)\s*'
 Pair = tuple[str, str]
@@ -43,12 +42,8 @@ class Mapping:
         originals = {self.of(*old): old for old in moved}
         tables = {new: old for new, old in originals.items() if (schemas.get(new[0], new[0]), new[1]) != old}
         return (
-            tuple(
-                f"{sql.Identifier(new).as_string()}={sql.Identifier(old).as_string()}" for new, old in schemas.items()
-            ),
-            tuple(
-                f"{sql.Identifier(*new).as_string()}={sql.Identifier(*old).as_string()}" for new, old in tables.items()
-            ),
+            tuple(f"{quoted(new)}={quoted(old)}" for new, old in schemas.items()),
+            tuple(f"{quoted(*new)}={quoted(*old)}" for new, old in tables.items()),
         )
 
 

@@ -16,6 +16,7 @@ from pgsub.core.errors import Blocked, Error
 from pgsub.core.findings import Finding, blocker, raise_blockers, some
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import read_tables
+from pgsub.model.statements import quoted
 from pgsub.pg.sessions import Session, commas
 from pgsub.pg.versions import GENERATED, PUBLISHES_TRUNCATE
 from pgsub.source import server
@@ -94,13 +95,11 @@ def of_doubtful_identity(source: Session, name: str) -> list[int]:
 
 def identity_fix(table: SourceTable) -> str:
     """For a table that has none. A key spares the WAL of whole old rows."""
-    if not table.spare_index:
-        return _full_identity(table)
-    return f"ALTER TABLE {table.label} REPLICA IDENTITY USING INDEX {sql.Identifier(table.spare_index).as_string()};"
+    return identity_statement(table, f"USING INDEX {quoted(table.spare_index)}" if table.spare_index else "FULL")
 
 
-def _full_identity(table: SourceTable) -> str:
-    return f"ALTER TABLE {table.label} REPLICA IDENTITY FULL;"
+def identity_statement(table: SourceTable, identity: str = "FULL") -> str:
+    return f"ALTER TABLE {table.label} REPLICA IDENTITY {identity};"
 
 
 def check_identity(source: Session, table: SourceTable, set_identity: bool) -> list[Finding]:
@@ -155,7 +154,7 @@ def failing_writes(
                     f"the row filter of {leaf.label} reads {some(outside)}, which is not in its replica identity, "
                     + refusal,
                     "Or take the filter out of the publication.",
-                    source=_full_identity(leaf),
+                    source=identity_statement(leaf),
                 )
             if listed and (leaf.identity == "f" or not set(leaf.key) <= set(listed)):
                 yield blocker(

@@ -25,10 +25,7 @@ def can_revoke(source: Session) -> bool:
 
 def functions(session: Session) -> set[tuple[int, int]]:
     """Return the catalog and the OID of each function that writes to large objects."""
-    return {
-        (catalog, oid)
-        for catalog, oid in session.rows(f"SELECT 'pg_proc'::regclass::oid AS catalog, oid FROM ({_FUNCTIONS}) p")
-    }
+    return set(session.rows(f"SELECT 'pg_proc'::regclass::oid AS catalog, oid FROM ({_FUNCTIONS}) p"))
 
 
 def revocation(source: Session, sequence: str) -> sql.Composable:

@@ -6,7 +6,7 @@ A partitioned table stands for all its partitions, both where it is included and
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from pgsub.core.errors import Usage
 from pgsub.core.lsn import Lsn
@@ -38,17 +38,7 @@ class Definition:
     left_columns: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        for name in (
-            "tables",
-            "schemas",
-            "exclude_tables",
-            "publications",
-            "map_schemas",
-            "map_tables",
-            "skip_objects",
-            "exclude_databases",
-            "left_columns",
-        ):
+        for name in (each.name for each in fields(self) if each.type == Sequence[str]):
             if isinstance(given := getattr(self, name), str):
                 raise Usage(f"{name} takes a list, not one string")
             object.__setattr__(self, name, tuple(sorted(set(given))))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from psycopg import sql
 
 from pgsub.core.codes import Code
-from pgsub.core.errors import Error, Refused, Transient
+from pgsub.core.errors import DENIED, Error, Refused, Transient, tolerating
 from pgsub.core.findings import Finding, warning
 from pgsub.core.lsn import Lsn
 from pgsub.core.polling import attempts, poll
@@ -19,7 +19,6 @@ from pgsub.source.server import POSITION
 SPARE = 2  # This many slots and walsenders are left to others.
 _MISSING = "42704"
 _IN_USE = "55006"
-_DENIED = "42501"
 _DROP_SECONDS = 1.0
 _CAUSES = {
     "wal_removed": "The usual cause is that it fell further behind than max_slot_wal_keep_size.",
@@ -118,7 +117,7 @@ def may_use(source: Session) -> bool:
     except Transient:
         raise
     except Error as error:
-        return error.sqlstate != _DENIED
+        return error.sqlstate != DENIED
     return True
 
 
@@ -177,12 +176,8 @@ def is_plugin_refused(source: Session) -> bool:
 
     Only trying tells, so this creates a temporary slot and drops it at once.
     """
-    try:
+    with tolerating(DENIED):
         source.run("SELECT current_setting('output_plugin_libraries', true)")
-    except Error as error:
-        if error.sqlstate != _DENIED:
-            raise
-    else:
         return False
     try:
         source.run(
@@ -191,5 +186,5 @@ def is_plugin_refused(source: Session) -> bool:
                 FROM pg_create_logical_replication_slot('pgsub_probe_{source.backend}', 'pgoutput', true)"""
         )
     except Error as error:
-        return error.sqlstate == _DENIED and "pgoutput" in error.message
+        return error.sqlstate == DENIED and "pgoutput" in error.message
     return False

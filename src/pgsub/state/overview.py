@@ -1,16 +1,9 @@
 """What `status`, `wait`, `verify` and `cutover` ask about a subscription's progress. Everything here only reads."""
 
 from dataclasses import dataclass
-from datetime import datetime
 
 from pgsub.core.lsn import Lsn
 from pgsub.pg.sessions import State
-
-
-@dataclass(frozen=True)
-class Position:
-    lsn: Lsn | None  # None until the main slot exists
-    as_of: datetime | None  # the source's clock at that position
 
 
 @dataclass(frozen=True)
@@ -24,11 +17,6 @@ class TableProgress:
     bytes: int
     done: float  # the share of its chunks that have committed
     reason: str | None  # why --follow-ddl has last had it copied again
-
-
-def position(state: State) -> Position:
-    query = "SELECT lsn, as_of FROM (SELECT) one LEFT JOIN pgsub.progress ON subscription = $1"
-    return state.records(Position, query)[0]
 
 
 def tables(state: State) -> list[TableProgress]:

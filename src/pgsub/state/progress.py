@@ -5,10 +5,11 @@ position comes with a trace, an array that `apply/history.py` explains.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime
 
 from pgsub.core.lsn import Lsn
-from pgsub.pg.sessions import State
+from pgsub.pg.sessions import State, assignments
 
 # The apply pipeline sends one of these two just before each COMMIT.
 # Parameters: the subscription, the position, the source's time there or NULL, the position again if the batch has
@@ -22,13 +23,23 @@ STORE_TABLES = b"""WITH moved AS (UPDATE pgsub.rel SET lsn = $2
                     ON CONFLICT (subscription, relid) DO UPDATE SET trace = excluded.trace"""
 
 
-def stream_trace(state: State) -> list[int] | None:
-    trace: list[int] | None = state.value("SELECT trace FROM pgsub.progress WHERE subscription = $1")
-    return trace
+@dataclass(frozen=True)
+class StreamProgress:
+    lsn: Lsn | None  # None until the main slot exists
+    as_of: datetime | None  # the source's clock at that position
+    trace: list[int] | None
+    timeline: int | None  # unknown before the first start, and while the source is a standby
+    source_started: datetime | None  # the start time of the source server whose history was last verified
 
 
-def forget_trace(state: State) -> None:
-    state.run("UPDATE pgsub.progress SET trace = NULL WHERE subscription = $1")
+def read(state: State) -> StreamProgress:
+    query = """SELECT lsn, as_of, trace, timeline, source_started
+               FROM (SELECT) one LEFT JOIN pgsub.progress ON subscription = $1"""
+    return state.records(StreamProgress, query)[0]
+
+
+def update(state: State, /, **columns: object) -> None:
+    state.run(f"UPDATE pgsub.progress SET {assignments(columns, 2)} WHERE subscription = $1", *columns.values())
 
 
 def table_traces(state: State, relids: Sequence[int]) -> list[tuple[int, list[int]]]:
@@ -38,23 +49,6 @@ def table_traces(state: State, relids: Sequence[int]) -> list[tuple[int, list[in
     return state.rows(query, list(relids))
 
 
-def position_and_source_start(state: State) -> tuple[Lsn | None, datetime | None]:
-    """Return the stored position, and the start time of the source server whose history was last verified."""
-    query = "SELECT lsn, source_started FROM (SELECT) one LEFT JOIN pgsub.progress ON subscription = $1"
-    position, source_started = state.rows(query)[0]
-    return position, source_started
-
-
-def store_source_start(state: State, started: datetime) -> None:
-    state.run("UPDATE pgsub.progress SET source_started = $2 WHERE subscription = $1", started)
-
-
-def timeline(state: State) -> int | None:
-    """Return the source's timeline. It is unknown before the first start, and while the source is a standby."""
-    stored: int | None = state.value("SELECT timeline FROM pgsub.progress WHERE subscription = $1")
-    return stored
-
-
 def timeline_and_last_change(state: State) -> tuple[int | None, Lsn | None]:
     """Return the timeline, and the furthest position up to which any worker has written rows."""
     query = """SELECT timeline, greatest(changed, (SELECT lsn FROM pgsub.rel WHERE subscription = $1
@@ -62,9 +56,3 @@ def timeline_and_last_change(state: State) -> tuple[int | None, Lsn | None]:
                FROM pgsub.progress WHERE subscription = $1"""
     stored, changed = state.rows(query)[0]
     return stored, changed
-
-
-def store_timeline(state: State, timeline: int | None, position: Lsn, trace: str | None) -> None:
-    """Store a timeline together with the position on it. `trace` is an array literal."""
-    query = "UPDATE pgsub.progress SET timeline = $2, lsn = $3, trace = $4 WHERE subscription = $1"
-    state.run(query, timeline, position, trace)

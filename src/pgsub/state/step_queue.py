@@ -15,7 +15,7 @@ from enum import StrEnum, auto
 
 import psycopg
 
-from pgsub.core.errors import UNDEFINED, UNDEFINED_COLUMN, UNIQUE_VIOLATION, Blocked, Error
+from pgsub.core.errors import DENIED, UNDEFINED, UNDEFINED_COLUMN, UNIQUE_VIOLATION, Blocked, Error, tolerating
 from pgsub.pg.sessions import Session, State, Undo
 from pgsub.target import owners, settings
 
@@ -153,13 +153,10 @@ def run_definition(target: Session, statement: str, owner: int | None = None) ->
     A function that it calls, as in an index, may need the search path. That is tried only second, since under it
     another role's operator could stand in for a built-in one of the statement.
     """
-    try:
-        with target.atomic():
-            _run_strictly(target, statement, owner, settings.FOR_EXPRESSIONS)
-    except Error as error:
-        if error.sqlstate not in UNDEFINED:
-            raise
-        _run_strictly(target, statement, owner, settings.FOR_FUNCTIONS)
+    with tolerating(*UNDEFINED), target.atomic():
+        _run_strictly(target, statement, owner, settings.FOR_EXPRESSIONS)
+        return
+    _run_strictly(target, statement, owner, settings.FOR_FUNCTIONS)
 
 
 def _run_strictly(target: Session, statement: str, owner: int | None, names: Sequence[str]) -> None:
@@ -176,25 +173,21 @@ def _run_strictly(target: Session, statement: str, owner: int | None, names: Seq
     finally:
         target.conn.remove_notice_handler(notice)
     if refusals:
-        raise Blocked(f"{refusals[0]} (on the target)", sqlstate="42501")
+        raise Blocked(f"{refusals[0]} (on the target)", sqlstate=DENIED)
+
+
+# Counts the steps that are still to run before a cutover. A removed table's steps do not count.
+_OUTSTANDING = """SELECT count(*) FROM pgsub.todo WHERE subscription = $1 AND stage <> 'cutover'
+                  AND needs <@ ARRAY(SELECT relid FROM pgsub.rel WHERE subscription = $1)"""
 
 
 def outstanding(state: State) -> int:
-    """Count the steps that are still to run before a cutover. A removed table's steps do not count."""
-    return int(
-        state.value(
-            """SELECT count(*) FROM pgsub.todo WHERE subscription = $1 AND stage <> 'cutover'
-               AND needs <@ ARRAY(SELECT relid FROM pgsub.rel WHERE subscription = $1)""",
-        )
-    )
+    return int(state.value(_OUTSTANDING))
 
 
 def indexes_left(state: State) -> int:
     """Count the queued indexes and constraints, including foreign keys, since those also read whole tables."""
-    query = """SELECT count(*) FROM pgsub.todo WHERE subscription = $1 AND stage <> 'cutover'
-               AND kind IN ('INDEX', 'CONSTRAINT', 'FK CONSTRAINT', 'CHECK CONSTRAINT')
-               AND needs <@ ARRAY(SELECT relid FROM pgsub.rel WHERE subscription = $1)"""
-    return int(state.value(query))
+    return int(state.value(f"{_OUTSTANDING} AND kind IN ('INDEX', 'CONSTRAINT', 'FK CONSTRAINT', 'CHECK CONSTRAINT')"))
 
 
 def delete(state: State, queued: QueuedStep) -> None:
@@ -215,9 +208,7 @@ def run_in_background(state: State) -> None:
     ready = set(state.column("SELECT relid FROM pgsub.rel WHERE subscription = $1 AND state = 'r'"))
     for queued in read(state, Stage.VALIDATE, Stage.CONCURRENT):
         if queued.stage == Stage.CONCURRENT and ready.issuperset(queued.needs):
-            state.session.run(
-                f"DROP INDEX CONCURRENTLY IF EXISTS {queued.identity}"
-            )  # what an interrupted build has left
+            state.session.run(f"DROP INDEX CONCURRENTLY IF EXISTS {queued.identity}")  # left by an interrupted build
             state.session.set(**settings.of(state.session).source)
             state.session.run(queued.statement)
             state.session.set(**settings.of(state.session).pinned)

@@ -17,7 +17,7 @@ from pgsub.core.sync import ENTERED_FROM, TableState
 from pgsub.model import wire
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import read_tables
-from pgsub.pg.sessions import Session, State
+from pgsub.pg.sessions import Session, State, assignments
 from pgsub.source import ddl_triggers, publication
 from pgsub.source.selection import Definition
 from pgsub.source.server import Identity
@@ -183,26 +183,15 @@ class Rel:
 def find(state: State) -> Subscription | None:
     if not layout.version(state.session):
         return None
-    for row in state.rows("SELECT *, definition::text AS json FROM pgsub.subscription WHERE name = $1"):
-        source = Identity(row.source_system, row.source_database)
-        definition = Definition(**json.loads(row.json))
-        phase = Phase(row.cutover) if row.cutover else None
-        return Subscription(
-            state.name,
-            row.id,
-            definition,
-            source,
-            row.added,
-            row.removed,
-            row.dropping,
-            phase,
-            row.reverses,
-            row.following,
-            row.failover,
-            row.anchors,
-            row.passes,
-            row.carrying,
-        )
+    query = """SELECT name, id, definition::text, source_system, source_database, added, removed, dropping, cutover,
+                      reverses, following AS has_ddl_triggers, failover, anchors, passes AS passes_fence_of, carrying
+               FROM pgsub.subscription WHERE name = $1"""
+    for row in state.rows(query):
+        fields = row._asdict()
+        fields["source"] = Identity(fields.pop("source_system"), fields.pop("source_database"))
+        fields["definition"] = Definition(**json.loads(row.definition))
+        fields["cutover"] = Phase(row.cutover) if row.cutover else None
+        return Subscription(**fields)
     return None
 
 
@@ -335,9 +324,8 @@ def update_rels(state: State, relids: Sequence[int], /, **columns: object) -> No
     """Set columns of the tables' rows. A change of state that the state machine lacks is refused."""
     entering = columns.get("state") or columns.get("handover")
     allowed = ENTERED_FROM[entering] if isinstance(entering, TableState) else tuple(TableState)
-    settings = ", ".join(f"{column} = ${number}" for number, column in enumerate(columns, 4))
     count = state.run(
-        f"""UPDATE pgsub.rel SET {settings}
+        f"""UPDATE pgsub.rel SET {assignments(columns, 4)}
             WHERE subscription = $1 AND relid = ANY ($2::oid[]) AND state::text = ANY ($3)""",
         list(relids),
         list(map(str, allowed)),

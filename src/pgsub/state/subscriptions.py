@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from pgsub.core.errors import Transient
 from pgsub.core.phases import ENTERED_FROM, Phase
-from pgsub.pg.sessions import Session, State
+from pgsub.pg.sessions import Session, State, assignments
 from pgsub.source.server import Identity
 from pgsub.state import layout
 
@@ -16,29 +16,17 @@ def any_exist(target: Session) -> bool:
     return bool(layout.version(target) and target.value("SELECT count(*) FROM pgsub.subscription"))
 
 
-def mark_dropping(state: State) -> None:
-    state.run("UPDATE pgsub.subscription SET dropping = true WHERE name = $1")
-
-
-def mark_failover(state: State) -> None:
-    state.run("UPDATE pgsub.subscription SET failover = true WHERE name = $1")
-
-
-def mark_following(state: State) -> None:
-    state.run("UPDATE pgsub.subscription SET following = true WHERE name = $1")
+def update(state: State, /, **columns: object) -> None:
+    state.run(f"UPDATE pgsub.subscription SET {assignments(columns, 2)} WHERE name = $1", *columns.values())
 
 
 def is_carrying(state: State) -> bool:
     return bool(state.value("SELECT carrying FROM pgsub.subscription WHERE name = $1"))
 
 
-def store_carrying(state: State, carrying: bool) -> None:
-    state.run("UPDATE pgsub.subscription SET carrying = $2 WHERE name = $1", carrying)
-
-
 def switch_carrying(state: State, *, on: bool) -> None:
     """In the caller's transaction, begin or end following for a cutover. Nothing stored for it outlasts that."""
-    store_carrying(state, on)
+    update(state, carrying=on)
     for table in ("shape", "comparison", "recopy"):
         state.run(f"DELETE FROM pgsub.{table} WHERE subscription = $1")
 
@@ -65,31 +53,19 @@ def carried_slots(state: State) -> list[str]:
     return list(state.value("SELECT carried_slots FROM pgsub.subscription WHERE name = $1") or ())
 
 
-def store_carried_slots(state: State, slots: Sequence[str]) -> None:
-    state.run("UPDATE pgsub.subscription SET carried_slots = $2::text[] WHERE name = $1", list(slots))
-
-
 def leftover_slots(state: State) -> list[str]:
     return list(state.value("SELECT leftover_slots FROM pgsub.subscription WHERE name = $1") or ())
-
-
-def store_leftover_slots(state: State, slots: Sequence[str]) -> None:
-    state.run("UPDATE pgsub.subscription SET leftover_slots = $2::text[] WHERE name = $1", list(slots))
 
 
 def is_verified(state: State) -> bool:
     return bool(state.value("SELECT verified FROM pgsub.subscription WHERE name = $1"))
 
 
-def store_verified(state: State, is_equal: bool) -> None:
-    state.run("UPDATE pgsub.subscription SET verified = $2 WHERE name = $1", is_equal)
-
-
 def swap_target_major(state: State) -> int | None:
     """Store the target's version, and return the one that was stored before."""
     former: int | None = state.value("SELECT target_major FROM pgsub.subscription WHERE name = $1")
     if former != state.session.major:
-        state.run("UPDATE pgsub.subscription SET target_major = $2 WHERE name = $1", state.session.major)
+        update(state, target_major=state.session.major)
     return former
 
 
@@ -127,7 +103,5 @@ def awaits_second_attempt(state: State, source: Identity) -> bool:
 
 def databases_since_last_change(state: State) -> list[str]:
     """The server's databases that were created or altered after this subscription, as by its cutover, last was."""
-    query = (
-        """SELECT datname FROM pg_database d, pgsub.subscription s WHERE s.name = $1 AND age(d.xmin) < age(s.xmin)"""
-    )
+    query = "SELECT datname FROM pg_database d, pgsub.subscription s WHERE s.name = $1 AND age(d.xmin) < age(s.xmin)"
     return state.column(query) if layout.version(state.session) else []

@@ -12,7 +12,7 @@ from psycopg import sql
 
 from pgsub.core.errors import Error, Refused, Usage
 from pgsub.core.failpoints import Failpoint
-from pgsub.core.findings import Finding, counted, raise_blockers, summarized
+from pgsub.core.findings import Finding, counted, log_summary, raise_blockers, summarized
 from pgsub.core.lsn import Lsn
 from pgsub.model.reading import read_definitions, read_tables
 from pgsub.pg.sessions import Endpoints, Session
@@ -41,23 +41,8 @@ def survey(
     """What creating the subscription would do, with every blocker and warning. Changes nothing."""
     # An adopted subscription's tables have their rows.
     planned_as = replace(definition, adopt="", no_copy_data=True) if definition.adopt else definition
-    subscription, planned = _survey(endpoints, source, target, planned_as, set_identity, reverses)
-    planned.findings += builtin.competitors(source, target, planned.rels, definition.adopt)
-    if definition.adopt:  # Its slot is older than any event trigger, which therefore must come later.
-        subscription = replace(subscription, definition=definition, has_ddl_triggers=False)
-    return subscription, planned
-
-
-def _survey(
-    endpoints: Endpoints,
-    source: Session,
-    target: Session,
-    definition: Definition,
-    set_identity: bool,
-    reverses: str | None,
-) -> tuple[Subscription, plan.SubscriptionPlan]:
     subscription = Subscription(
-        endpoints.name, secrets.token_hex(4), definition, server.identity(source), reverses=reverses
+        endpoints.name, secrets.token_hex(4), planned_as, server.identity(source), reverses=reverses
     )
     findings = [*checks.on_every_run(endpoints, source, target)]
     findings += checks.on_creation(endpoints, source, target, subscription)
@@ -83,6 +68,9 @@ def _survey(
         raise Usage(f"the source has no schema with tables {unknown_schema} to map")
     if not tables and not definition.all_databases:
         planned.findings.append(checks.no_tables())
+    planned.findings += builtin.competitors(source, target, planned.rels, definition.adopt)
+    if definition.adopt:  # Its slot is older than any event trigger, which therefore must come later.
+        subscription = replace(subscription, definition=definition, has_ddl_triggers=False)
     return subscription, planned
 
 
@@ -115,8 +103,7 @@ def as_meant(endpoints: Endpoints, source: Session, target: Session, given: Defi
 
 def _require_no_blocker(findings: list[Finding], for_cutover: list[Finding]) -> None:
     raise_blockers(findings)
-    for finding in summarized(findings):
-        log.warning("%s", finding)
+    log_summary(findings)
     for finding in summarized(for_cutover):
         log.warning("cutover will stop, since %s", finding)
 
@@ -132,8 +119,7 @@ def create(
     subscription, planned = survey(endpoints, source, target, definition, set_identity)
     if definition.brings_roles:
         raise_blockers([*plan.but_for_roles(planned.findings), *roles.foresee(source, target)])
-        for finding in summarized(roles.bring(source, [target], endpoints.name)):
-            log.warning("%s", finding)
+        log_summary(roles.bring(source, [target]))
         if plan.but_for_roles(planned.findings) != planned.findings:  # that plan has left their objects out
             subscription, planned = survey(endpoints, source, target, definition, set_identity)
     _require_no_blocker(planned.findings, planned.schema.for_cutover)
@@ -173,7 +159,7 @@ def enable_failover(endpoints: Endpoints, source: Session, target: Session, subs
             if is_permanent:
                 slots.release(source, slot)
                 replication.run(sql.SQL("ALTER_REPLICATION_SLOT {} (FAILOVER)").format(sql.Identifier(slot)))
-    subscriptions.mark_failover(target.state)
+    subscriptions.update(target.state, failover=True)
     return replace(subscription, failover=True)
 
 

@@ -45,7 +45,7 @@ def drop(
     for session in filter(None, (source, target) if subscription.cutover else (target,)):
         enter_replica_mode(session)  # or a user's event trigger would write on one side only
     with target.atomic(durable=True):
-        subscriptions.mark_dropping(target.state)
+        subscriptions.update(target.state, dropping=True)
     for _ in attempts(30):
         if locks.try_runner(target.state):
             break

@@ -11,7 +11,7 @@ published, with REPLICA IDENTITY FULL.
 import logging
 from contextlib import suppress
 
-from pgsub.core.errors import LOCK_NOT_AVAILABLE, Blocked, Error
+from pgsub.core.errors import LOCK_NOT_AVAILABLE, Blocked, Error, tolerating
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import read_tables
 from pgsub.pg.sessions import Endpoints, Session
@@ -56,7 +56,7 @@ def release(source: Session, subscription: Subscription, table: SourceTable, *, 
     A table that is locked against DDL is left for the next call.
     """
     own = subscription.slot
-    try:
+    with tolerating(LOCK_NOT_AVAILABLE):
         if keeps_it and not publication.check_identity(source, table, set_identity=True):
             publishing.give_identity(source, own, table)
             log.warning("%s has lost its key, so it has REPLICA IDENTITY FULL while it is subscribed", table.label)
@@ -65,12 +65,9 @@ def release(source: Session, subscription: Subscription, table: SourceTable, *, 
             if not _fails_writes(source, [table.relid]):
                 return False
             publication.remove(source, own, table.relid)
-    except Error as error:
-        if error.sqlstate != LOCK_NOT_AVAILABLE:
-            raise
-        return False
-    log.warning("%s has lost its replica identity, so it is not replicated until it has one again", table.label)
-    return True
+        log.warning("%s has lost its replica identity, so it is not replicated until it has one again", table.label)
+        return True
+    return False
 
 
 def mend(

@@ -3,13 +3,12 @@
 A command does not change that set itself, since the apply worker must do so between two transactions.
 """
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from pgsub.core.errors import Transient
-from pgsub.core.findings import raise_blockers, summarized
+from pgsub.core.findings import log_summary, raise_blockers
 from pgsub.model.objects import SourceTable, tables_among
 from pgsub.model.reading import read_definitions
 from pgsub.pg.sessions import Endpoints, Session
@@ -21,8 +20,6 @@ from pgsub.state.store import Rel, Subscription
 from pgsub.subscription import publishing
 from pgsub.subscription.planning import plan
 from pgsub.subscription.planning.scope import Selection
-
-log = logging.getLogger(__name__)
 
 
 class Unsteady(Transient):
@@ -57,8 +54,7 @@ def add(
     make = partial(plan.make, endpoints, source, target, subscription, selected, tables, [*rels.values()], set_identity)
     planned = _with_shapes(source, selected, tables, make) if subscription.follows else make()
     raise_blockers(planned.findings)
-    for finding in summarized(planned.findings):
-        log.warning("%s", finding)
+    log_summary(planned.findings)
     for table in tables if set_identity else ():  # now, since the runner may not have been given the option
         if (own := subscription.own_publication) and not table.has_identity:
             publication.create(source, own)

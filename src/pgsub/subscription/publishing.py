@@ -69,17 +69,23 @@ def take_identity_back(source: Session, name: str, table: SourceTable) -> None:
         log.debug("%s: has its former replica identity again", table.label)
 
 
+def _is_locked(table: SourceTable, action: Callable[[], None]) -> bool:
+    """Run an action on a table, and return whether it has failed for want of a lock."""
+    try:
+        action()
+    except Error as error:
+        if error.sqlstate != LOCK_NOT_AVAILABLE:
+            raise error.within(table.label) from None
+        return True
+    return False
+
+
 def until_lock_is_free(
     table: SourceTable, action: Callable[[], None], on_blocked: Callable[[], None] = lambda: None
 ) -> None:
     """Try again until the table's lock is free. The pauses let through whatever has queued behind the attempt."""
     logged = False
-    while True:
-        try:
-            return action()
-        except Error as error:
-            if error.sqlstate != LOCK_NOT_AVAILABLE:
-                raise error.within(table.label) from None
+    while _is_locked(table, action):
         on_blocked()
         if not logged:
             log.info("%s: waiting for its lock", table.label)
@@ -107,14 +113,7 @@ def unless_locked(tables: Sequence[SourceTable], action: Callable[[SourceTable],
     """Run an action on each table, with retries for some seconds. Returns the tables that have stayed locked."""
     deadline = time.monotonic() + _UNDO_SECONDS
     while True:
-        locked = []
-        for table in tables:
-            try:
-                action(table)
-            except Error as error:
-                if error.sqlstate != LOCK_NOT_AVAILABLE:
-                    raise error.within(table.label) from None
-                locked.append(table)
+        locked = [table for table in tables if _is_locked(table, partial(action, table))]
         if not locked or time.monotonic() > deadline:
             return locked
         tables = locked
@@ -130,5 +129,5 @@ def _take_identities_back(source: Session, name: str) -> None:
     if tables:
         log.info("taking REPLICA IDENTITY FULL back: %s", some([table.label for table in tables], 3))
     for table in unless_locked(tables, partial(take_identity_back, source, name)):
-        undo = identities.statement(table, identities.altered(source, name).get(table.relid, "DEFAULT"))
+        undo = publication.identity_statement(table, identities.altered(source, name).get(table.relid, "DEFAULT"))
         log.warning("%s stays locked, and keeps REPLICA IDENTITY FULL. To undo that later: %s", table.label, undo)

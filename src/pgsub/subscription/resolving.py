@@ -32,7 +32,7 @@ def resolve(target: Session, subscription: Subscription, use: Resolution) -> Dec
             f"the target rejects a change to {blocking[0].table_name} that is no duplicate or missing row",
             hint=f"See {subscription.command('status')}, and fix the target or skip the transaction.",
         )
-    return _decide(target, subscription, [min(about_rows, key=lambda each: each.resolution is not None)], use)
+    return _decide(target, [min(about_rows, key=lambda each: each.resolution is not None)], use)
 
 
 def skip(target: Session, subscription: Subscription, lsn: Lsn) -> Decision:
@@ -41,10 +41,10 @@ def skip(target: Session, subscription: Subscription, lsn: Lsn) -> Decision:
         positions = ", ".join(sorted({str(conflict.final_lsn) for conflict in blocking}))
         hint = f"The stream is blocked at {positions}." if blocking else "Nothing blocks the stream."
         raise Refused(f"no conflict is recorded at {lsn}", hint=hint)
-    return _decide(target, subscription, chosen, Resolution.SKIP)
+    return _decide(target, chosen, Resolution.SKIP)
 
 
-def _decide(target: Session, subscription: Subscription, conflicts: list[Conflict], resolution: Resolution) -> Decision:
+def _decide(target: Session, conflicts: list[Conflict], resolution: Resolution) -> Decision:
     for conflict in conflicts:
         problems.decide(target.state, conflict, resolution)
     requests.notify(target.state, retry=True)

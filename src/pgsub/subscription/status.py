@@ -14,6 +14,7 @@ from pgsub.pg.sessions import Session
 from pgsub.pg.versions import with_ancestors
 from pgsub.source import fence, server, slots
 from pgsub.state import followed, locks, overview, pauses, problems, runners, shapes, step_queue, store
+from pgsub.state import progress as stored_progress
 from pgsub.state.store import IN_REVERSE, Subscription
 from pgsub.subscription import drift
 from pgsub.subscription.progress import Progress, Rates, Sample
@@ -109,7 +110,7 @@ def read(source: Callable[[], Session], target: Session, subscription: Subscript
     status.problems += _lock_waits(target, subscription)
     status.tables = [_table(row, activity.get(str(row.relid)), errors.get(row.relid)) for row in rows]
     status.progress = _progress(status, [row.size for row in rows], step_queue.indexes_left(target.state))
-    status.applied_lsn = _text(overview.position(target.state).lsn)
+    status.applied_lsn = _text(store.applied(target.state))
     try:
         blocked = [int(relid) for relid, facts in activity.items() if facts.get("blocked", 0) > LOCK_WAIT_SECONDS]
         status.problems += (_source_lock(source(), relid, labels[relid]) for relid in blocked if relid in labels)
@@ -310,7 +311,7 @@ def _read_source(source: Session, target: Session, subscription: Subscription, s
     status.slots = [SlotStatus(s.name, s.pid is not None, s.retained, s.waiting_for) for s in found.values()]
     allowances = [slot.allowance for slot in found.values() if slot.allowance is not None]
     status.progress.wal_allowance_bytes = min(allowances, default=None)
-    progress = overview.position(target.state)  # after the slots, or one that moves on would seem ahead
+    progress = stored_progress.read(target.state)  # after the slots, or one that moves on would seem ahead
     position = server.position(source)
     clock = source.value("SELECT clock_timestamp()")
     status.source_lsn = str(position)

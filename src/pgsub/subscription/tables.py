@@ -116,16 +116,12 @@ def refresh(
 ) -> TableChanges:
     selected = plan.select(source, subscription)
     gone = [rel for rel in membership.expected(target).values() if rel.relid not in selected.published_tables]
-    _remove_gone(target, subscription, gone)
+    if gone:
+        requests.submit(target.state, Kind.REMOVE, relids=[rel.relid for rel in gone])
     added = membership.add(
         endpoints, source, target, subscription, selected, list(selected.published_tables.values()), set_identity
     )
     return TableChanges(_await_served(target), added, [rel.label for rel in gone])
-
-
-def _remove_gone(target: Session, subscription: Subscription, gone: Sequence[Rel]) -> None:
-    if gone:
-        requests.submit(target.state, Kind.REMOVE, relids=[rel.relid for rel in gone])
 
 
 def _await_served(target: Session) -> bool:

@@ -30,8 +30,3 @@ def faults(target: Session, subscription: Subscription, rels: dict[int, Rel]) ->
             message,
             f"Once it is logged, copy it again: {subscription.command(f'resync {rel.argument}')}",
         )
-
-
-def watch(target: Session) -> None:
-    """Note which tables are unlogged, and which of them a crash has emptied. A resync deletes the note."""
-    stored.record(target.state)

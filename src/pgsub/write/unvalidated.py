@@ -10,7 +10,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pgsub.core.errors import Blocked, Error
+from pgsub.core.errors import CHECK_VIOLATION, Blocked, Error
 from pgsub.pg.sessions import Session
 from pgsub.state import step_queue, store
 from pgsub.state.step_queue import QueuedStep, Stage
@@ -31,6 +31,10 @@ class Check:
     drop: str
     create: str  # This adds it as NOT VALID.
     validate: str
+
+    def step(self, stage: Stage, validation: str | None = None) -> QueuedStep:
+        identity = self.identity
+        return QueuedStep(stage, self.relids, identity, identity, self.create, validation, kind=step_queue.CHECK)
 
 
 _CHECKS = f"""
@@ -58,7 +62,6 @@ _CHECKS = f"""
 _ON_THE_SOURCE = """SELECT i.type || ' ' || i.identity FROM pg_constraint k, pg_identify_object(k.tableoid, k.oid, 0) i
                     WHERE contype = 'c' AND conname = ANY ($1)"""
 _SETTING_ASIDE = "1885827971, pg_catalog.hashtext($1)"
-_CHECK_VIOLATION = "23514"
 _INVALID_TEXT = "22P02"
 
 
@@ -75,7 +78,7 @@ def suspects(target: Session, rel: Rel, error: Error) -> list[Check]:
 
     An error from within a function names no check, so then every check that calls a function is a suspect.
     """
-    violation = error.sqlstate == _CHECK_VIOLATION
+    violation = error.sqlstate == CHECK_VIOLATION
     from_function = error.sqlstate[:2] not in ("", "23") and error.sqlstate != _INVALID_TEXT
     rejected_by_target = isinstance(error, Blocked) and error.side == "target"
     may_be_a_check = rejected_by_target and (violation or from_function)
@@ -103,21 +106,7 @@ def set_aside_failing(target: Session, rel: Rel, error: Error) -> bool:
     for check in failing:
         log.warning("%s is held back until cutover, since it fails on a row of the source", check.identity)
         target.run(check.drop)
-        validation = check.validate if check.valid else None
-        step_queue.insert(
-            target.state,
-            [
-                QueuedStep(
-                    Stage.CUTOVER,
-                    check.relids,
-                    check.identity,
-                    check.identity,
-                    check.create,
-                    validation,
-                    kind=step_queue.CHECK,
-                )
-            ],
-        )
+        step_queue.insert(target.state, [check.step(Stage.CUTOVER, check.validate if check.valid else None)])
     return bool(failing)
 
 
@@ -141,16 +130,4 @@ def _set_aside(target: Session, copying: Sequence[Rel]) -> None:
             with target.atomic():
                 target.set_local(lock_timeout="1s")  # The table's readers queue behind this lock.
                 target.run(check.drop)
-                step_queue.insert(
-                    target.state,
-                    [
-                        QueuedStep(
-                            Stage.POST_DATA,
-                            check.relids,
-                            check.identity,
-                            check.identity,
-                            check.create,
-                            kind=step_queue.CHECK,
-                        )
-                    ],
-                )
+                step_queue.insert(target.state, [check.step(Stage.POST_DATA)])

@@ -13,7 +13,7 @@ from typing import Self
 from psycopg import sql
 
 from pgsub.core.codes import Code
-from pgsub.core.errors import Blocked, Error
+from pgsub.core.errors import DENIED, Blocked, tolerating
 from pgsub.core.findings import Finding, blocker, raise_blockers, some
 from pgsub.pg.sessions import Endpoints, Session, commas, identifiers
 from pgsub.state.store import Rel, Subscription
@@ -26,21 +26,18 @@ from pgsub.write.write_context import PLAIN, WriteContext, owner_findings
 # The subqueries hide the arrays' lengths from the planner, which would otherwise plan this anew for each batch.
 UNALTERED = STAMP.format(members="(SELECT $1::oid[])", types="(SELECT $2::oid[])") + " = $3::numeric"
 UNALTERED_WITHOUT_TYPES = STAMP_WITHOUT_TYPES.format(members="(SELECT $1::oid[])") + " = $3::numeric"
-_DENIED = "42501"
 BINARY_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 BINARY_TRAILER = b"\xff\xff"
 
 
 def enter_replica_mode(target: Session) -> bool:
     """Silence ordinary triggers, rules and foreign keys, if the role may. Its settings may have done so already."""
-    if target.value("SHOW session_replication_role") != "replica":
-        try:
-            target.run("SET session_replication_role = replica")
-        except Error as error:
-            if error.sqlstate != _DENIED:
-                raise
-            return False
-    return True
+    if target.value("SHOW session_replication_role") == "replica":
+        return True
+    with tolerating(DENIED):
+        target.run("SET session_replication_role = replica")
+        return True
+    return False
 
 
 def can_enter_replica_mode(target: Session) -> bool:

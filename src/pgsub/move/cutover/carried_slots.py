@@ -102,7 +102,7 @@ def create(target: Session, carried: Sequence[Slot]) -> None:
     """The names are stored first, so that whoever undoes the cutover finds the slots."""
     if carried:
         with target.atomic(durable=True):
-            subscriptions.store_carried_slots(target.state, [slot.name for slot in carried])
+            subscriptions.update(target.state, carried_slots=[slot.name for slot in carried])
     for slot in carried:
         flags = [False, *([slot.two_phase] * (target.major >= 14)), *([slot.failover] * (target.major >= 17))]
         arguments = ", ".join(map(str, flags))
@@ -115,7 +115,7 @@ def discard(target: Session) -> None:
         for slot in names:
             slots.drop(target, slot)
         with target.atomic(durable=True):
-            subscriptions.store_carried_slots(target.state, [])
+            subscriptions.update(target.state, carried_slots=[])
 
 
 def ends(target: Session) -> dict[str, str]:

@@ -313,7 +313,7 @@ class Coordinator:
     def _follow_roles(self) -> list[Finding]:
         if not self._subscription.definition.brings_roles:
             return []
-        return roles.bring(self._all[0].source, [each.target for each in self._all], self._name)
+        return roles.bring(self._all[0].source, [each.target for each in self._all])
 
     def _require_same_roles(self) -> None:
         """No fence keeps roles from changing."""

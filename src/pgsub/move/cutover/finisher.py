@@ -60,7 +60,7 @@ class Finisher:
         self._sequences = Sequences(source, writer, subscription, self.moving, self._whole)
         forward = pauses.read(source.state) if subscription.reverses else None
         foreign = forward.remainder.get("foreign_objects", ()) if forward else ()
-        self._objects = LargeObjects(source, self._name, bool(subscription.reverses) and self._whole, foreign)
+        self._objects = LargeObjects(source, bool(subscription.reverses) and self._whole, foreign)
         self._unlogged = UnloggedTables(endpoints, source, writer, subscription, unlogged)
         self.unlogged_on_target = [table for _, table in self._unlogged.pairs]
         self._views = MaterializedViews(source, writer, subscription.definition.mapping, self._whole)

@@ -57,7 +57,6 @@ class Move:
 def of_server(move: Move, *, rehearse: bool) -> list[Finding]:
     """Bring what belongs to the server, and judge the result. A rehearsal does that in a transaction that it undoes."""
     source, target = move.source, move.targets[0]
-    name = move.endpoints.name
     brings = move.definition.brings_roles
     findings = [*settings.tuning(source, target), *server_objects.tablespaces(source, target, move.databases)]
     findings += _databases_left_out(move) if move.definition.all_databases else ()
@@ -72,9 +71,9 @@ def of_server(move: Move, *, rehearse: bool) -> list[Finding]:
     statements = [each for each in statements if not server_objects.names_any(each, spared)]
     existing = set(catalog.read(target))
     if brings and not rehearse:
-        findings += roles.bring(source, move.targets, name, everything=True)
+        findings += roles.bring(source, move.targets, everything=True)
     with target.atomic(keep=False) if rehearse else target.atomic():
-        findings += roles.rehearse(source, move.targets, name) if brings and rehearse else ()
+        findings += roles.rehearse(source, move.targets) if brings and rehearse else ()
         users = move.users()
         for statement in statements:
             if brings:
@@ -91,7 +90,7 @@ def of_roles(move: Move, created: set[str] | None = None) -> list[Finding]:
     users_of = move.users_by_database()
     users = set[str]().union(*users_of.values())
     exempt = {*source.column(_OWN), *target.column(_OWN)}
-    made = roles.followed(move.targets, move.endpoints.name).union(created or ())
+    made = roles.followed(move.targets).union(created or ())
     if move.definition.from_clone:  # those that it has inherited have their passwords
         made = {name for name in made & wanted.keys() & present.keys() if wanted[name].oid != present[name].oid}
     judge = Judge(wanted, present, users, made, exempt)

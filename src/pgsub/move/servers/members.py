@@ -10,7 +10,7 @@ from functools import partial
 from psycopg import sql
 
 from pgsub.core.errors import Error, Refused, Transient
-from pgsub.core.findings import some, summarized
+from pgsub.core.findings import log_summary, some
 from pgsub.core.phases import Phase
 from pgsub.core.polling import attempts
 from pgsub.move.side_by_side import side_by_side
@@ -147,8 +147,7 @@ class Server:
                 log.info("created the database %s", name)
             if with_roles and names:  # here, so that the databases' workers do not race for them
                 with self.endpoints.of_database(min(names)).target("setup") as first:
-                    for finding in summarized(roles.bring(source, [first], self.endpoints.name)):
-                        log.warning("%s", finding)
+                    log_summary(roles.bring(source, [first]))
 
     def scout(self, definition: Definition, known: Collection[str]) -> list[str]:
         """Provide for the source's databases that have no subscription, and return them. The `known` ones have one."""

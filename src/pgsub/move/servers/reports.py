@@ -96,7 +96,7 @@ def verify_all(
         lsn = found.lsn
     with server.endpoints.source("verify") as source, ExitStack() as stack:
         targets = [stack.enter_context(each.target("verify")) for each in databases]
-        schema += roles.differences(source, targets, server.endpoints.name)
+        schema += roles.differences(source, targets)
     return Verification(is_equal, lsn, tables, schema)
 
 

@@ -33,11 +33,10 @@ class LargeObjects:
                           FROM pieces, lo_get(m.oid, n * {PIECE}, {PIECE}) piece
                           WHERE piece <> '') SELECT digest::text FROM pieces ORDER BY n DESC LIMIT 1"""
 
-    def __init__(self, source: Session, name: str, mirror: bool, sparing: Collection[int] = ()) -> None:
+    def __init__(self, source: Session, mirror: bool, sparing: Collection[int] = ()) -> None:
         """With `mirror`, an object that only the target has is deleted. Those in `sparing` are left alone."""
         self.spared = set(sparing)
         self._source = source
-        self._name = name
         self._mirror = mirror
         self._written: dict[int, str | None] = {}  # the version of each, or None if it has been deleted
         pages = source.value("SELECT has_table_privilege('pg_largeobject', 'SELECT')")

@@ -59,7 +59,6 @@ class Sequences:
         """
         mapped = subscription.definition.mapping.of
         self._target = target
-        self._name = subscription.name
         # A clone and a fenced database have had all their values from the source, unless only a part has moved.
         self._mirrors = not subscription.partial and (subscription.definition.from_clone or subscription.inherits_fence)
         self._may_be_in_use = subscription.partial
@@ -86,26 +85,19 @@ class Sequences:
                 continue
             counterparts = _counterparts(by_name.get(mapped(row.schema, row.name)), uses, by_use, whole)
             if counterparts and row.allowed and not row.reachable and row.persistent:
-                fix = f"GRANT USAGE ON SCHEMA {row.namespace} TO {source.value('SELECT quote_ident(user)')};"
-                self.findings.append(
-                    blocker(Code.PRIVILEGE, f"the role cannot reach the sequence {row.label}", source=fix)
-                )
+                self.findings.append(_denied(source, "reach", row.label, f"USAGE ON SCHEMA {row.namespace}"))
             elif counterparts and row.allowed:
                 readable.append((row, counterparts))
             elif counterparts:
-                fix = f"GRANT SELECT ON SEQUENCE {row.label} TO {source.value('SELECT quote_ident(user)')};"
-                self.findings.append(
-                    blocker(Code.PRIVILEGE, f"the role cannot read the sequence {row.label}", source=fix)
-                )
+                self.findings.append(_denied(source, "read", row.label, f"SELECT ON SEQUENCE {row.label}"))
             elif whole and not row.owned and not subscription.reverses:  # or the new database had it before
                 fix = f"CREATE SEQUENCE {row.label} {row.bounds} {row.steps};"
                 self.findings.append(
                     blocker(Code.MISSING_SEQUENCE, f"the target lacks the sequence {row.label}", target=fix)
                 )
             for counterpart in (each for each in counterparts if not each.allowed):
-                fix = f"GRANT UPDATE ON SEQUENCE {counterpart.label} TO {target.value('SELECT quote_ident(user)')};"
                 self.findings.append(
-                    blocker(Code.PRIVILEGE, f"the role cannot set the sequence {counterpart.label}", target=fix)
+                    _denied(target, "set", counterpart.label, f"UPDATE ON SEQUENCE {counterpart.label}")
                 )
         reachable = [(row, counterparts) for row, counterparts in readable if row.reachable]
         self._on_source = Watcher(source, {row.oid: row.label for row, _ in reachable})
@@ -201,6 +193,11 @@ class Sequences:
         state = self._on_target.states.get(counterpart.oid)
         is_untouched = state in (SequenceState(counterpart.start, False), self._given.get(counterpart.oid))
         return None if self._mirrors or is_untouched else state
+
+
+def _denied(session: Session, verb: str, label: str, privilege: str) -> Finding:
+    fix = f"GRANT {privilege} TO {session.value('SELECT quote_ident(user)')};"
+    return Finding("blocker", Code.PRIVILEGE, f"the role cannot {verb} the sequence {label}", "", session.side, fix)
 
 
 def _how_far(state: SequenceState, sequence: Any) -> int:

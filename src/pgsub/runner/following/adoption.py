@@ -4,11 +4,10 @@ A new table only gets its row in pgsub.rel here, and waits. The reconciler's nex
 only then is it copied.
 """
 
-import logging
 from collections.abc import Iterator, Mapping
 
 from pgsub.core.codes import Code
-from pgsub.core.findings import Finding, blocker, summarized
+from pgsub.core.findings import Finding, blocker, log_summary
 from pgsub.model.objects import Definition, KeptTable, Known, SourceTable
 from pgsub.runner.context import Context
 from pgsub.runner.tablesync_workers import TablesyncWorkers
@@ -20,8 +19,6 @@ from pgsub.state.requests import Kind
 from pgsub.subscription import membership, publishing
 from pgsub.subscription.planning import plan
 from pgsub.subscription.planning.scope import Selection
-
-log = logging.getLogger(__name__)
 
 
 def adopt(
@@ -53,8 +50,7 @@ def adopt(
             subscription = store.require(target.state)
             set_identity = context.options.set_identity
             planned = plan.route(source, target, subscription, selected, tables, [*rels.values()], set_identity)
-    for finding in summarized([finding for finding in planned.findings if finding.level != "blocker"]):
-        log.warning("%s", finding)
+    log_summary([finding for finding in planned.findings if finding.level != "blocker"])
     if blockers := [finding for finding in planned.findings if finding.level == "blocker"]:
         return [*obstacles, *blockers]
     relids = [rel.relid for rel in planned.rels]

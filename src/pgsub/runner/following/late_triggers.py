@@ -50,8 +50,8 @@ class LateTriggers:
                 return
         context.engine.store()
         with writer.atomic(durable=True):
-            subscriptions.mark_following(writer.state)
-            progress.forget_trace(writer.state)  # Its commit is too old to be sent again with the new publication.
+            subscriptions.update(writer.state, following=True)
+            progress.update(writer.state, trace=None)  # Its commit is too old to come again with the new publication.
         context.subscription = replace(context.subscription, has_ddl_triggers=True)
         self._follower.relid = ddl_triggers.table(context.source(), name)
         context.engine.set_follower(context.subscription, self._follower)

@@ -7,7 +7,6 @@ applied position and the catalog. Otherwise the pass starts over.
 A pass is a generator that the apply worker resumes between batches. What takes long only reads, and runs in a thread.
 """
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -19,7 +18,7 @@ from typing import TypeVar
 
 from pgsub.core.codes import Code
 from pgsub.core.errors import LOCK_NOT_AVAILABLE, Blocked, Transient
-from pgsub.core.findings import Finding, blocker, raise_blockers, summarized
+from pgsub.core.findings import Finding, blocker, log_summary, raise_blockers
 from pgsub.core.lsn import Lsn
 from pgsub.core.sync import TableState
 from pgsub.model import inference
@@ -40,8 +39,6 @@ from pgsub.state import dumper, followed, store
 from pgsub.state.followed import Outcome, Schemas
 from pgsub.subscription.planning import plan, scope
 from pgsub.subscription.planning.scope import Selection
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _EAGER_SECONDS = 10.0
@@ -267,7 +264,7 @@ class Reconciler:
         schemas = self._look()
         subscription = store.require(target.state)
         if subscription.definition.brings_roles:  # a new object may have a new owner
-            roles.bring(source, [target], self._name)
+            roles.bring(source, [target])
         rels = store.read_rels(target.state).values()
         endpoints = self._context.endpoints
         return schemas, scope.compare(
@@ -308,8 +305,7 @@ class Reconciler:
     def _store_outcome(self, outcome: Outcome) -> None:
         self._changing_since = None
         last = followed.last(self._writer.state)
-        for finding in summarized([each for each in outcome.differences if not last or each not in last.differences]):
-            log.warning("%s", finding)
+        log_summary([each for each in outcome.differences if not last or each not in last.differences])
         with self._writer.atomic():
             followed.store(self._writer.state, outcome)
             dumper.review(self._writer)  # now that the tables have their grants and policies

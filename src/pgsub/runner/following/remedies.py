@@ -3,10 +3,17 @@
 The mildest remedy comes first. Each returns whether it has done anything, so that the caller should try again.
 """
 
-import logging
 from typing import Protocol
 
-from pgsub.core.errors import UNDEFINED, UNDEFINED_COLUMN, Blocked, Error, Transient
+from pgsub.core.errors import (
+    CHECK_VIOLATION,
+    DENIED,
+    UNDEFINED,
+    UNDEFINED_COLUMN,
+    Blocked,
+    Error,
+    Transient,
+)
 from pgsub.model import inference
 from pgsub.model.changes import affects_rows
 from pgsub.model.objects import Description, Known, Table, Type, tables_among
@@ -22,11 +29,7 @@ from pgsub.state.store import Rel
 from pgsub.subscription.planning import plan, scope
 from pgsub.write import unvalidated
 
-log = logging.getLogger(__name__)
-
 _NOT_NULL_VIOLATION = "23502"
-_CHECK_VIOLATION = "23514"
-_DENIED = "42501"
 _GRANTEES = """SELECT DISTINCT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
                FROM pg_class, aclexplode(relacl) WHERE oid = $1::text::regclass AND grantee <> relowner"""
 
@@ -164,7 +167,7 @@ class Remedies:
     def for_copy(self, relids: list[int], error: Error) -> Error | None:
         """Return the error to report for a tablesync worker's failure, or None if it has been remedied."""
         context = self._context
-        if not isinstance(error, Blocked) or error.sqlstate == _DENIED:
+        if not isinstance(error, Blocked) or error.sqlstate == DENIED:
             return error
         if followed.has_moved(context.source(), context.writer.state):
             return Transient("its copy waits until a schema change has been followed")
@@ -175,7 +178,7 @@ class Remedies:
 
 
 def _has_no_partition(error: Error) -> bool:
-    return error.sqlstate == _CHECK_VIOLATION and not error.constraint
+    return error.sqlstate == CHECK_VIOLATION and not error.constraint
 
 
 def _lets_more_in(old: Known | None, new: Description) -> bool:

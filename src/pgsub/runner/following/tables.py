@@ -1,8 +1,9 @@
 """Finds the subscribed tables that a change to a table concerns, through partitioning and inheritance. No I/O."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
+from pgsub.core.graphs import closure
 from pgsub.model.objects import Known, tables_among
 from pgsub.state.store import Rel
 
@@ -21,13 +22,13 @@ class Tree:
         return self.tables[oid].parents if oid in self.tables else ()
 
     def below(self, oids: Iterable[int]) -> set[int]:
-        return _closure(oids, self.children.__getitem__)
+        return closure(oids, self.children.__getitem__)
 
     def above(self, oids: Iterable[int]) -> set[int]:
-        return _closure(oids, self._parents)
+        return closure(oids, self._parents)
 
     def family(self, oids: Iterable[int]) -> set[int]:
-        return _closure(oids, lambda oid: [*self.children[oid], *self._parents(oid)])
+        return closure(oids, lambda oid: [*self.children[oid], *self._parents(oid)])
 
     def holding(self, oids: Iterable[int], rels: Mapping[int, Rel]) -> set[int]:
         """The subscribed tables that bring these tables' own rows: the tables themselves, or a published root."""
@@ -38,13 +39,3 @@ class Tree:
     def concerned(self, oids: Iterable[int], rels: Mapping[int, Rel]) -> set[int]:
         """The subscribed tables that an ALTER of these tables may reach."""
         return self.holding(self.below(oids), rels)
-
-
-def _closure(oids: Iterable[int], step: Callable[[int], Iterable[int]]) -> set[int]:
-    found: set[int] = set()
-    waiting = list(oids)
-    while waiting:
-        if (oid := waiting.pop()) not in found:
-            found.add(oid)
-            waiting += step(oid)
-    return found

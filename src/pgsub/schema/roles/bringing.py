@@ -45,7 +45,7 @@ _LOGS_PARAMETERS = """
            AND current_setting('log_parameter_max_length', true) IS DISTINCT FROM '0'"""
 
 
-def bring(source: Session, targets: Sequence[Session], name: str, *, everything: bool = False) -> list[Finding]:
+def bring(source: Session, targets: Sequence[Session], *, everything: bool = False) -> list[Finding]:
     """Follow the roles that have changed on the source since the last time, or compare `everything`."""
     wanted = catalog.movable(source)
     findings: list[Finding] = []
@@ -58,7 +58,7 @@ def bring(source: Session, targets: Sequence[Session], name: str, *, everything:
             with target.atomic():
                 layout.install(target)
                 records.lock(target)
-                one = _Pass(source, target, name, wanted, records.read(target.state), everything)
+                one = _Pass(source, target, wanted, records.read(target.state), everything)
                 findings += one.run()
                 records.store(target.state, one.records.values())
             if one.created:
@@ -66,7 +66,7 @@ def bring(source: Session, targets: Sequence[Session], name: str, *, everything:
     return findings
 
 
-def rehearse(source: Session, targets: Sequence[Session], name: str) -> list[Finding]:
+def rehearse(source: Session, targets: Sequence[Session]) -> list[Finding]:
     """Do all that `bring` would in the first target's open transaction, which the caller rolls back."""
     if obstacles := list(foresee(source, targets[0])):
         return obstacles
@@ -74,7 +74,7 @@ def rehearse(source: Session, targets: Sequence[Session], name: str) -> list[Fin
         records.lock(targets[0])
     stored = [record for target in targets for record in records.read(target.state).values()]
     merged = {record.source_oid: record for record in sorted(stored, key=lambda record: not record.kept)}
-    return _Pass(source, targets[0], name, catalog.movable(source), merged, everything=True).run()
+    return _Pass(source, targets[0], catalog.movable(source), merged, everything=True).run()
 
 
 def digest(source: Session) -> str:
@@ -82,22 +82,16 @@ def digest(source: Session) -> str:
     return " ".join(sorted(role.digest for role in catalog.read(source).values()))
 
 
-def followed(targets: Sequence[Session], name: str) -> set[str]:
+def followed(targets: Sequence[Session]) -> set[str]:
     """The target's roles that follow the source's."""
     return {role for target in targets for role in records.own_names(target.state)}
 
 
 class _Pass:
     def __init__(
-        self,
-        source: Session,
-        target: Session,
-        name: str,
-        wanted: dict[str, Role],
-        stored: dict[int, StoredRole],
-        everything: bool,
+        self, source: Session, target: Session, wanted: dict[str, Role], stored: dict[int, StoredRole], everything: bool
     ) -> None:
-        fence.let_pass(target, name)
+        fence.let_pass(target, target.state.name)
         target.run(_UNLOGGED)
         self._target = target
         self._wanted = wanted
@@ -273,9 +267,9 @@ def _differing(role: Role, there: Role, major: int) -> str:
     return some([*parts, *(f"membership in {group}" for group in sorted(access[0] ^ access[1]))], 5)
 
 
-def differences(source: Session, targets: Sequence[Session], name: str) -> Iterator[Finding]:
+def differences(source: Session, targets: Sequence[Session]) -> Iterator[Finding]:
     """Warn of every role that differs. None of the messages has a value."""
-    own = followed(targets, name)
+    own = followed(targets)
     present = catalog.read(targets[0])
     user = targets[0].value("SELECT current_user::text")
     for role in catalog.movable(source).values():

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from pgsub.core.graphs import closure
 from pgsub.pg.sessions import Session
 from pgsub.source import databases, services
 
@@ -104,7 +105,4 @@ def movable(source: Session) -> dict[str, Role]:
 
 def groups_of(name: str, roles: dict[str, Role]) -> set[str]:
     """The role itself, and all that it is a member of, directly or not."""
-    found = {name}
-    while more := {group for each in found & roles.keys() for group in roles[each].groups} - found:
-        found |= more
-    return found
+    return closure([name], lambda each: roles[each].groups if each in roles else ())

@@ -207,14 +207,8 @@ def _may_create(session: Session, what: str) -> Iterator[Finding]:
            WHERE NOT has_database_privilege(current_database(), 'CREATE')"""
     ):
         grant = f"GRANT CREATE ON DATABASE {database} TO {user};"
-        yield Finding(
-            "blocker",
-            Code.PRIVILEGE,
-            f"the role {user} cannot create {what} on the {session.side}",
-            "",
-            session.side,
-            grant,
-        )
+        message = f"the role {user} cannot create {what} on the {session.side}"
+        yield Finding("blocker", Code.PRIVILEGE, message, side=session.side, sql=grant)
 
 
 def state_published(session: Session, side: Side) -> Iterator[Finding]:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from pgsub.core.graphs import closure
 from pgsub.core.phases import Phase
 from pgsub.core.sync import TableState
 from pgsub.model.objects import SourceTable
@@ -73,14 +74,18 @@ class _Tables:
         self.streamed_by = _streamed_by(self.rels, catalog)
         self._purpose = purpose
         self._new = new
-        self._parents = _Parents(source, catalog)
+        self._parents = dict(source.rows("SELECT inhrelid, array_agg(inhparent) FROM pg_inherits GROUP BY 1"))
         # What needs a table that has another name on the target is left out, or it would get an empty one.
         self._same_name = {relid for relid, table in catalog.items() if table.readable}.difference(selected.mapped)
         self.created = with_partitions({_receiving_table(rel, catalog) for rel in self.rels if rel.created}, catalog)
         self._by_user = {rel.relid for rel in self.rels if not rel.created and rel.scope is None} & self._same_name
         self._roots = {root for rel in self.rels for root in catalog[rel.relid].ancestors} & self._same_name
         self._unstreamed = self._find_unstreamed()
-        self.kept = self._parents.above(self.created | self._by_user | self._unstreamed | self._roots | set(new))
+        self.kept = self._above(self.created | self._by_user | self._unstreamed | self._roots | set(new))
+
+    def _above(self, relids: set[int]) -> set[int]:
+        """These tables, together with every table that they inherit from."""
+        return closure(relids, lambda relid: self._parents.get(relid, ())) & self.catalog.keys()
 
     def _find_unstreamed(self) -> set[int]:
         """The tables that move without a stream of their own, such as partitioned, unlogged and foreign ones."""
@@ -95,12 +100,12 @@ class _Tables:
         if self._purpose is not Purpose.ADD:
             return self.kept
         arriving = {*self._new, *(_receiving_table(rel, self.catalog) for rel in self.rels if rel.relid in self._new)}
-        return self._parents.above(with_partitions(arriving, self.catalog) & self.kept)
+        return self._above(with_partitions(arriving, self.catalog) & self.kept)
 
     def made_by_user(self, target: Session) -> set[int]:
         """pgsub alters only its own tables freely."""
         above_users = {root for rel in self.rels if not rel.created for root in rel.source.ancestors}
-        ours = self._parents.above(self.created) - above_users
+        ours = self._above(self.created) - above_users
         undecided = self.kept - self.created - self._by_user
         found = self._by_user | (undecided & self._roots) - ours
         if self._purpose.converges:
@@ -187,16 +192,3 @@ def _schemas(subscription: Subscription, selected: Selection) -> set[str] | None
         return None
     names = {catalog[relid].schema for relid in selected.taken} | set(selected.schemas)
     return names - definition.mapping.schemas.keys()
-
-
-class _Parents:
-    def __init__(self, source: Session, catalog: dict[int, SourceTable]) -> None:
-        self._catalog = catalog
-        self._parents = defaultdict(list)
-        for child, parent in source.rows("SELECT inhrelid, inhparent FROM pg_inherits"):
-            self._parents[child].append(parent)
-
-    def above(self, relids: set[int]) -> set[int]:
-        """These tables, together with every table that they inherit from."""
-        more = {parent for relid in relids for parent in self._parents[relid]} - relids
-        return self.above(relids | more) if more else relids & self._catalog.keys()

@@ -185,7 +185,7 @@ def take_over(source: Session, target: Session, subscription: Subscription) -> L
         syncing = slots.read(source, f"pg_{found.oid}_sync_")
         own_system = server.identity(target).system  # Another target's subscription may have the same OID.
         leftovers = [found.slot, *(slot for slot in syncing if slot.endswith(f"_{own_system}"))]
-        subscriptions.store_leftover_slots(target.state, leftovers)
+        subscriptions.update(target.state, leftover_slots=leftovers)
     Failpoint.BUILTIN_ADOPTED.reach()
     log.info("took over the subscription %s at %s", found.name, position)
     return position
@@ -215,4 +215,4 @@ def drop_leftovers(source: Session, target: Session) -> None:
     if leftovers := subscriptions.leftover_slots(target.state):
         for slot in leftovers:
             slots.drop(source, slot)
-        subscriptions.store_leftover_slots(target.state, [])
+        subscriptions.update(target.state, leftover_slots=[])

@@ -6,7 +6,6 @@ slot of a subscription that is running elsewhere.
 """
 
 import json
-import logging
 import secrets
 from dataclasses import asdict, dataclass, replace
 
@@ -15,7 +14,7 @@ from psycopg import sql
 from pgsub.core.codes import Code
 from pgsub.core.errors import Refused, Usage
 from pgsub.core.failpoints import Failpoint
-from pgsub.core.findings import Finding, raise_blockers, summarized, warning
+from pgsub.core.findings import Finding, log_summary, raise_blockers, warning
 from pgsub.pg.sessions import Endpoints, Session
 from pgsub.source import ddl_triggers, publication, server, slots
 from pgsub.source.event_triggers import run_ddl
@@ -24,8 +23,6 @@ from pgsub.state.store import Subscription
 from pgsub.subscription import agreement, publishing
 from pgsub.subscription.planning import checks, plan
 from pgsub.subscription.status import Problem, SlotStatus, Status
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -89,8 +86,7 @@ def make(endpoints: Endpoints, definition: Definition, set_identity: bool, failo
     with endpoints.source("reserve") as source:
         subscription, findings = survey(endpoints, source, definition, set_identity, failover)
         raise_blockers(findings)
-        for finding in summarized(findings):
-            log.warning("%s", finding)
+        log_summary(findings)
         _store(source, subscription)
         Failpoint.SUBSCRIPTION_STORED.reach()
         slot = slots.read(source, subscription.slot).get(subscription.slot)
