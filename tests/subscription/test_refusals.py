@@ -34,6 +34,16 @@ def test_no_replica_identity(lab, schema, fix):
     lab.assert_equal()
 
 
+def test_partitions_of_a_published_root_differ_in_identity(lab):
+    lab.source.sql(
+        "CREATE TABLE p (a int NOT NULL, b int NOT NULL) PARTITION BY LIST (a)",
+        "CREATE TABLE one PARTITION OF p (PRIMARY KEY (a)) FOR VALUES IN (1)",
+        "CREATE TABLE other PARTITION OF p (PRIMARY KEY (b)) DEFAULT",
+        "CREATE PUBLICATION roots FOR TABLE p WITH (publish_via_partition_root)",
+    )
+    assert "differ in replica identity" in refused(lab, "--publication", "roots")
+
+
 def test_full_identity_with_a_virtual_column(lab):
     lab.source.sql("CREATE TABLE t (a int, b int GENERATED ALWAYS AS (a) VIRTUAL)")
     assert "virtual generated column b" in refused(lab, "--set-replica-identity")

@@ -289,7 +289,7 @@ def source_tables(
                     "Or have its owner create a publication, and pass that with --publication.",
                     source=f"GRANT {table.owner} TO {user};",
                 )
-        elif identifies and table.leaf_key == []:
+        elif identifies and table.leaf_key == ():
             yield blocker(
                 Code.REPLICA_IDENTITY,
                 f"the partitions of {table.label}, which is published through its root, differ in replica identity",
