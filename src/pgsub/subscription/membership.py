@@ -66,10 +66,14 @@ def add(
         if planned.shapes:
             known = shapes.read(target.state)
             shapes.store(target.state, [shape for shape in planned.shapes if shape.oid not in known])
-        added, rerouted = ([rel.dump() for rel in each] for each in (planned.rels, planned.rerouted))
-        requests.submit(target.state, Kind.ADD, rels=added, rerouted=rerouted)
+        request_adding(target, planned)
     restore.finish(target, planned.schema.steps)
     return [table.label for table in tables]
+
+
+def request_adding(target: Session, planned: plan.SubscriptionPlan) -> None:
+    added, rerouted = ([rel.dump() for rel in each] for each in (planned.rels, planned.rerouted))
+    requests.submit(target.state, Kind.ADD, rels=added, rerouted=rerouted)
 
 
 def _with_shapes(

@@ -116,11 +116,10 @@ def access(session: Session, relid: int) -> AccessPath:
 
 
 def _is_planned(session: Session, label: str) -> bool:
-    try:
+    with suppress(Blocked):
         session.run(f"SELECT FROM ONLY {label} LIMIT 0")
-    except Blocked:
-        return False
-    return True
+        return True
+    return False
 
 
 def _works(session: Session, wanted: AccessPath) -> bool:

@@ -102,12 +102,13 @@ class NextAttempt:
             selected = plan.select(old, self.subscription)
             compared = scope.compare(self._endpoints, old, new, self.subscription, selected, rels, Purpose.CREATE)
             with new.atomic(durable=True):
+                state = new.state.named(self._key)
                 known = objects.read(new.state)
                 objects.store(new.state, [record for record in compared.adopted() if record.key not in known])
-                access.store(new.state.named(self._key), gate.first_look(old, rels))
-                store.create(new.state.named(self._key), self.subscription)
-                store.insert_rels(new.state.named(self._key), rels)
-                shapes.store(new.state.named(self._key), self._planned.shapes)
+                access.store(state, gate.first_look(old, rels))
+                store.create(state, self.subscription)
+                store.insert_rels(state, rels)
+                shapes.store(state, self._planned.shapes)
             enter_replica_mode(old)  # or a user's event trigger would write on this side only
             publishing.publish_all(
                 old, self.subscription, [rel.source for rel in rels], self._set_identity, insists=True
@@ -115,9 +116,7 @@ class NextAttempt:
             if self.subscription.has_ddl_triggers:
                 ddl_triggers.install(old, self._reverse.name)
             tables = self.subscription.published(old, [rel.relid for rel in rels])
-            store.store_table_definitions(
-                new.state.named(self._key), [replace(rel, source=tables[rel.relid]) for rel in rels]
-            )
+            store.store_table_definitions(state, [replace(rel, source=tables[rel.relid]) for rel in rels])
 
     def open(self) -> None:
         """Create the slot. The reverse stream must have ended."""

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -74,9 +74,7 @@ class Server:
                     return None
                 raise
 
-        found = side_by_side([(each, partial(find, each)) for each in candidates], AT_ONCE)
-        pairs = zip(candidates, found, strict=True)
-        members = {each.database: one for each, one in pairs if one and one.definition.all_databases}
+        members = {name: one for name, one in _found(find, candidates).items() if one.definition.all_databases}
         for name in sorted(left_out & members.keys()):
             hint = f"To take it out of the move, connect to it and run: {members[name].command('drop')}"
             raise Refused(f"--exclude-database leaves out the database {name}, which is subscribed", hint=hint)
@@ -130,9 +128,7 @@ class Server:
             with endpoints.source("command") as source:
                 return reservation.find(source, endpoints.name)
 
-        candidates = self.of(self.wanted({}))
-        found = side_by_side([(each, partial(find, each)) for each in candidates], AT_ONCE)
-        return {each.database: one for each, one in zip(candidates, found, strict=True) if one}
+        return _found(find, self.of(self.wanted({})))
 
     def provide(self, names: Sequence[str], *, with_roles: bool) -> None:
         """Create those of the databases that the target lacks. `with_roles` is for the first start."""
@@ -157,3 +153,8 @@ class Server:
         new = self.unsubscribed(self.members(), definition)
         self.provide(new, with_roles=False)
         return new
+
+
+def _found(find: Callable[[Endpoints], Subscription | None], candidates: list[Endpoints]) -> dict[str, Subscription]:
+    found = side_by_side([(each, partial(find, each)) for each in candidates], AT_ONCE)
+    return {each.database: one for each, one in zip(candidates, found, strict=True) if one}

@@ -14,8 +14,7 @@ from pgsub.runner.tablesync_workers import TablesyncWorkers
 from pgsub.runner.tasks import serve_requests
 from pgsub.schema.follow import dependents
 from pgsub.source import publication
-from pgsub.state import followed, requests, shapes, store
-from pgsub.state.requests import Kind
+from pgsub.state import followed, shapes, store
 from pgsub.subscription import membership, publishing
 from pgsub.subscription.planning import plan
 from pgsub.subscription.planning.scope import Selection
@@ -60,8 +59,7 @@ def adopt(
         shapes.store(writer.state, [found[oid] for oid in fresh])
         if relids:
             followed.await_schema(writer.state, relids, None)
-            added, rerouted = ([rel.dump() for rel in each] for each in (planned.rels, planned.rerouted))
-            requests.submit(writer.state, Kind.ADD, rels=added, rerouted=rerouted)
+            membership.request_adding(writer, planned)
     # The request is committed together with the shapes. After a crash here, the next apply worker serves it.
     serve_requests(context, tablesyncs)
     return obstacles

@@ -50,38 +50,32 @@ def compare(
 ) -> SchemaComparison:
     """`rels` are all of the subscription's tables. `new` are those that are being added, or that wait to be copied."""
     tables = _Tables(source, subscription, selected, rels, purpose, new)
-    return SchemaComparison(
-        endpoints, source, target, subscription, _scope(source, target, tables, purpose, new), purpose
-    )
+    return SchemaComparison(endpoints, source, target, subscription, _scope(target, tables), purpose)
 
 
+@dataclass
 class _Tables:
     """Sorts the source's tables, by OID, into those that the target is to have and by who has made them there."""
 
-    def __init__(
-        self,
-        source: Session,
-        subscription: Subscription,
-        selected: Selection,
-        rels: Collection[Rel],
-        purpose: Purpose,
-        new: Collection[int],
-    ) -> None:
-        self.subscription = subscription
-        self.selected = selected
-        self.catalog = catalog = selected.catalog
-        self.rels = [rel for rel in rels if rel.relid in catalog]
+    source: Session
+    subscription: Subscription
+    selected: Selection
+    rels: Collection[Rel]
+    purpose: Purpose
+    new: Collection[int]
+
+    def __post_init__(self) -> None:
+        self.catalog = catalog = self.selected.catalog
+        self.rels = [rel for rel in self.rels if rel.relid in catalog]
         self.streamed_by = _streamed_by(self.rels, catalog)
-        self._purpose = purpose
-        self._new = new
-        self._parents = dict(source.rows("SELECT inhrelid, array_agg(inhparent) FROM pg_inherits GROUP BY 1"))
+        self._parents = dict(self.source.rows("SELECT inhrelid, array_agg(inhparent) FROM pg_inherits GROUP BY 1"))
         # What needs a table that has another name on the target is left out, or it would get an empty one.
-        self._same_name = {relid for relid, table in catalog.items() if table.readable}.difference(selected.mapped)
+        self._same_name = {relid for relid, table in catalog.items() if table.readable}.difference(self.selected.mapped)
         self.created = with_partitions({_receiving_table(rel, catalog) for rel in self.rels if rel.created}, catalog)
         self._by_user = {rel.relid for rel in self.rels if not rel.created and rel.scope is None} & self._same_name
         self._roots = {root for rel in self.rels for root in catalog[rel.relid].ancestors} & self._same_name
         self._unstreamed = self._find_unstreamed()
-        self.kept = self._above(self.created | self._by_user | self._unstreamed | self._roots | set(new))
+        self.kept = self._above(self.created | self._by_user | self._unstreamed | self._roots | set(self.new))
 
     def _above(self, relids: set[int]) -> set[int]:
         """These tables, together with every table that they inherit from."""
@@ -91,15 +85,15 @@ class _Tables:
         """The tables that move without a stream of their own, such as partitioned, unlogged and foreign ones."""
         streamed = self.streamed_by.keys() | self.selected.published_tables.keys()
         tables = [self.catalog[relid] for relid in (self.selected.taken & self._same_name) - streamed]
-        if self._purpose.converges:  # the package `drift` reports a partition that is not subscribed
+        if self.purpose.converges:  # the package `drift` reports a partition that is not subscribed
             tables = [table for table in tables if table.kind != "r" or table.unlogged]
         return {table.relid for table in tables if not table.in_extension}
 
     def compared(self) -> set[int]:
         """`add` compares only the tables that arrive with it."""
-        if self._purpose is not Purpose.ADD:
+        if self.purpose is not Purpose.ADD:
             return self.kept
-        arriving = {*self._new, *(_receiving_table(rel, self.catalog) for rel in self.rels if rel.relid in self._new)}
+        arriving = {*self.new, *(_receiving_table(rel, self.catalog) for rel in self.rels if rel.relid in self.new)}
         return self._above(with_partitions(arriving, self.catalog) & self.kept)
 
     def made_by_user(self, target: Session) -> set[int]:
@@ -108,7 +102,7 @@ class _Tables:
         ours = self._above(self.created) - above_users
         undecided = self.kept - self.created - self._by_user
         found = self._by_user | (undecided & self._roots) - ours
-        if self._purpose.converges:
+        if self.purpose.converges:
             return found | self._unstreamed  # unless a record says otherwise
         names = {relid: self.subscription.target_of(self.catalog[relid]) for relid in undecided}
         present = describe(target, names.values(), replica=True)
@@ -118,8 +112,8 @@ class _Tables:
         return {relid for relid, table in self.catalog.items() if relid not in self.kept and not table.in_extension}
 
 
-def _scope(source: Session, target: Session, tables: _Tables, purpose: Purpose, new: Collection[int]) -> Scope:
-    subscription, selected, rels = tables.subscription, tables.selected, tables.rels
+def _scope(target: Session, tables: _Tables) -> Scope:
+    subscription, selected, rels, purpose = tables.subscription, tables.selected, tables.rels, tables.purpose
     adds = purpose is Purpose.ADD
     return Scope(
         tables.compared(),
@@ -129,15 +123,15 @@ def _scope(source: Session, target: Session, tables: _Tables, purpose: Purpose, 
         selected.whole and not adds,
         tables.streamed_by,
         tables.made_by_user(target),
-        partial=_partial(source, subscription, rels),
-        large=_large(source, rels, purpose),
+        partial=_partial(tables.source, subscription, rels),
+        large=_large(tables.source, rels, purpose),
         copies=adds or not subscription.definition.no_copy_data,
         creates=adds or (not subscription.reverses and (bool(tables.created) or not rels)),
         has_created=bool(tables.created),
         is_first=purpose is Purpose.CREATE,
         is_over=subscription.cutover is Phase.DONE,
         silenced=can_enter_replica_mode(target),
-        syncing=_syncing(target, rels, new) if purpose is Purpose.FOLLOW else None,
+        syncing=_syncing(target, rels, tables.new) if purpose is Purpose.FOLLOW else None,
     )
 
 
