@@ -4,6 +4,9 @@ import pytest
 from lab import until
 
 T = "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 5);"
+PARTS = """CREATE TABLE t (id int PRIMARY KEY, n int) PARTITION BY LIST (id);
+           CREATE TABLE one PARTITION OF t FOR VALUES IN (1, 3); CREATE TABLE two PARTITION OF t FOR VALUES IN (2);
+           INSERT INTO t VALUES (1, 5), (2, 6)"""
 ROWS = "SELECT * FROM t ORDER BY id"
 
 
@@ -47,6 +50,31 @@ def test_a_cutover_carries_a_partition_that_was_split(lab):
     )
     lab.cli("cutover", "--yes")
     assert lab.target.rows("SELECT tableoid::regclass::text, id FROM t ORDER BY id") == [("low", 3), ("high", 13)]
+
+
+@pytest.mark.parametrize("leaving", ["DROP TABLE two", "ALTER TABLE t DETACH PARTITION two"])
+@pytest.mark.long
+def test_a_cutover_drops_a_column_after_a_partition_has_left(lab, leaving):
+    lab.source.sql(PARTS)
+    lab.start()
+    lab.stop()
+    lab.source.sql(leaving, "ALTER TABLE t DROP n; INSERT INTO t VALUES (3)")
+    lab.cli("migrate", "--yes")
+    assert lab.target.rows(ROWS) == [(1,), (3,)]
+    assert "copied again" not in lab.log
+
+
+@pytest.mark.long
+def test_a_rollback_carries_columns_and_partitions_back(lab):
+    lab.source.sql(PARTS)
+    lab.cli("migrate", "--yes", "--reverse")
+    lab.target.sql(
+        "ALTER TABLE t ADD m text; UPDATE t SET m = n; ALTER TABLE t DROP n",
+        """ALTER TABLE t DETACH PARTITION one; CREATE TABLE low PARTITION OF t FOR VALUES IN (1);
+           CREATE TABLE high PARTITION OF t FOR VALUES IN (3); INSERT INTO t TABLE one; DROP TABLE one""",
+    )
+    lab.cli("rollback", "--yes")
+    assert lab.source.rows("SELECT tableoid::regclass::text, * FROM t ORDER BY id") == [("low", 1, "5"), ("two", 2, "6")]
 
 
 def test_following_ends_with_a_cutover_that_is_refused(lab):

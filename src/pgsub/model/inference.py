@@ -232,12 +232,24 @@ def as_stored(tables: Collection[SourceTable], current: Mapping[int, Definition]
         now = present.get(table.oid, table.definition)
         then = found[table.oid] = _with_text_of(now, table.definition)
         for parent in filter(None, map(present.get, table.ancestors)):
+            if _is_below(present.get(table.oid), parent, present):
+                earlier = _as_parent_of(parent, then, now)
+            elif parent.oid in found:
+                continue
+            else:  # A partition that has left tells only the names that its parent's columns had.
+                remaining = tuple(column for column in then.columns if column.name in parent.by_name)
+                earlier = _as_parent_of(parent, then, replace(then, columns=remaining))
             parents = tuple(link.parent for link in table.links if link.child == parent.oid)
-            found[parent.oid] = _with_text_of(parent, replace(_as_parent_of(parent, then, now), parents=parents))
+            found[parent.oid] = _with_text_of(parent, replace(earlier, parents=parents))
         for stored in table.types:
             if isinstance(later := current.get(stored.oid), Type):
                 found[stored.oid] = replace(later, members=stored.members)
     return found
+
+
+def _is_below(table: Table | None, ancestor: Table, tables: Mapping[int, Table]) -> bool:
+    parents = table.parents if table else ()
+    return ancestor.oid in parents or any(_is_below(tables.get(oid), ancestor, tables) for oid in parents)
 
 
 def _with_text_of(now: Table, then: Table) -> Table:

@@ -79,7 +79,7 @@ def compare(source: Session, target: Session, subscription: Subscription) -> Dri
             result.stale[rel.relid] = UNSENT_TRUNCATE
             result.drift.append(blocker(Code.DRIFT, f"{rel.label}: {UNSENT_TRUNCATE}", "A runner copies it again."))
         for rel in [rel for rel in copied if rel.relid not in result.stale]:
-            _record(result, rel, TableComparison(sides, rel, current.get(rel.relid)), follows)
+            _record(result, rel, TableComparison(sides, rel, current.get(rel.relid)), subscription)
 
     if not follows and not subscription.definition.mapping:
         result.drift += _renamed_roots(rels, catalog, targets)
@@ -106,16 +106,18 @@ def _find_new_tables(result: Drift, subscription: Subscription, targets: Collect
         (result.new_partitions if joins else result.new_tables).append(table)
 
 
-def _record(result: Drift, rel: Rel, table: TableComparison, follows: bool) -> None:
+def _record(result: Drift, rel: Rel, table: TableComparison, subscription: Subscription) -> None:
     """Compare one table, and add what is found to the result."""
     if drift := list(table.drift()):
         result.drift = [*table.first, *result.drift, *drift] if table.first else result.drift + drift
         result.surplus.update(filter(None, [table.surplus]))
-        if follows and table.stale:
+        if subscription.follows and table.stale:
             result.stale[rel.relid] = table.stale[0]
         sql_is_enough = all(each.side == "target" and not each.hint for each in drift)
         is_dropped = rel.relid not in result.selected.catalog and rel.scope is None
-        if rel.created and (sql_is_enough or is_dropped):
+        definition = subscription.definition
+        is_original = subscription.reverses and not (definition.mapping or definition.left_columns)
+        if (rel.created or is_original) and (sql_is_enough or is_dropped):
             result.followable.update(drift)
     elif table.now != rel:
         result.accepted.append(table.now)
