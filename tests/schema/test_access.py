@@ -166,3 +166,35 @@ def test_a_schemas_usage_is_revoked_without_any_row(lab, ann):
     lab.start()
     lab.source.sql("REVOKE USAGE ON SCHEMA public FROM PUBLIC")
     until(lambda: not lab.target.value("SELECT has_schema_privilege(%s, 'public', 'USAGE')", ann))
+
+
+MOVES = {
+    "detached": (PARTITIONED, "ALTER TABLE letter DETACH PARTITION part;", "part", []),
+    "disinherited": (
+        "; CREATE TABLE heir (PRIMARY KEY (id)) INHERITS (letter)",
+        "ALTER TABLE heir NO INHERIT letter;",
+        "heir",
+        ["for ann"],
+    ),
+    "private schema": ("", "CREATE SCHEMA vault; ALTER TABLE letter SET SCHEMA vault;", "vault.letter", None),
+}
+
+
+@pytest.mark.parametrize("move", MOVES)
+@pytest.mark.parametrize("by_hand", [True, False], ids=["by hand", "by cutover"])
+@pytest.mark.long
+def test_a_table_that_has_moved_is_not_read_in_its_former_place(lab, ann, move, by_hand):
+    partitioned, change, table, afterwards = MOVES[move]
+    lab.source.sql(LETTERS.format(ann=ann, partitioned=partitioned))
+    lab.start()
+    lab.source.sql(change + SECRET.replace("letter", table))
+    lab.cli("wait", code=3)
+    until(lambda: lab.target.value("SELECT count(*) FROM letter") == 2)
+    assert reads(lab, ann) is None
+    if by_hand:
+        lab.target.sql(change)
+    else:
+        lab.cli("cutover", "--yes")
+    root = table if afterwards is None else "letter"
+    until(lambda: lab.target.value("SELECT has_table_privilege(%s, %s, 'SELECT')", ann, root))
+    assert afterwards is None or reads(lab, ann) == afterwards

@@ -74,7 +74,10 @@ def test_a_rollback_carries_columns_and_partitions_back(lab):
            CREATE TABLE high PARTITION OF t FOR VALUES IN (3); INSERT INTO t TABLE one; DROP TABLE one""",
     )
     lab.cli("rollback", "--yes")
-    assert lab.source.rows("SELECT tableoid::regclass::text, * FROM t ORDER BY id") == [("low", 1, "5"), ("two", 2, "6")]
+    assert lab.source.rows("SELECT tableoid::regclass::text, * FROM t ORDER BY id") == [
+        ("low", 1, "5"),
+        ("two", 2, "6"),
+    ]
 
 
 def test_following_ends_with_a_cutover_that_is_refused(lab):

@@ -153,6 +153,7 @@ class ApplyWorker:
                     self._tablesyncs.allow(allowance)
                 case Described(relids):
                     self._context.reload([relid for relid in relids if relid not in self._tablesyncs.busy])
+                    self._opening.request()
                 case Unfollowed() if self._following:
                     self._following.request()
                 case Stale(reasons) if self._following:

@@ -24,7 +24,7 @@ from pgsub.schema.archive.toc import PG_POLICY, key_of
 from pgsub.source import access, server
 from pgsub.source.access import Access, Reader
 from pgsub.state import access as stored_access
-from pgsub.state import objects, requests, step_queue
+from pgsub.state import objects, requests, step_queue, store
 from pgsub.state.objects import Record
 from pgsub.state.store import Rel
 
@@ -55,6 +55,32 @@ def first_look(source: Session, rels: Collection[Rel]) -> dict[int, Access]:
 
 def _schemas(rels: Iterable[Rel]) -> set[str]:
     return {rel.source.schema for rel in rels if rel.created}
+
+
+def misplaced(source: Session, target: Session, rels: Iterable[Rel]) -> set[int]:
+    """The tables through which the target alone still shows the rows of these.
+
+    They are the former parents of a table, and a table that has moved to a schema which fewer roles may use.
+    """
+    ours = {rel.relid: rel for rel in rels if rel.created}
+    found: set[int] = set()
+    for now in access.places(source, ours):
+        rel = ours[now.oid]
+        left = {link.parent for link in rel.source.links}.difference(now.ancestors.values())
+        if not left and now.schema == rel.source.schema:
+            continue
+        for there in access.places(target, [target.value("SELECT to_regclass($1::text)::oid", quoted(*rel.target))]):
+            if there.ancestors.keys() - now.ancestors.keys():
+                found |= left
+            if there.schema != now.schema and set(there.users) - set(now.users):
+                found.add(now.oid)
+    return found
+
+
+def awaits_opening(source: Session, target: Session) -> bool:
+    """Whether a table is closed that the runner can open with no word from a person."""
+    closed = stored_access.closed(target.state).keys()
+    return bool(closed and closed - misplaced(source, target, store.read_rels(target.state).values()))
 
 
 def close_schemas(source: Session, target: Session, rels: Iterable[Rel]) -> None:
@@ -91,6 +117,7 @@ class Gate:
         self._target = target
         self._rels = rels
         self._seen: dict[int, Access | None] = {}  # a cache of pgsub.access
+        self._misplaced: set[int] = set()  # what `close` has closed for the rows that `admits` is asked about next
 
     def admits(self, written: Collection[int], related: Collection[int], xid: int) -> bool:
         """Whether rows of the tables `written` may be committed. If not, roll them back and call `close`.
@@ -102,16 +129,20 @@ class Gate:
         if unread := concerned - self._seen.keys():
             self._seen |= dict.fromkeys(unread) | stored_access.read(self._target.state, unread)
         exposed = {oid for oid in concerned if (seen := self._seen[oid]) and (seen.readers or seen.is_secured)}
-        to_check = showing(rels[relid] for relid in related if relid in rels and relid in written)
+        described = [rels[relid] for relid in related if relid in rels and relid in written]
+        to_check = showing(described)
         to_check |= exposed.difference(written)  # A change of a parent sends no message for its partitions.
         if not to_check.isdisjoint(exposed):
             self._require_visible(xid)
+            if misplaced(self._source(), self._target, described) & (exposed - self._misplaced):
+                return False
         current = access.read(self._source(), to_check) if to_check else {}
         changed = {oid: now for oid, now in current.items() if now != self._seen[oid]}
         stored = stored_access.read(self._target.state, changed) if changed else {}
         if any(changed[oid].is_narrower_than(was) for oid, was in stored.items()):
             return False
         self._store(changed)
+        self._misplaced.clear()
         return True
 
     def _require_visible(self, xid: int) -> None:
@@ -122,7 +153,11 @@ class Gate:
     def close(self, relids: Iterable[int] | None = None) -> None:
         """Take from these tables, or from all, whatever access the source has taken since the last look."""
         rels = self._rels()
-        now = access.read(self._source(), showing(rels.values() if relids is None else map(rels.__getitem__, relids)))
+        chosen = [rels[relid] for relid in (rels if relids is None else relids)]
+        self._misplaced = misplaced(self._source(), self._target, chosen)
+        with self._target.atomic():
+            self._close_for_all(stored_access.read(self._target.state, self._misplaced))
+        now = access.read(self._source(), showing(chosen))
         stored = stored_access.read(self._target.state, now)
         narrower = [oid for oid, was in stored.items() if now[oid].is_narrower_than(was)]
         acls = self._acls() if narrower else {}
@@ -137,6 +172,9 @@ class Gate:
         oids = self._depending_on(relids) & showing(self._rels().values())
         stored = access.read(self._source(), oids) | stored_access.read(self._target.state, oids)
         stored_access.store(self._target.state, stored, replacing=False)
+        self._close_for_all(stored)
+
+    def _close_for_all(self, stored: Mapping[int, Access]) -> None:
         acls = self._acls() if stored else {}
         for oid, was in stored.items():
             self._close(oid, was, replace(was, readers=frozenset(), policies=was.policies - was.permissive), acls)
@@ -188,8 +226,10 @@ class Gate:
         log.info("%s: closed, until it has the source's privileges and policies", table.label)
 
     def openable(self) -> dict[int, Access]:
-        """The closed tables whose policies read no table that is being copied, as the source has them now."""
-        closed = stored_access.closed(self._target.state).keys()
+        """The closed tables that are in their place, and whose policies read no table that is being copied."""
+        closed = set(stored_access.closed(self._target.state))
+        if closed:
+            closed -= misplaced(self._source(), self._target, self._rels().values())
         unready = [rel.relid for rel in self._rels().values() if rel.state is not TableState.READY] if closed else []
         now = access.read(self._source(), closed - self._depending_on(unready)) if closed else {}
         for oid in closed - now.keys() if not unready else ():  # The source has dropped it.

@@ -58,6 +58,24 @@ class Access:
         return bool(self.revoked_since(earlier)) or self.hides_more_than(earlier)
 
 
+class Place(NamedTuple):
+    """Where a table is, which decides who can name it and which other tables show its rows."""
+
+    oid: int
+    schema: str
+    users: list[str]  # those with USAGE of the schema, besides its owner
+    ancestors: dict[str, int]  # the OIDs by the labels
+
+
+_PLACES = """
+    SELECT c.oid, nspname,
+        ARRAY(SELECT grantee::regrole::text FROM aclexplode(nspacl)
+              WHERE privilege_type = 'USAGE' AND grantee <> nspowner),
+        (WITH RECURSIVE above (oid) AS (
+             SELECT inhparent FROM pg_inherits WHERE inhrelid = c.oid
+             UNION SELECT inhparent FROM above JOIN pg_inherits ON inhrelid = above.oid)
+         SELECT coalesce(json_object_agg(oid::regclass, oid::int8), '{}') FROM above)
+    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = ANY ($1::oid[])"""
 _ACCESS = """
     SELECT c.oid, json_build_object(
         'schema', nspname, 'name', relname, 'is_secured', relrowsecurity, 'is_forced', relforcerowsecurity,
@@ -102,6 +120,11 @@ def read(source: Session, oids: Collection[int]) -> dict[int, Access]:
 def of_schemas(source: Session, names: Collection[str]) -> dict[int, Access]:
     """The readers of a schema are those with USAGE."""
     return {oid: Access.load(text) for oid, text in source.rows(_OF_SCHEMAS, list(names))} if names else {}
+
+
+def places(session: Session, oids: Collection[int]) -> list[Place]:
+    """Works on the target too."""
+    return [Place(*row) for row in session.rows(_PLACES, list(oids))] if oids else []
 
 
 def depending_on(source: Session, oids: Collection[int]) -> set[int]:

@@ -15,8 +15,9 @@ from pgsub.core.phases import PAUSED, Phase
 from pgsub.core.polling import attempts, poll
 from pgsub.pg.narration import narrating
 from pgsub.pg.sessions import Endpoints, Reconnecting, Session
+from pgsub.schema import gate
 from pgsub.source import server, slots
-from pgsub.state import access, followed, locks, overview, problems, requests, step_queue, store
+from pgsub.state import followed, locks, overview, problems, requests, step_queue, store
 from pgsub.state.store import Subscription
 from pgsub.subscription import drift
 
@@ -199,10 +200,10 @@ class _Waiter:
         if errors:
             return errors[0].message
         mismatch = None if self.knows_history else timeline.mismatch(source, target)
-        reason = mismatch.message if mismatch else self._unfinished(target, subscription)
+        reason = mismatch.message if mismatch else self._unfinished(source, target, subscription)
         return reason if alive or not reason else "no runner is alive"
 
-    def _unfinished(self, target: Session, subscription: Subscription) -> str | None:
+    def _unfinished(self, source: Session, target: Session, subscription: Subscription) -> str | None:
         if subscription.carrying:
             return _UNFOLLOWED
         if any(r.number <= self._last_request or r.kind is requests.Kind.ADD for r in requests.pending(target.state)):
@@ -214,6 +215,6 @@ class _Waiter:
         applied = store.applied(target.state)
         if applied is not None and applied >= self.goal:
             may_open = not subscription.follows and subscription.cutover not in PAUSED
-            is_opening = may_open and access.closed(target.state)
+            is_opening = may_open and gate.awaits_opening(source, target)
             return "a table has not got the source's privileges and policies yet" if is_opening else None
         return f"the target is at {applied}, before {self.goal}"
