@@ -18,14 +18,16 @@ def test_a_rewrite_is_seen_though_the_event_triggers_were_off(lab):
     assert lab.target.rows(ROWS) == [(1, 500)]
 
 
-def test_an_unseen_rewrite_is_not_hidden_by_a_later_description(lab):
-    lab.source.sql(T)
+@pytest.mark.parametrize("later", ["ADD m int", "ALTER n SET NOT NULL"])
+@pytest.mark.parametrize("table", [T, PARTS], ids=["plain", "partitioned"])
+def test_an_unseen_rewrite_is_not_hidden_by_a_later_description(lab, table, later):
+    lab.source.sql(table)
     lab.start("--follow-ddl")
     lab.stop()
     lab.source.sql("SET event_triggers = off; ALTER TABLE t ALTER n TYPE int USING n * 100")
-    lab.source.sql("SET event_triggers = on; ALTER TABLE t ADD m int")
+    lab.source.sql(f"SET event_triggers = on; ALTER TABLE t {later}")
     lab.start()
-    assert lab.target.rows(ROWS) == [(1, 500, None)]
+    assert lab.target.value("SELECT n FROM t WHERE id = 1") == 500
 
 
 def test_a_column_is_dropped_only_after_its_last_write(lab):

@@ -107,8 +107,8 @@ def is_behind(stored: Table, current: Table) -> bool:
     return _last_number(current) < _last_number(stored)
 
 
-def unplaced_columns(old: Table, new: Table) -> list[Column]:
-    """The columns that have been added or altered, and not by the transaction that describes them."""
+def changed_columns(old: Table, new: Table) -> list[Column]:
+    """The columns that have been added or altered."""
     before = old.by_attnum
 
     def has_changed(column: Column) -> bool:
@@ -117,7 +117,7 @@ def unplaced_columns(old: Table, new: Table) -> list[Column]:
             return True
         return was.generated != column.generated or was.version not in (0, column.version)
 
-    return [column for column in new.columns if not column.is_fresh and has_changed(column)]
+    return [column for column in new.columns if has_changed(column)]
 
 
 def has_position(old: Type, new: Type) -> bool:

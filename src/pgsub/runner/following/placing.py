@@ -6,6 +6,7 @@ enum label must be committed before the transaction begins.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from pgsub.model import inference, type_changes
 from pgsub.model.changes import affects_rows, left_parents
@@ -26,7 +27,7 @@ from pgsub.model.objects import (
 from pgsub.model.reading import read_definitions, read_tables
 from pgsub.runner.context import Context
 from pgsub.runner.following.tables import Tree
-from pgsub.subscription.drift.rewrites import Rewrites
+from pgsub.subscription.drift.rewrites import Rewrites, with_new_file
 
 _NO_POSITION = "and no event trigger has told where in the stream"
 
@@ -60,8 +61,10 @@ class Surveyor:
             elif old and isinstance(each, Drop):
                 found.dropped.add(each.oid)
             elif not isinstance(each, SentColumns):
-                self._mark_stale_if_unplaced(old, each)
-                self._note(definitions_after(self._known, each))
+                changed = definitions_after(self._known, each)
+                for new in (each, *changed[1:]):  # with its partitions
+                    self._mark_stale_if_unplaced(self._known.get(new.oid), new)
+                self._note(changed)
             elif isinstance(old, Table) and each.oid not in found.stale and not inference.fits(old, each):
                 found.placed[each] = self._place(old, each)
                 self._note(found.placed[each])
@@ -86,17 +89,25 @@ class Surveyor:
             if type_changes.gives_new_meaning(old, new) and not inference.has_position(old, new):
                 users = (relid for relid, rel in rels.items() if any(each.oid == new.oid for each in rel.source.types))
                 stale |= dict.fromkeys(users, f"the type {new.label} has changed, {_NO_POSITION}")
-        elif isinstance(old, Table) and isinstance(new, Table) and inference.unplaced_columns(old, new):
+        elif isinstance(old, Table) and isinstance(new, Table) and (columns := inference.changed_columns(old, new)):
+            is_placed = all(column.is_fresh for column in columns)
             copied = rels[new.oid].source if new.oid in rels else None
-            if reason := inference.doubt(old, new, copied) or self._rewrite(old, new):
+            doubt = None if is_placed else inference.doubt(old, new, copied)
+            if reason := doubt or self._rewrite(old, new):
                 stale.setdefault(new.oid, f"{reason}, {_NO_POSITION}")
+
+    @cached_property
+    def _with_new_file(self) -> dict[int, str]:
+        return with_new_file(self._context.source(), self._context.rels)
 
     def _rewrite(self, old: Table, new: Table) -> str | None:
         context = self._context
-        rewrites = Rewrites(context.source(), context.writer)
         rel = context.rels.get(new.oid)
-        now = read_tables(context.source(), [new.oid]).get(new.oid) if rel else None
-        causes = rewrites.causes(rel, now, old, new) if rel and now else {}
+        if not rel or new.oid in self._found.stale or not (new.is_partitioned or new.oid in self._with_new_file):
+            return None
+        rewrites = Rewrites(context.source(), context.writer)
+        now = read_tables(context.source(), [new.oid]).get(new.oid)
+        causes = rewrites.causes(rel, now, old, new) if now else {}
         return next(iter(causes.values()), None)
 
     def _place(self, old: Table, sent: SentColumns) -> list[Definition]:

@@ -5,7 +5,7 @@ row from before, a TRUNCATE that the stream has brought, or a target that has no
 and CLUSTER keep each row's xid, so they leave rows from before.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 from psycopg import sql
@@ -47,11 +47,12 @@ class Rewrites:
             return {}
         before = old.by_attnum
         found = {}
-        for column in inference.unplaced_columns(old, new):
+        for column in inference.changed_columns(old, new):
             was = before.get(column.attnum)
-            if not was:
+            # An event trigger has seen a fresh column's last change, but may have been off for one before that.
+            if not was and not column.is_fresh:
                 how = "" if column.generated else "was added by rewriting the table"
-            elif was.declared_type != column.declared_type:
+            elif was and was.declared_type != column.declared_type and not column.is_fresh:
                 how = "has been rewritten"
             else:  # ALTER COLUMN TYPE updates pg_attribute, even if USING alone changes the values.
                 is_harmless = column.generated or self._keeps_its_rows(rel, table, target)
@@ -72,12 +73,8 @@ class Rewrites:
         if source.major > 10 or "truncate" not in publication.operations(source, subscription.publications):
             return []
         copied = {rel.relid: rel for rel in rels if rel.state not in (TableState.INIT, TableState.DATASYNC)}
-        query = "SELECT oid, relfilenode, oid::regclass::text AS label FROM pg_class WHERE oid = ANY ($1::oid[])"
-        return [
-            copied[relid]
-            for relid, filenode, label in source.rows(query, list(copied))
-            if filenode != copied[relid].source.filenode and not self._has_older_row(copied[relid], label)
-        ]
+        labels = with_new_file(source, copied)
+        return [copied[relid] for relid, label in labels.items() if not self._has_older_row(copied[relid], label)]
 
     def lost_leaves(self, rel: Rel, table: SourceTable, target: TargetTable) -> list[str]:
         """The partitions of a published root that may have been truncated or rewritten."""
@@ -125,6 +122,12 @@ class Rewrites:
                 break
             requests.notify(self._target.state)
         return False
+
+
+def with_new_file(source: Session, rels: Mapping[int, Rel]) -> dict[int, str]:
+    """The present labels of the tables that have another file than in their stored descriptions."""
+    query = "SELECT oid, relfilenode, oid::regclass::text AS label FROM pg_class WHERE oid = ANY ($1::oid[])"
+    return {oid: label for oid, file, label in source.rows(query, list(rels)) if file != rels[oid].source.filenode}
 
 
 def _has_new_file(was: SourceTable, table: SourceTable) -> bool:
