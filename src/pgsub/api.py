@@ -1,6 +1,7 @@
 """The library: what each command does, as typed calls."""
 
 import inspect
+import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -21,6 +22,8 @@ from pgsub.move.cutover import commands
 from pgsub.move.cutover import options as cutover_options
 from pgsub.move.cutover.options import Cutover, Database, Verified
 from pgsub.move.databases import AllDatabases, Databases
+from pgsub.move.queries.options import DEFAULT_BUDGET, DEFAULT_TIMEOUT, QueryOptions
+from pgsub.move.queries.verdicts import QueryCheck, StatementProblem, StatementVerdict
 from pgsub.move.servers.members import Server
 from pgsub.move.verify import TableVerdict, Verification
 from pgsub.pg.narration import narrating
@@ -50,9 +53,12 @@ __all__ = [
     "Finding",
     "Problem",
     "Progress",
+    "QueryCheck",
     "Reserved",
     "Runner",
     "SlotStatus",
+    "StatementProblem",
+    "StatementVerdict",
     "Status",
     "Subscriber",
     "TableChanges",
@@ -332,6 +338,28 @@ class Subscriber:
 
         return self._databases().verify(of_one, on_progress or (lambda _: None))
 
+    def check_queries(
+        self,
+        *,
+        logs: Sequence[str | os.PathLike[str]] = (),
+        files: Sequence[str | os.PathLike[str]] = (),
+        role: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        budget: float = DEFAULT_BUDGET,
+        show_values: bool = False,
+        accept: Sequence[str] = (),
+        accept_differences: bool = False,
+    ) -> QueryCheck:
+        """Try the application's statements on both sides: those of logs or scripts, or else of pg_stat_statements.
+
+        `timeout` is in seconds for each statement, and `budget` for all. No statement has an effect on either side.
+        """
+        from pgsub.move.queries import command  # the other commands start sooner without it
+
+        accepted = codes.accepted(accept, accept_differences)
+        options = QueryOptions(logs, files, role, timeout, budget, show_values, accepted)
+        return command.check(self._databases().subscribed(), options)
+
     @_listing_keywords
     def cutover(
         self,
@@ -386,6 +414,7 @@ class Subscriber:
             run=lambda stop, on_ready: self.run(jobs=jobs, stop=stop, on_ready=on_ready, **running),
             databases=databases.once_subscribed,
             verify=partial(self.verify, jobs=jobs),
+            check_queries=self.check_queries,
             confirm=confirm,
             cut_over=lambda report: self.cutover(on_result=report, **moving),
             drop_command=f"pgsub drop --name {self._endpoints.name}{databases.flag}",

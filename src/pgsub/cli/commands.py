@@ -14,7 +14,7 @@ from setproctitle import setproctitle
 from typer import Argument, Option
 
 from pgsub.api import Subscriber
-from pgsub.cli import migration, output, report
+from pgsub.cli import migration, output, queries, report
 from pgsub.cli.options import (
     RUNNING,
     SELECTION,
@@ -260,7 +260,7 @@ def skip(
     _requested(decision, f"skipping the transaction at {decision.lsn}; pgsub.skipped keeps its changes", as_json)
 
 
-for _command in (migration.verify, migration.cutover, migration.rollback):
+for _command in (migration.verify, queries.check_queries, migration.cutover, migration.rollback):
     app.command()(_command)
 
 

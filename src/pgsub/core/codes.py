@@ -36,6 +36,7 @@ class Code(StrEnum):
     VERSION = auto()
 
     # The application would fail, get other answers or have other access. These can be accepted.
+    ANSWER = auto()
     COLLATION_VERSION = auto()
     CREATEROLE = auto()
     CROSSING_KEY = auto()
@@ -55,6 +56,7 @@ class Code(StrEnum):
     SCHEMA = auto()
     SERVER_OBJECT = auto()
     SETTING = auto()
+    STATEMENT = auto()
     UNLOGGED_ROWS = auto()
     VALUES_LEFT_OUT = auto()
     WAL_ARCHIVE = auto()
@@ -64,10 +66,13 @@ class Code(StrEnum):
     ENCODING = auto()
     EVENT_TRIGGERS = auto()
     LEFT_OUT = auto()
+    MONITORING = auto()
     NO_MATCH = auto()
     OPEN_SESSIONS = auto()
+    PLAN = auto()
     POOLER = auto()
     PUBLIC_SCHEMA = auto()
+    RESULT_TYPE = auto()
     SLOT_LEFT_BEHIND = auto()
     SLOW = auto()
     STALE_VIEW = auto()
@@ -78,7 +83,7 @@ class Code(StrEnum):
 
 
 _ALL = list(Code)
-_FIRM = frozenset(_ALL[: _ALL.index(Code.COLLATION_VERSION)])
+_FIRM = frozenset(_ALL[: _ALL.index(Code.ANSWER)])
 DIFFERENCES = frozenset(_ALL[: _ALL.index(Code.AT_CUTOVER)]) - _FIRM
 
 

@@ -45,7 +45,7 @@ class Hasher:
 
     def of(self, columns: Sequence[Twins], forms: Forms, side: int, *more: sql.Composable) -> sql.Composable:
         """SQL for the hash of these columns. Printing a row is slow, so columns of common types are hashed directly."""
-        parts = []
+        parts: list[sql.Composable] = []
         rest = list(more)
         for number, twins in enumerate(columns, 1):
             here, there = twins
@@ -57,13 +57,16 @@ class Hasher:
                 parts.append(sql.SQL("coalesce({}, 0)").format(hashed))
             else:
                 rest.append(sql.SQL(both[side]))
-        row = sql.SQL("ROW({})").format(commas(rest))
-        if not self._alike:
-            return sql.SQL(self._portable).format(row, self._encoding)
         if rest or not parts:
-            parts.append(sql.SQL(_OF_TEXT).format(value=row, seed=self._seed))
+            parts.append(self.of_row(sql.SQL("ROW({})").format(commas(rest))))
         # Hashed once more, or a sum over rows could miss two of them trading one column's values.
         return sql.SQL(_OF_INTEGER).format(value=sql.SQL(" # ").join(parts), seed=self._seed) if parts[1:] else parts[0]
+
+    def of_row(self, row: sql.Composable) -> sql.Composable:
+        """SQL for the hash of a row as it is printed."""
+        if self._alike:
+            return sql.SQL(_OF_TEXT).format(value=row, seed=self._seed)
+        return sql.SQL(self._portable).format(row, self._encoding)
 
 
 def values(twins: Twins, forms: Forms) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""The whole move in one call: check, run, verify, ask, cutover.
+"""The whole move in one call: check, run, verify, check-queries, ask, cutover.
 
 It stores nothing of its own. Each step can be repeated, and the subscription's state says which are needed.
 """
@@ -15,10 +15,12 @@ from multiprocessing.connection import Connection
 
 from pgsub.core.codes import Code
 from pgsub.core.errors import Blocked, Error, Transient, explain
-from pgsub.core.findings import Finding, require_accepted, some, summarized
+from pgsub.core.findings import Finding, accepting, blocking, require_accepted, some, summarized
 from pgsub.core.phases import Phase
 from pgsub.move.cutover.carrying import Carrier
 from pgsub.move.cutover.options import Cutover, CutoverOptions, Verified
+from pgsub.move.queries.options import NoStatements
+from pgsub.move.queries.verdicts import QueryCheck
 from pgsub.move.verify import TableVerdict, Verification
 from pgsub.pg.sessions import Endpoints
 from pgsub.state import store
@@ -37,6 +39,7 @@ class Steps:
     run: Run
     databases: Callable[[], Sequence[Endpoints]]  # waits until each has its subscription
     verify: Callable[[], Verification]
+    check_queries: Callable[[], QueryCheck]
     confirm: Callable[[], bool]
     cut_over: Callable[[Callable[[Cutover], None]], Cutover]
     drop_command: str
@@ -56,12 +59,14 @@ def migrate(
         told = _require_ready(steps.check())
     with _streaming(steps.run, told):
         verified = None if is_interrupted else _caught_up_and_verified(steps, options.set_replica_identity)
+        of_statements = [] if is_interrupted else _require_working_statements(steps, options)
         if not (options.rehearse or steps.confirm()):
             hint = f"Run this again to go on. The source keeps WAL until then, or until: {steps.drop_command}"
             raise Error("nothing has been fenced, and the stream has stopped", hint=hint)
 
         def report(result: Cutover) -> None:
             result.verify = verified
+            result.warnings += of_statements
             on_result(result)
 
         return steps.cut_over(report)
@@ -69,13 +74,34 @@ def migrate(
 
 def _caught_up_and_verified(steps: Steps, set_identity: bool) -> Verified:
     for endpoints in steps.databases():
-        with endpoints.naming_errors():
-            _catch_up(endpoints, set_identity)
+        with _carrying(endpoints, set_identity) as carrier:
+            carrier.catch_up()
     log.info("the target has caught up; comparing every row")
     found = steps.verify()
     require_equal_rows(found.tables)
     log.info("all rows are equal")
     return Verified(True, found.lsn, len(found.tables), sum(table.rows for table in found.tables))
+
+
+def _require_working_statements(steps: Steps, options: CutoverOptions) -> list[Finding]:
+    """Raise the blockers among the statements of pg_stat_statements, and log and return the warnings."""
+    try:
+        found = steps.check_queries()
+        if blocking(accepting(found.findings, options.accepted)) and not options.rehearse:
+            # A statement may need a function or a grant that is newer than the copy. The cutover would bring it.
+            for endpoints in steps.databases():
+                with _carrying(endpoints, options.set_replica_identity) as carrier:
+                    carrier.catch_up()
+                    carrier.converge(accept=options.accepted, rehearse=False)
+            found = steps.check_queries()
+    except NoStatements as reason:
+        log.info("the application's statements are not tried: %s", reason.message)
+        return []
+    log.info("%s", found.coverage)
+    warnings = require_accepted(found.findings, options.accepted)
+    for finding in warnings:
+        log.warning("%s", finding)
+    return warnings
 
 
 class ChildStop(threading.Event):
@@ -145,12 +171,13 @@ def _require_ready(findings: Sequence[Finding]) -> list[str]:
     return [str(finding) for finding in summarized([replace(each, database="") for each in findings])]
 
 
-def _catch_up(endpoints: Endpoints, set_identity: bool) -> None:
-    """Carry changes of the source's tables over and wait for the stream, as a cutover does first."""
-    with endpoints.source("command") as source, endpoints.target("command") as target:
+@contextmanager
+def _carrying(endpoints: Endpoints, set_identity: bool) -> Iterator[Carrier]:
+    """What carries the source's schema changes over, as a cutover does first."""
+    with endpoints.naming_errors(), endpoints.source("command") as source, endpoints.target("command") as target:
         subscription = store.require(target.state)
         waiting.require_runner(target, subscription, "the move needs one")
-        Carrier(endpoints, source, subscription, set_identity).catch_up()
+        yield Carrier(endpoints, source, subscription, set_identity)
 
 
 def require_equal_rows(tables: Sequence[TableVerdict]) -> None:
