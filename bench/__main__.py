@@ -1,7 +1,7 @@
 import argparse
 import os
 
-from bench import backlogs, catalogs, ceiling, copies, following, latency, operations, servers
+from bench import backlogs, catalogs, ceiling, copies, following, latency, operations, servers, statements
 from bench.arena import arena
 from bench.measure import report
 from bench.workloads import CLIFFS, MAIN, Backlog
@@ -9,7 +9,13 @@ from pgsub.sandbox.server import find_programs
 
 WORKLOADS = MAIN | CLIFFS
 # These start servers of their own.
-APART = {**catalogs.WORKLOADS, **servers.WORKLOADS, "following": following.run, "ceiling": ceiling.run}
+APART = {
+    **catalogs.WORKLOADS,
+    **servers.WORKLOADS,
+    **statements.WORKLOADS,
+    "following": following.run,
+    "ceiling": ceiling.run,
+}
 OTHERS = ("latency", "operations")
 
 parser = argparse.ArgumentParser(prog="python -m bench", description="pgsub beside its peers, on PostgreSQL 18.")

@@ -106,7 +106,9 @@ class Judge:
         if self._reach.stays_behind(relations):
             raise Hindered(Obstacle.STAYS_BEHIND)
         is_monitoring = not self._reach.is_applications(statement, relations)
-        is_about_a_result = problem.kind in (Kind.OTHER_TYPE, Kind.OTHER_ANSWER) and not (relations or "pg_" in statement)
+        is_about_a_result = problem.kind in (Kind.OTHER_TYPE, Kind.OTHER_ANSWER) and not (
+            relations or "pg_" in statement
+        )
         if is_monitoring and not (problem.kind is Kind.REFUSED or is_about_a_result):
             return  # Every version has other catalogs.
         verdict.monitoring = is_monitoring

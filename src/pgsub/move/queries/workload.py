@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from pgsub.move.queries import text
 from pgsub.move.queries.verdicts import Obstacle
@@ -14,6 +15,9 @@ from pgsub.move.queries.verdicts import Obstacle
 LONGEST_STATEMENT = 1 << 20
 _MOST_STATEMENTS = 20_000
 _MOST_CHARACTERS = 24 << 20
+
+_SHORT = 4000
+_shape_of_short = lru_cache(2000)(text.shape)  # With its values apart, a driver sends the same text again and again.
 
 _SET = re.compile(
     r"""(?:re)?set \s+ (?P<local>local\s+)? (?:session\s+)? (?P<name>search_path|role|authorization)
@@ -91,7 +95,7 @@ class Client:
         self._last: list[Statement] = []
 
     def sends(self, message: str, values: Mapping[str, str] | None = None) -> None:
-        shape = text.shape(message)
+        shape = _shape_of_short(message) if len(message) < _SHORT else text.shape(message)
         parts = [(shape, message)]
         if ";" in shape:
             parts = [(text.shape(part), part) for part in text.split(message) or ()]
