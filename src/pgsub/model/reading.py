@@ -46,9 +46,13 @@ def query(*parts: Part, oids: str | None, in_trigger: bool = False) -> str:
 
 def _read(session: Session, oids: Iterable[int] | None, *parts: Part) -> list[Any]:
     if oids is None:
-        return list(map(wire.load, session.stream(query(*parts, oids=None))))
+        return session.converted(_load, query(*parts, oids=None))
     wanted = list(oids)
-    return list(map(wire.load, session.column(query(*parts, oids="$1::oid[]"), wanted))) if wanted else []
+    return session.converted(_load, query(*parts, oids="$1::oid[]"), wanted) if wanted else []
+
+
+def _load(row: tuple[str]) -> Any:
+    return wire.load(row[0])
 
 
 def read_tables(source: Session, relids: Iterable[int] | None = None) -> dict[int, SourceTable]:

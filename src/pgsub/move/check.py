@@ -147,6 +147,20 @@ def _existing(
 
 def _new(endpoints: Endpoints, source: Session, target: Session, given: Definition, set_identity: bool) -> _Survey:
     definition = creation.as_meant(endpoints, source, target, given)
+    subscription, rels, findings, later = _rehearsed(endpoints, source, target, definition, set_identity)
+    if fence.is_permanent(target, endpoints.name):
+        hint = f"Lift it: pgsub drop --lift-fence --name {endpoints.name}"
+        findings.append(blocker(Code.FENCE, "the target still has the fence of an earlier move", hint))
+    relids = [relid for rel in rels for relid in (rel.relid, *rel.source.ancestors)]
+    fenced = list(read_tables(source, relids).values())
+    is_whole = plan.select(source, subscription).whole
+    return _Survey(subscription, rels, fenced, is_whole and not subscription.partial, is_whole, findings, later)
+
+
+def _rehearsed(
+    endpoints: Endpoints, source: Session, target: Session, definition: Definition, set_identity: bool
+) -> tuple[Subscription, list[Rel], list[Finding], list[Finding]]:
+    """A new subscription and its tables, with the findings for `run` and those for a cutover. The plan is let go."""
     if definition.from_clone:
         start = clone.survey(endpoints, source, target, definition, set_identity)
         subscription, planned = start.subscription, start.planned
@@ -159,13 +173,7 @@ def _new(endpoints: Endpoints, source: Session, target: Session, given: Definiti
             later.append(replace(failure, level="blocker"))
         else:
             findings.append(failure)
-    if fence.is_permanent(target, endpoints.name):
-        hint = f"Lift it: pgsub drop --lift-fence --name {endpoints.name}"
-        findings.append(blocker(Code.FENCE, "the target still has the fence of an earlier move", hint))
-    relids = [relid for rel in planned.rels for relid in (rel.relid, *rel.source.ancestors)]
-    fenced = list(read_tables(source, relids).values())
-    is_whole = plan.select(source, subscription).whole
-    return _Survey(subscription, planned.rels, fenced, is_whole and not subscription.partial, is_whole, findings, later)
+    return subscription, planned.rels, findings, later
 
 
 def result(findings: list[Finding], tables: int) -> Check:

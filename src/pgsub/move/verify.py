@@ -106,12 +106,31 @@ class Verifier:
         return sorted(verdicts, key=lambda each: each.name)
 
     def run(self, repairs: bool) -> Verification:
+        verdicts, remarks = self._compare_and_repair(repairs)
+        schema = self._compare_schemas() + remarks
+        equal = all(each.equal for each in verdicts) and all(each.level != "blocker" for each in schema)
+        return Verification(equal, self._lsn, self._noted(verdicts), schema)
+
+    def _compare_and_repair(self, repairs: bool) -> tuple[list[TableVerdict], list[Finding]]:
         found = self._compare(None)
         verdicts = {relid: _verdict(*each) for relid, each in found.items()}
         if repairs and (damaged := [found[relid] for relid, verdict in verdicts.items() if not verdict.equal]):
             self._repair(damaged)
             for relid, after in self._compare([rel.relid for rel, _ in damaged]).items():
                 verdicts[relid] = replace(verdicts[relid], equal=_verdict(*after).equal, repaired=True)
+        remarks = [
+            warning(
+                Code.COLUMN,
+                f"the two versions compute other values for a generated column of {rel.label}: {some(columns)}",
+            )
+            for rel, differences in found.values()
+            if (columns := differences.recomputed)
+        ]
+        if not self._subscription.partial:
+            remarks += self._unsubscribed_partitions([rel for rel, _ in found.values()])
+        return list(verdicts.values()), remarks
+
+    def _compare_schemas(self) -> list[Finding]:
         source = self._source
         target = self._target
         subscription = self._subscription
@@ -136,18 +155,7 @@ class Verifier:
                 if is_over
                 else warning(Code.EXTENSION_DATA, message, "They come with cutover.")
             )
-        schema += [
-            warning(
-                Code.COLUMN,
-                f"the two versions compute other values for a generated column of {rel.label}: {some(columns)}",
-            )
-            for rel, differences in found.values()
-            if (columns := differences.recomputed)
-        ]
-        if not self._subscription.partial:
-            schema += self._unsubscribed_partitions([rel for rel, _ in found.values()])
-        equal = all(each.equal for each in verdicts.values()) and all(each.level != "blocker" for each in schema)
-        return Verification(equal, self._lsn, self._noted(list(verdicts.values())), schema)
+        return schema
 
     def _unsubscribed_partitions(self, rels: list[Rel]) -> Iterator[Finding]:
         """Report rows in a partition that only the target has, since queries of its root show them."""

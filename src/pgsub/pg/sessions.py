@@ -4,14 +4,17 @@ Every session pins the settings that affect how values are written and read as t
 sent. psycopg's errors are translated here, by `errors.from_database`, which keeps row values out of their text.
 """
 
+import json
 import re
 import select
 import socket
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import traceback
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self, TypeVar
+from itertools import islice
+from typing import Any, Literal, Self, TypeVar, cast
 
 import psycopg
 from psycopg import pq, sql
@@ -58,6 +61,7 @@ _PINNED = {
 }
 _UNKNOWN_TO_PYTHON = ("EUC_TW", "MULE_INTERNAL")
 _POOLER_PROBES = 8
+_ITEMS_AT_A_TIME = 1000
 _PINNED_SINCE = {
     11: {"jit": "off"},
     12: {"tcp_user_timeout": SILENCE_MS},
@@ -86,6 +90,8 @@ class Session:
                 self.conninfo, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor
             )
         except psycopg.Error as error:
+            # psycopg's frame refers to the error, and that cycle would keep the variables of every caller in memory.
+            traceback.clear_frames(error.__traceback__)
             first, *rest = str(error).split("\n")
             host_errors = [line.removeprefix("- ") for line in rest if line.startswith("- host")]
             reason = hide_passwords(one_line("; ".join(host_errors) or first).replace("connection failed: ", ""))
@@ -214,11 +220,14 @@ class Session:
         with self.errors():
             return [row[0] for row in self.conn.execute(self.encode(query), params or None)]
 
-    def stream(self, query: Query, *params: object) -> Iterator[Any]:
-        """The first column of a large result, of which only a part is in memory at a time."""
+    def converted(self, convert: Callable[[Any], T], query: Query, *params: object) -> list[T]:
+        """Convert each row as it arrives, so that a large result is never whole. `convert` cannot use the session."""
         with self.errors():
             size = 100 if psycopg.capabilities.has_stream_chunked() else 1
-            yield from (row[0] for row in self.conn.cursor().stream(self.encode(query), params or None, size=size))
+            cursor = self.conn.cursor(row_factory=namedtuple_row)
+            rows = cursor.stream(self.encode(query), params or None, size=size)
+            with closing(cast(Generator[Any, None, None], rows)):  # which holds the connection's lock
+                return list(map(convert, rows))
 
     def value(self, query: Query, *params: object) -> Any:
         """Returns the first column of the first row, or None."""
@@ -348,8 +357,17 @@ class State:
     def run(self, query: str, *params: object) -> int:
         return self.session.run(self._placed(query), self.name, *params)
 
+    def run_in_parts(self, query: str, items: Iterable[object]) -> None:
+        """Run the query for some of the items at a time, in their order. $2 has them as a JSON array."""
+        remaining = iter(items)
+        while part := list(islice(remaining, _ITEMS_AT_A_TIME)):
+            self.run(query, json.dumps(part, ensure_ascii=False))
+
     def rows(self, query: str, *params: object) -> list[Any]:
         return self.session.rows(self._placed(query), self.name, *params)
+
+    def converted(self, convert: Callable[[Any], T], query: str, *params: object) -> list[T]:
+        return self.session.converted(convert, self._placed(query), self.name, *params)
 
     def records(self, kind: type[T], query: str, *params: object) -> list[T]:
         return self.session.records(kind, self._placed(query), self.name, *params)

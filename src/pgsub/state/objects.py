@@ -8,10 +8,9 @@ This module also stores pairs of equal digests. A server may print a restored ob
 does, and such a pair says that the two texts mean the same. schema/archive/reprinting.py finds them.
 """
 
-import json
 import sys
 from collections.abc import Collection, Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from pgsub.pg.sessions import State
@@ -28,7 +27,7 @@ class Record:
     catalog: int = 0
     oid: int = 0
     digest: str = ""
-    checks: list[str] = field(default_factory=list)
+    checks: tuple[str, ...] = ()
     accepted: bool = False
     unspelled: bool = False
     identity: str = ""
@@ -40,25 +39,25 @@ _FIELDS = "catalog, oid, digest, checks, accepted, unspelled, identity, anchor"
 
 def read(state: State) -> dict[str, Record]:
     query = f"SELECT key, {_FIELDS} FROM pgsub.object WHERE subscription = $1"
-    records = (Record(*map(_shared, row)) for row in state.rows(query))
+    records = state.converted(_record, query)
     return {record.key: record for record in records}
 
 
-def _shared(value: Any) -> Any:
-    """An archive's entry has the same key and digest."""
-    return sys.intern(value) if isinstance(value, str) else value
+def _record(row: Any) -> Record:
+    key, digest, identity = map(sys.intern, (row.key, row.digest, row.identity))  # A comparison has these texts too.
+    checks = tuple(row.checks)
+    return Record(key, row.catalog, row.oid, digest, checks, row.accepted, row.unspelled, identity, row.anchor)
 
 
 def store(state: State, records: Iterable[Record]) -> None:
-    by_key = {record.key: asdict(record) for record in records}
-    if by_key:
-        state.run(
-            f"""INSERT INTO pgsub.object SELECT $1, key, {_FIELDS}
-                FROM json_populate_recordset(NULL::pgsub.object, $2::json) ORDER BY key
-                ON CONFLICT (subscription, key) DO UPDATE
-                SET ({_FIELDS}) = (SELECT {_FIELDS} FROM (SELECT excluded.*) e)""",
-            json.dumps(list(by_key.values()), ensure_ascii=False),
-        )
+    by_key = {record.key: record for record in records}
+    state.run_in_parts(
+        f"""INSERT INTO pgsub.object SELECT $1, key, {_FIELDS}
+            FROM json_populate_recordset(NULL::pgsub.object, $2::json)
+            ON CONFLICT (subscription, key) DO UPDATE
+            SET ({_FIELDS}) = (SELECT {_FIELDS} FROM (SELECT excluded.*) e)""",
+        (asdict(by_key[key]) for key in sorted(by_key)),  # in one order, so that two writers cannot deadlock
+    )
 
 
 def forget(state: State, keys: Collection[str]) -> None:

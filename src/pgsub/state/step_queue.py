@@ -7,8 +7,7 @@ A step leaves the queue in the transaction that runs it, so a crash neither lose
 CREATE INDEX CONCURRENTLY, which runs outside a transaction. Its step first drops what an earlier attempt has left.
 """
 
-import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum, auto
@@ -64,14 +63,14 @@ _NOT_GRANTED = ("01006", "01007")
 _EXISTS_ALREADY = ("42P06", "42P07", "42710", "42723")
 
 
-def insert(state: State, steps: Sequence[QueuedStep]) -> None:
-    state.run(
+def insert(state: State, steps: Iterable[QueuedStep]) -> None:
+    state.run_in_parts(
         """INSERT INTO pgsub.todo (subscription, stage, needs, title, identity, statement, validation, owner, kind)
            SELECT $1, stage, needs, title, identity, statement, validation, owner, kind
            FROM json_array_elements($2::json) WITH ORDINALITY each (fields, n),
                 json_populate_record(NULL::pgsub.todo, fields)
            ORDER BY n""",
-        json.dumps(list(map(vars, steps)), ensure_ascii=False),
+        map(vars, steps),
     )
 
 

@@ -132,7 +132,7 @@ class Subscription:
         return f"pgsub {words}" + ("" if self.name == "default" else f" --name {self.name}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Rel:
     """A subscribed table. format_1.sql explains the fields."""
 
@@ -264,17 +264,20 @@ def mark_ready(state: State, since: Mapping[int, Lsn], beyond: Lsn = FOREVER) ->
 
 
 def read_rels(state: State, relids: Iterable[int] | None = None) -> dict[int, Rel]:
-    rows = state.rows(
+    rels = state.converted(
+        _rel,
         """SELECT relid, description::text, target_schema, target_table, scope, created, size, state, lsn, slot,
                   attempt, replace, target_oid::oid
            FROM pgsub.rel WHERE subscription = $1 AND (relid = ANY ($2::oid[]) OR $3) ORDER BY table_name""",
         list(relids or ()),
         relids is None,
     )
-    return {
-        relid: Rel(_described(text), TableName(schema, table), scope, made, size, TableState(code), *rest)
-        for relid, text, schema, table, scope, made, size, code, *rest in rows
-    }
+    return dict(rels)
+
+
+def _rel(row: Sequence[Any]) -> tuple[int, Rel]:
+    relid, text, schema, table, scope, made, size, code, *rest = row
+    return relid, Rel(_described(text), TableName(schema, table), scope, made, size, TableState(code), *rest)
 
 
 _parsed: WeakValueDictionary[bytes, SourceTable] = WeakValueDictionary()
@@ -308,16 +311,15 @@ def store_table_definitions(state: State, rels: Sequence[Rel]) -> None:
 
 
 def _with_rows(state: State, statement: str, rels: Sequence[Rel]) -> None:
-    rows = [
+    rows = (
         (r.relid, r.label, wire.dump(r.source), *r.target, r.scope, r.created, r.size, r.attempt, r.target_oid)
         for r in rels
-    ]
-    if rows:
-        new = """WITH new (relid, table_name, description, target_schema, target_table, scope, created, size, attempt,
-                           target_oid)
-                 AS (SELECT (r ->> 0)::oid, r ->> 1, (r ->> 2)::json, r ->> 3, r ->> 4, r ->> 5, (r ->> 6)::bool,
-                            (r ->> 7)::int8, (r ->> 8)::int4, (r ->> 9)::oid FROM json_array_elements($2::json) r) """
-        state.run(new + statement, json.dumps(rows, ensure_ascii=False))
+    )
+    new = """WITH new (relid, table_name, description, target_schema, target_table, scope, created, size, attempt,
+                       target_oid)
+             AS (SELECT (r ->> 0)::oid, r ->> 1, (r ->> 2)::json, r ->> 3, r ->> 4, r ->> 5, (r ->> 6)::bool,
+                        (r ->> 7)::int8, (r ->> 8)::int4, (r ->> 9)::oid FROM json_array_elements($2::json) r) """
+    state.run_in_parts(new + statement, rows)
 
 
 def update_rels(state: State, relids: Sequence[int], /, **columns: object) -> None:

@@ -5,9 +5,11 @@ before it writes, so it never acts on a stale description.
 """
 
 import json
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
 from psycopg import sql
 
@@ -41,7 +43,7 @@ class KeyEquality(NamedTuple):
     collation: str | None  # None means the column's own.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Owner:
     """A table's owner, and what would keep that role from writing to it."""
 
@@ -54,7 +56,7 @@ class Owner:
     rows_hidden: bool  # Row security is forced on the owner.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class TargetTable:
     oid: int
     schema: str
@@ -141,13 +143,16 @@ _TABLES = sql_file(
 def describe(target: Session, names: Iterable[TableName], replica: bool) -> dict[TableName, TargetTable]:
     """Describe those of the tables that exist. `replica` says whether the writing session is in replica mode."""
     names = list(names)
-    found = target.column(_TABLES, [name.schema for name in names], [name.name for name in names], replica)
-    tables = (_load(json.loads(text)) for text in found)
+    tables = target.converted(_load, _TABLES, [name.schema for name in names], [name.name for name in names], replica)
     return {TableName(table.schema, table.name): table for table in tables}
 
 
-def _load(fields: dict[str, Any]) -> TargetTable:
-    columns = {column["name"]: TargetColumn(**column) for column in fields["columns"]}
+_shared_column = lru_cache(maxsize=1024)(TargetColumn)  # Many tables have equal columns.
+
+
+def _load(row: tuple[str]) -> TargetTable:
+    fields = json.loads(row[0])
+    columns = {sys.intern(column["name"]): _shared_column(**column) for column in fields["columns"]}
     keys = [{name: KeyEquality(*how) for name, how in key.items()} for key in fields["unique_keys"]]
     return TargetTable(**{**fields, "columns": columns, "unique_keys": keys, "owner": Owner(**fields["owner"])})
 

@@ -81,8 +81,9 @@ SELECT to_json(t)::text FROM (
             SELECT FROM (
                 SELECT conbin::text FROM pg_constraint WHERE conrelid = ANY (c.members) AND contype = 'c'
                 UNION ALL SELECT conbin::text FROM pg_constraint WHERE contypid = ANY (c.types) AND c.types <> '{{}}'
-                UNION ALL SELECT adbin::text FROM pg_attrdef JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum)
-                    WHERE adrelid = ANY (c.members) AND {generated} <> ''
+                -- As a join, this would scan all of pg_attribute for each table until the catalog has been analyzed.
+                UNION ALL SELECT adbin::text FROM pg_attrdef WHERE adrelid = ANY (c.members)
+                    AND (SELECT {generated} <> '' FROM pg_attribute WHERE (attrelid, attnum) = (adrelid, adnum))
                 UNION ALL SELECT unnest(ARRAY[indexprs::text, indpred::text]) FROM pg_index WHERE indrelid = ANY (c.members)
                 UNION ALL SELECT to_jsonb(s) ->> 'stxexprs' FROM pg_statistic_ext s WHERE stxrelid = ANY (c.members)
                 UNION ALL SELECT partexprs::text FROM pg_partitioned_table WHERE partrelid = ANY (

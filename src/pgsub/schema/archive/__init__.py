@@ -3,7 +3,7 @@
 pg_dump's archive creates and judges every object. The model of a table (model/) alters the few that hold rows or cannot
 be dropped. Both feed one pipeline:
 
-    read (dumper, catalog, alterations, privileges) -> select -> diff -> steps -> run
+    read (dumper, loading, catalog, alterations, privileges) -> select -> diff -> steps -> run
 
 Selection, diffs and steps are pure. `check` runs the steps and rolls them back, `verify` prints them, and `run` and
 `cutover` commit them. So advice and action are the same SQL.

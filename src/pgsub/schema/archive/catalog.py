@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from pgsub.pg.sessions import Session
 from pgsub.pg.versions import GENERATED, MATERIALIZED, PARENT_CONSTRAINT
-from pgsub.schema.archive.toc import Address
+from pgsub.schema.archive.toc import Address, address
 from pgsub.state.step_queue import OBJECTS
 from pgsub.target.catalog import CALLS_CODE
 
@@ -122,7 +122,7 @@ def identities(session: Session) -> dict[Address, str]:
                     SELECT FROM pg_type t WHERE (t.tableoid, t.oid) = (classid, objid)
                       AND (typtype = 'b' AND typelem <> 0 AND typarray = 0
                            OR typrelid IN (SELECT oid FROM pg_class WHERE relkind <> 'c')))"""
-    return {(catalog, oid): sys.intern(identity) for catalog, oid, identity in session.rows(query)}
+    return dict(session.converted(lambda row: (address(row.classid, row.objid), sys.intern(row.identity)), query))
 
 
 def with_dependents(

@@ -4,6 +4,7 @@ Planning changes no object of the target, so a plan can be printed, rehearsed or
 the same comparison for another plan without it.
 """
 
+from collections import ChainMap
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -83,7 +84,7 @@ class SchemaComparison:
         self.wanted: list[TocEntry] = []
         self._read_archives()
         self._records = self._stored
-        if purpose.converges:
+        if purpose.converges and rekeying.is_needed(self._stored, self._present):
             self._records = rekeying.rekeyed(self._stored, self._present, catalog.identities(target))
         self._acls = access.BothAcls(self._read_acls(source), self._read_acls(target), roles.names(source))
         if scope.schemas is None and source.major < 15:
@@ -142,7 +143,7 @@ class SchemaComparison:
         self._incomplete = [
             e for e in lacking if e.table in scope.tables and e.id not in asked and e.kind not in ANNOTATIONS
         ]
-        self.archive = Archive(entry for entry in whole if entry.id not in closed)
+        self.archive = whole.without(closed)
         self._closed = [entry for entry in whole if entry.id in closed and entry.table in scope.tables]
         self._present = dumping.result() if dumping else self._present_by_name()
 
@@ -162,7 +163,7 @@ class SchemaComparison:
                 is_lacking = self._facts.identities.get(entry.address) not in names
             if is_lacking:
                 lacking.add(entry.id)
-        return Archive(entry for entry in self.archive if entry.id not in lacking)
+        return self.archive.without(lacking)
 
     def _read_acls(self, session: Session) -> list[privileges.Acl]:
         acls = privileges.read(session, with_maintain=min(self._source.major, self._target.major) >= 17)
@@ -210,13 +211,13 @@ class SchemaComparison:
         sides = (self._source, self.archive), (self._target, self._present)
         altered = dict(alterations.find(*sides, alterable, self._dumper.currency, self._checks))
         undecided = [pair for key, pair in differing.items() if key not in altered or altered[key].differs]
-        addresses = {entry.address for entry in self.archive}
+        undumped = {address for address in self._facts.identities if address not in self.archive.addresses}
         return Knowledge(
             self._records,
             self._reprinted([pair for pair in undecided if reprinting.may_be_reprinted(pair[0])]),
             altered,
             self._scope.made_by_user,
-            self._facts.identities.keys() - addresses - {entry.address for entry in self._closed},
+            undumped - {entry.address for entry in self._closed},
             self._scope.whole,
             self._scope.streamed_by.keys(),
             self._sharing(),
@@ -261,7 +262,7 @@ class SchemaComparison:
         converging = self._purpose.converges
         lost = self.archive.with_dependents(entry for key in failed if (entry := self.archive.by_key.get(key)))
         closed = {entry.id for entry in self.archive.with_dependents(selection.closing(self.archive, lost))}
-        source = Archive(entry for entry in self.archive if entry.id not in closed) if closed else self.archive
+        source = self.archive.without(closed)
         diff = Diff(source, self._present, [entry for entry in self.wanted if entry.id not in closed], self._known)
         skipped = {*failed, *(entry.key for entry in lost)}
         changes, early = self._before_attaching(diff.changes(skipped | self._postponed()))
@@ -455,15 +456,17 @@ class SchemaComparison:
 
     def adopted(self) -> list[Record]:
         """The records that are new or have changed, for objects that both sides have."""
-        records = [self._record(entry, restored=False) for entry in self.wanted if self._is_adopted(entry)]
-        latest = {record.key: record for record in (*self._records.values(), *records)}
+        latest = dict(self._records)
+        for entry in filter(self._is_adopted, self.wanted):
+            if (record := self._record(entry, restored=False)) != latest.get(entry.key):
+                latest[entry.key] = record
         return [record for key, record in latest.items() if record != self._stored.get(key)]
 
     def _obsolete_records(self) -> list[str]:
         """The keys of records whose objects have been renamed or dropped in stream order."""
         if not self._purpose.converges:
             return []
-        exists = self.archive.by_key.keys() | self._present.by_key.keys()
+        exists = ChainMap(self.archive.by_key, self._present.by_key)
         return [
             key for key, r in self._stored.items() if key not in self._records or (r.identity and key not in exists)
         ]
@@ -474,7 +477,7 @@ class SchemaComparison:
         may_differ = reprinting.may_be_reprinted(entry) and (not is_plain or entry.table in self._scope.made_by_user)
         unspelled = restored and may_differ and (self._purpose.converges or not self._has_scratch)
         digest = "" if entry.is_secret else entry.digest
-        checks = sorted(set(self._checks(entry)))
+        checks = tuple(sorted(set(self._checks(entry))))
         identity = self._facts.identities.get(rekeying.subject(self.archive, entry), "")
         return Record(entry.key, *entry.address, digest, checks, unspelled=unspelled, identity=identity)
 

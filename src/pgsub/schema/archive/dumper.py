@@ -7,12 +7,12 @@ text, whichever words a version reserves.
 import os
 import ssl
 import subprocess
-import sys
 import tempfile
+import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 from psycopg import pq
 from psycopg.conninfo import make_conninfo
@@ -21,13 +21,10 @@ from pgsub.core.errors import LOCK_NOT_AVAILABLE, Refused, Transient, one_line
 from pgsub.model.reading import OWN_SCHEMAS, USER_SCHEMA
 from pgsub.pg import programs
 from pgsub.pg.sessions import Endpoints, Session
-from pgsub.schema.archive.toc import ANNOTATIONS, NO_ADDRESS, TABLES, Address, Archive, TocEntry, cut
+from pgsub.schema.archive.toc import ANNOTATIONS, TABLES, Address, Archive, TocEntry, address, cut
 from pgsub.source import identities
 from pgsub.source.guard import yielding_to_ddl
 from pgsub.target import settings
-
-if TYPE_CHECKING:
-    from pgdumplib.models import Entry
 
 _OPTIONS = (
     *("--schema-only", "--format=custom", "--compress=0", "--encoding=UTF8", "--quote-all-identifiers"),
@@ -41,7 +38,6 @@ _SERVER_OPTIONS = (
     "--encoding=UTF8",
     "--no-password",
 )
-_NO_OBJECTS = ("ENCODING", "STDSTRINGS", "SEARCHPATH", "DATABASE", "DATABASE PROPERTIES")
 _TRANSIENT_WORDS = ("LOCK TABLE", "connection", "cache lookup failed", "could not open relation", "deadlock")
 _PATIENCE_SECONDS = 0.3  # a dump costs little to repeat, and it comes in the middle of deployments
 _MOST_EXCLUDED = 500  # pg_dump looks each one up by a query of its own
@@ -74,6 +70,7 @@ class Dumper:
     endpoints: Endpoints
     program: Path
     currency: str
+    _loading: threading.Lock = field(default_factory=threading.Lock)  # One side at a time needs less memory.
 
     @classmethod
     def between(cls, endpoints: Endpoints, source: Session, target: Session) -> "Dumper":
@@ -88,13 +85,8 @@ class Dumper:
             excluded += [table.pattern for table in tables if table.readable and table.oid in unwanted]
         with tempfile.TemporaryFile() as file:  # It has no name, so no kill leaves a user mapping's password behind.
             self._dump(session, [self.program, *_OPTIONS, *(f"--exclude-table={each}" for each in excluded)], file)
-            entries = _load(Path(f"/dev/fd/{file.fileno()}"))
-        parts = {(catalog, oid): table for catalog, oid, table in session.rows(_PARTS)}
-        archive = Archive(_completed(_as_without_pgsub(entries, identities.altered(session)), parts))
-        own = {tuple(row) for row in session.rows(_OWN_OBJECTS)}
-        hidden = {entry.id for entry in archive.with_dependents(e for e in archive if e.address in own)}
-        given = {tuple(row) for row in session.rows(_PUBLIC_AS_GIVEN)}
-        return Archive(entry for entry in archive if entry.id not in hidden and entry.address not in given)
+            with self._loading:
+                return _archive(session, Path(f"/dev/fd/{file.fileno()}"))
 
     def read_server(self, session: Session) -> str:
         """The SQL of all that belongs to no database, without passwords."""
@@ -161,45 +153,15 @@ def _connection_settings(session: Session, application: str) -> tuple[dict[str, 
     return variables, {name: value for name, value in given.items() if name not in named}
 
 
-def _load(path: Path) -> list[TocEntry]:
-    import pgdumplib  # imported late, since most commands do not need it
+def _archive(session: Session, path: Path) -> Archive:
+    from pgsub.schema.archive import loading  # imported late, since most commands do not need pgdumplib
 
-    try:
-        entries = pgdumplib.load(path).entries
-    except ValueError as error:
-        raise Refused(f"cannot read pg_dump's archive: {error}", hint="Upgrade pgdumplib, or pgsub.") from None
-    return [
-        _converted(entry) for entry in entries if entry.desc not in _NO_OBJECTS and not _is_about_the_database(entry)
-    ]
-
-
-def _is_about_the_database(entry: "Entry") -> bool:
-    """Whether this is the database's own comment or label. Its SQL has the source's name for the database."""
-    return entry.desc in ("COMMENT", "SECURITY LABEL") and (entry.tag or "").startswith("DATABASE ")
-
-
-def _converted(entry: "Entry") -> TocEntry:
-    create = (entry.defn or "").strip()
-    drop = (entry.drop_stmt or "").strip()
-    if (entry.desc, entry.tag) == ("SCHEMA", "public"):  # which every database starts with
-        create = 'CREATE SCHEMA IF NOT EXISTS "public";'
-        drop = 'DROP SCHEMA "public";'
-    # Both sides' archives have mostly the same texts, which then share their memory.
-    texts = (entry.desc, entry.namespace, entry.tag, create, drop, entry.owner)
-    kind, schema, name, create, drop, owner = (sys.intern(text or "") for text in texts)
-    return TocEntry(
-        entry.dump_id,
-        kind,
-        schema,
-        name,
-        create,
-        drop,
-        owner,
-        tuple(entry.dependencies),
-        NO_ADDRESS if entry.desc in ANNOTATIONS else (int(entry.table_oid), int(entry.oid)),
-        access_method=sys.intern(entry.tableam or ""),
-        tablespace=entry.tablespace or "",
-    )
+    entries = _as_without_pgsub(loading.load(path), identities.altered(session))
+    archive = Archive(_completed(entries, dict(session.converted(lambda row: (address(*row[:2]), row[2]), _PARTS))))
+    own = {tuple(row) for row in session.rows(_OWN_OBJECTS)}
+    hidden = {entry.id for entry in archive.with_dependents(e for e in archive if e.address in own)}
+    given = {tuple(row) for row in session.rows(_PUBLIC_AS_GIVEN)}
+    return archive.without(hidden | {entry.id for entry in archive if entry.address in given})
 
 
 def _as_without_pgsub(entries: list[TocEntry], former: dict[int, str]) -> list[TocEntry]:
@@ -214,12 +176,14 @@ def _as_without_pgsub(entries: list[TocEntry], former: dict[int, str]) -> list[T
 
 
 def _completed(entries: list[TocEntry], parts: dict[Address, int]) -> Iterator[TocEntry]:
-    """Add each entry's table, and the dependencies that pg_dump leaves out."""
+    """Add each entry's table, and the dependencies that pg_dump leaves out. This empties the list, to save memory."""
     servers = {entry.name: entry.id for entry in entries if entry.kind == "SERVER"}
     tables = {entry.id: _table_of(entry, parts) for entry in entries}
     named = {(entry.schema, entry.name): entry.address[1] for entry in entries if entry.kind in TABLES}
     next_id = max(tables, default=0) + 1
-    for entry in entries:
+    entries.reverse()
+    while entries:
+        entry = entries.pop()
         needs = entry.needs
         table = tables[entry.id]
         if entry.kind == "USER MAPPING":

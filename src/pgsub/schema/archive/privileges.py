@@ -11,13 +11,13 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pgsub.model.reading import USER_SCHEMA
 from pgsub.model.statements import quoted
 from pgsub.pg.sessions import Session
 from pgsub.schema.archive import catalog
-from pgsub.schema.archive.toc import NO_ADDRESS, Address
+from pgsub.schema.archive.toc import NO_ADDRESS, Address, address
 
 PUBLIC, OWNER = "", "\0"  # no role can have these names
 
@@ -101,20 +101,21 @@ class Acl:
 def read(session: Session, with_maintain: bool) -> list[Acl]:
     """Read every ACL of a database. Without `with_maintain`, MAINTAIN goes with ALL and is not compared."""
     with catalog.quoting(session):
-        rows = session.rows(_QUERY)
-    acls = []
-    for row in rows:
-        grants = _parse(tuple(row.acl), row.owner, with_maintain)
-        initial = _parse(tuple(row.initial), _first_owner(row.initial) or row.owner, with_maintain)
-        for column, items, initial_items in json.loads(row.columns):
-            grants |= _parse(tuple(items or ()), row.owner, with_maintain, column)
-            initial |= _parse(tuple(initial_items or ()), row.owner, with_maintain, column)
-        address = (row.catalog, row.oid)
-        kind, label, owner = map(sys.intern, (row.kind, row.label, row.owner))
-        acls.append(Acl(kind, label, owner, grants, initial, address, row.given, row.extension, row.manageable))
+        acls = session.converted(lambda row: _acl(row, with_maintain), _QUERY)
     for row in session.rows(_DEFAULTS):
         acls.append(_default_acl(row.owner, row.schema, row.letter, row.acl, row.manageable, with_maintain))
     return acls if with_maintain else [replace(acl, with_maintain=False) for acl in acls]
+
+
+def _acl(row: Any, with_maintain: bool) -> Acl:
+    grants = _parse(tuple(row.acl), row.owner, with_maintain)
+    initial = _parse(tuple(row.initial), _first_owner(row.initial) or row.owner, with_maintain)
+    for column, items, initial_items in json.loads(row.columns):
+        grants |= _parse(tuple(items or ()), row.owner, with_maintain, column)
+        initial |= _parse(tuple(initial_items or ()), row.owner, with_maintain, column)
+    place = address(row.catalog, row.oid)
+    kind, label, owner = map(sys.intern, (row.kind, row.label, row.owner))
+    return Acl(kind, label, owner, grants, initial, place, row.given, row.extension, row.manageable)
 
 
 def _first_owner(initial: list[str]) -> str | None:

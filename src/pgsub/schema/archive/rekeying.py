@@ -19,6 +19,10 @@ def subject(archive: Archive, entry: TocEntry) -> Address:
     return next((each.address for each in about if each.address != NO_ADDRESS), NO_ADDRESS)
 
 
+def is_needed(records: Mapping[str, Record], target: Archive) -> bool:
+    return any(record.anchor or (record.identity and key not in target.by_key) for key, record in records.items())
+
+
 def rekeyed(records: Mapping[str, Record], target: Archive, identities: Mapping[Address, str]) -> dict[str, Record]:
     """Return the records under the keys that their objects have now. `identities` are the target's."""
     anchors = {identity: objects.anchor(*address) for address, identity in identities.items()}

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def queue(target: Session, plan: SchemaPlan) -> None:
     """Queue a plan's steps in the caller's transaction, and run as many of the first as one transaction can."""
-    step_queue.insert(target.state, [step.queued for step in plan.steps if not _is_direct(step)])
+    step_queue.insert(target.state, (step.queued for step in plan.steps if not _is_direct(step)))
     objects.store(target.state, plan.records)
     _create_some(target)
 

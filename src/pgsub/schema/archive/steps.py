@@ -21,7 +21,7 @@ _RELAXING = (Kind.DROP_CHECK, Kind.LOOSEN, Kind.ADD_LABEL, Kind.ADD_COLUMN)
 _AFTER_ROWS = (*_INDEXES, "FK CONSTRAINT", "TRIGGER", "RULE")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Step:
     title: str
     sql: str

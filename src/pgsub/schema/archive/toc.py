@@ -8,9 +8,9 @@ import hashlib
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
 from psycopg import sql
 
@@ -131,6 +131,13 @@ class TocEntry:
         return bool(cut(self.create, words)[1])
 
 
+_catalog = cache(int)  # Python would keep a number of its own for each address.
+
+
+def address(catalog: int | str, oid: int | str) -> Address:
+    return _catalog(catalog), int(oid)
+
+
 def key_of(kind: str, schema: str, name: str, drop: str = "") -> str:
     """The key of an entry and of its record. The DROP statement tells apart operators, and names with a space."""
     telling = "" if kind in (*ROUTINES, "AGGREGATE", "RULE", "INDEX") else drop
@@ -159,11 +166,14 @@ class Archive:
     def __iter__(self) -> Iterator[TocEntry]:
         return iter(self.by_id.values())
 
+    def without(self, ids: Collection[int]) -> "Archive":
+        return Archive(entry for entry in self if entry.id not in ids) if ids else self
+
     def needs(self, entry: TocEntry) -> list[TocEntry]:
         return [self.by_id[number] for number in entry.needs if number in self.by_id]
 
     def needed_by(self, entry: TocEntry) -> list[TocEntry]:
-        return self._needed_by[entry.id]
+        return self._needed_by.get(entry.id, [])
 
     @cached_property
     def _needed_by(self) -> defaultdict[int, list[TocEntry]]:
@@ -188,7 +198,7 @@ class Archive:
             if entry.id not in found:
                 found.add(entry.id)
                 waiting += step(entry)
-        return [self.by_id[number] for number in sorted(found, key=self._places.__getitem__)]
+        return [self.by_id[number] for number in sorted(found, key=lambda number: self._places[number])]
 
     @cached_property
     def _places(self) -> dict[int, int]:
