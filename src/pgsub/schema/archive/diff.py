@@ -32,7 +32,7 @@ class Action(Enum):
     LEAVE = auto()  # a difference that is taken to be meant
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class EntryChange:
     action: Action
     entry: TocEntry  # the source's, unless only the target has it
@@ -108,7 +108,8 @@ class Diff:
                 and not self._has_attached_indexes(drop.cause)
             )
             (by_key[drop.cause] if is_alone else first).insert(0, drop)
-        in_order = [change for key in (*self._wanted, *(e.key for e in self._target_only)) for change in by_key[key]]
+        keys = (*self._wanted, *(entry.key for entry in self._target_only))
+        in_order = [change for key in keys for change in by_key.get(key, ())]
         return [
             *first,
             *(change for change in in_order if change.action is Action.RENAME),

@@ -21,7 +21,7 @@ from pgsub.core.errors import LOCK_NOT_AVAILABLE, Refused, Transient, one_line
 from pgsub.model.reading import OWN_SCHEMAS, USER_SCHEMA
 from pgsub.pg import programs
 from pgsub.pg.sessions import Endpoints, Session
-from pgsub.schema.archive.toc import ANNOTATIONS, TABLES, Address, Archive, TocEntry, address, cut
+from pgsub.schema.archive.toc import ANNOTATIONS, TABLES, Archive, TocEntry, cut
 from pgsub.source import identities
 from pgsub.source.guard import yielding_to_ddl
 from pgsub.target import settings
@@ -48,8 +48,10 @@ _TABLES = f"""
            has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT') AS readable
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE relkind IN ('r', 'p') AND {USER_SCHEMA}"""
 _PARTS = """
-    SELECT classid, objid, refobjid FROM pg_depend JOIN pg_class t ON t.oid = refobjid
-    WHERE refclassid = t.tableoid AND deptype IN ('a', 'i') AND t.relkind IN ('r', 'p', 'f') AND objid >= 16384"""
+    SELECT classid, array_agg(objid) AS parts, array_agg(refobjid) AS tables
+    FROM pg_depend JOIN pg_class t ON t.oid = refobjid
+    WHERE refclassid = t.tableoid AND deptype IN ('a', 'i') AND t.relkind IN ('r', 'p', 'f') AND objid >= 16384
+    GROUP BY 1"""
 _OWN_OBJECTS = """
     SELECT tableoid, oid FROM pg_trigger WHERE tgname ~ '^pgsub_fence_'
     UNION ALL SELECT tableoid, oid FROM pg_event_trigger WHERE evtname ~ '^pgsub_(fence|ddl)_'
@@ -157,11 +159,24 @@ def _archive(session: Session, path: Path) -> Archive:
     from pgsub.schema.archive import loading  # imported late, since most commands do not need pgdumplib
 
     entries = _as_without_pgsub(loading.load(path), identities.altered(session))
-    archive = Archive(_completed(entries, dict(session.converted(lambda row: (address(*row[:2]), row[2]), _PARTS))))
+    entries = list(_completed(entries, _tables_of(session, entries)))
     own = {tuple(row) for row in session.rows(_OWN_OBJECTS)}
-    hidden = {entry.id for entry in archive.with_dependents(e for e in archive if e.address in own)}
+    hidden = {entry.id for entry in entries if entry.address in own}
+    while dependents := {entry.id for entry in entries if not hidden.isdisjoint(entry.needs)} - hidden:
+        hidden |= dependents
     given = {tuple(row) for row in session.rows(_PUBLIC_AS_GIVEN)}
-    return archive.without(hidden | {entry.id for entry in archive if entry.address in given})
+    return Archive(entry for entry in entries if entry.id not in hidden and entry.address not in given)
+
+
+def _tables_of(session: Session, entries: list[TocEntry]) -> dict[int, int]:
+    """By each entry's id, the table that it is or is a part of, or zero."""
+    parts = {row.classid: dict(zip(row.parts, row.tables, strict=True)) for row in session.rows(_PARTS)}
+
+    def table_of(entry: TocEntry) -> int:
+        catalog, oid = entry.address
+        return oid if entry.kind in TABLES else parts.get(catalog, {}).get(oid, 0)
+
+    return {entry.id: table_of(entry) for entry in entries}
 
 
 def _as_without_pgsub(entries: list[TocEntry], former: dict[int, str]) -> list[TocEntry]:
@@ -175,10 +190,9 @@ def _as_without_pgsub(entries: list[TocEntry], former: dict[int, str]) -> list[T
     return [restored(entry) if entry.kind == "TABLE" and entry.address[1] in former else entry for entry in entries]
 
 
-def _completed(entries: list[TocEntry], parts: dict[Address, int]) -> Iterator[TocEntry]:
+def _completed(entries: list[TocEntry], tables: dict[int, int]) -> Iterator[TocEntry]:
     """Add each entry's table, and the dependencies that pg_dump leaves out. This empties the list, to save memory."""
     servers = {entry.name: entry.id for entry in entries if entry.kind == "SERVER"}
-    tables = {entry.id: _table_of(entry, parts) for entry in entries}
     named = {(entry.schema, entry.name): entry.address[1] for entry in entries if entry.kind in TABLES}
     next_id = max(tables, default=0) + 1
     entries.reverse()
@@ -198,10 +212,6 @@ def _completed(entries: list[TocEntry], parts: dict[Address, int]) -> Iterator[T
             next_id += 1
         else:
             yield entry
-
-
-def _table_of(entry: TocEntry, parts: dict[Address, int]) -> int:
-    return entry.address[1] if entry.kind in TABLES else parts.get(entry.address, 0)
 
 
 def _with_separate_attachment(table: TocEntry, new_id: int) -> Iterator[TocEntry]:
