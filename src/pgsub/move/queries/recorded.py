@@ -43,8 +43,8 @@ def _read_in(source: Session, workloads: Mapping[str, Workload]) -> bool:
     if not (schema := source.value(_SCHEMA)):
         return False
     try:
-        for row in source.stream(sql.SQL(_STATEMENTS).format(sql.Identifier(schema)), list(workloads)):
-            _add(workloads, *row)
+        query = sql.SQL(_STATEMENTS).format(sql.Identifier(schema))
+        source.converted(lambda row: _add(workloads, *row[0]), query, list(workloads))
     except Error as error:
         if error.sqlstate != _NOT_LOADED:
             raise
