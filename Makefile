@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q -n 4 --dist worksteal
 
-.PHONY: soak demo test test-all lint matrix torture torture-cutover clones migrations bench install
+.PHONY: soak demo test test-all lint matrix torture torture-cutover clones migrations statements bench install
 
 demo: install  ## replicate a busy shop between two throwaway servers
 	$(BIN)/pgsub demo
@@ -34,6 +34,10 @@ clones: install  ## CLONES=50, each from a random moment under load
 migrations: install  ## follow the real migrations of procrastinate and Wagtail
 	$(BIN)/python -m pip install -q -r requirements-migrations.txt
 	$(BIN)/python -m pytest -q -s tests/real_migrations.py
+
+statements: install  ## check what Wagtail, procrastinate, pgbench and any SCRIPTS send, from 13 to 13 and to 18
+	$(BIN)/python -m pip install -q -r requirements-migrations.txt
+	$(BIN)/python -m pytest -q -s tests/real_statements.py
 
 bench: install  ## ONLY="tpcb copy" runs some of the workloads
 	$(BIN)/python -m bench $(ONLY)

@@ -31,10 +31,10 @@ def procrastinate(lab):
         lab.source.psql(f"\\i {script}", user=lab.source.user)
 
 
-def wagtail(lab):
+def wagtail(lab, more_settings=""):
     with lab.source.connect(lab.source.user) as conn:
         address = {name: getattr(conn.info, name) for name in ("dbname", "user", "host", "port", "password")}
-    (lab.folder / "site_settings.py").write_text(SETTINGS % address)
+    (lab.folder / "site_settings.py").write_text(SETTINGS % address + more_settings)
     environment = {**os.environ, "PYTHONPATH": str(lab.folder), "DJANGO_SETTINGS_MODULE": "site_settings"}
     subprocess.run([sys.executable, "-m", "django", "migrate", "--skip-checks", "-v0"], env=environment, check=True)
 

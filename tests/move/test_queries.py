@@ -1,9 +1,12 @@
 """check-queries names the statements that the target refuses, answers otherwise or runs worse, and harms nothing."""
 
 import json
+import signal
 
 import psycopg
 import pytest
+from cli.test_service import standby_of
+from lab import until
 
 STATISTICS = {"shared_preload_libraries": "pg_stat_statements"}
 SHOP = """CREATE TABLE purchase (id int PRIMARY KEY, buyer int, at timestamptz, note text, price float8);
@@ -244,3 +247,91 @@ def test_the_timeout_and_the_budget_hold_and_a_part_is_judged_alone(lab, tmp_pat
         "out_of_time": 1
     }
     assert "pg_stat_statements" in lab.cli("check-queries", code=2).stderr
+
+
+def test_a_roles_code_cannot_change_the_function_that_confines_it(make_lab, tmp_path):
+    """Before 15, resetting transaction_read_only makes a transaction writable."""
+    lab = make_lab(13, 13)
+    lab.source.sql(
+        """CREATE TABLE t (id int PRIMARY KEY); GRANT SELECT ON t TO PUBLIC; CREATE SEQUENCE witness;
+           CREATE FUNCTION try() RETURNS int LANGUAGE plpgsql AS $$ BEGIN
+             PERFORM set_config('transaction_read_only', NULL, true);
+             EXECUTE format('ALTER FUNCTION pg_temp.pgsub_act_as_%s SECURITY INVOKER', 'pg_monitor'::regrole::oid);
+             BEGIN PERFORM set_config('role', 'none', true), nextval('witness'); EXCEPTION WHEN OTHERS THEN NULL; END;
+             RETURN 1; END $$;
+           CREATE FUNCTION probe() RETURNS int LANGUAGE plpgsql IMMUTABLE AS 'BEGIN RETURN try(); END'"""
+    )
+    lab.cli("run", "--endpos", "now")
+    report = lab.json("check-queries", "--role", "pg_monitor", *script(tmp_path, "SELECT FROM t WHERE id = probe()"))
+    assert not lab.source.value("SELECT is_called FROM witness")
+    assert report["untried"] == {"has_effect": 1}
+
+
+def test_an_error_in_planning_quotes_no_row(lab, tmp_path):
+    function = "CREATE OR REPLACE FUNCTION f() RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN ({}); END'"
+    lab.source.sql("CREATE TABLE t (word text PRIMARY KEY); INSERT INTO t VALUES ('aardwolf')", function.format(1))
+    lab.cli("run", "--endpos", "now")
+    lab.target.sql(function.format("SELECT word::regclass FROM t"))
+    said = lab.cli("check-queries", *script(tmp_path, "SELECT f()"), code=3).stdout
+    assert "undefined table" in said and "aardwolf" not in said
+
+
+def test_an_interrupt_ends_the_statement_on_the_source(lab, tmp_path):
+    lab.source.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    lab.cli("run", "--endpos", "now")
+    endless = "WITH RECURSIVE r (n) AS (SELECT 1 UNION ALL SELECT n FROM r) SELECT count(*) FROM r"
+    process = lab.spawn("check-queries", "--timeout", "200", *script(tmp_path, endless))
+    running = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query ~ '^EXPLAIN .ANALYZE'"
+    until(lambda: lab.source.value(running))
+    process.send_signal(signal.SIGINT)
+    assert process.wait(60) == 130
+    until(lambda: not lab.source.value(running), "the statement's end")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("encoding", ["LATIN1", "SQL_ASCII"])
+def test_statements_are_read_in_the_databases_encoding(own_server, make_lab, encoding):
+    server = own_server(13, logging_collector="on", log_destination="csvlog", log_filename="app.log", **STATISTICS)
+    lab = make_lab(server, 18, f"ENCODING '{encoding}' LOCALE 'C' TEMPLATE template0")
+    lab.source.sql("CREATE EXTENSION pg_stat_statements; CREATE TABLE t (id int PRIMARY KEY)")
+    lab.source.sql(f"ALTER DATABASE {lab.source.name} SET log_statement = 'all'")
+    with psycopg.connect(lab.source.conninfo, client_encoding="LATIN1") as conn:
+        conn.execute("SELECT id AS größe, id ! FROM t WHERE id::text = 'a'OR true")
+    lab.cli("run", "--endpos", "now")
+    name = "größe" if encoding == "LATIN1" else "gr\ufffd\ufffde"
+    (logged,) = lab.json("check-queries", "--log", f"{server.data}/log/app.csv", code=3)["statements"]
+    (recorded,) = (each for each in lab.json("check-queries", code=3)["statements"] if name in each["text"])
+    assert name in logged["text"] and "--log tells" in recorded["problems"][0]["cause"]
+
+
+@pytest.mark.long
+def test_pgsubs_own_queries_of_the_catalogs_raise_no_alarm(own_server, make_lab):
+    lab = make_lab(own_server(11, **STATISTICS), 18)
+    lab.source.sql("CREATE EXTENSION pg_stat_statements; CREATE TABLE t (id int PRIMARY KEY)", "SELECT id ! FROM t")
+    lab.cli("run", "--endpos", "now")
+    assert kinds(lab.json("check-queries", code=3)) == {"SELECT id ! FROM t": ["refused"]}
+
+
+@pytest.mark.long
+def test_on_a_standby_only_pgsubs_own_role_is_tried(own_server, make_lab, tmp_path):
+    lab = make_lab(own_server(18), 18)
+    primary = lab.source
+    primary.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1); CREATE PUBLICATION p FOR ALL TABLES")
+    with (
+        standby_of(primary.server, primary.name) as standby,
+        primary.writing("SELECT pg_log_standby_snapshot()", pause=0.1),
+    ):
+        lab.source = primary.on(standby)
+        lab.start("--publication", "p")
+        lab.target.sql("DELETE FROM t")
+        report = lab.json("check-queries", *script(tmp_path, "TABLE t", "SET ROLE pg_monitor", "SELECT 1"), code=3)
+        lab.stop()
+    assert kinds(report) == {"TABLE t": ["other_answer"]} and report["untried"]["other_role"] == 1
+
+
+def test_a_target_that_awaits_its_vacuum_has_no_worse_plan(make_lab, tmp_path):
+    lab = make_lab(13, 18)
+    lab.source.sql(SHOP, "VACUUM purchase")
+    lab.cli("run", "--endpos", "now")
+    lab.target.sql("UPDATE purchase SET note = note", "VACUUM FULL ANALYZE purchase")
+    assert kinds(lab.json("check-queries", *script(tmp_path, "SELECT sum(buyer) FROM purchase"))) == {}

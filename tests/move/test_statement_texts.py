@@ -19,6 +19,8 @@ from pgsub.move.queries.workload import Room, Sender, Workload
         ('SELECT $x$ a $$ b $x$ /* c /* d */ e */,\n\t"it\'s 1" FROM t;', 'SELECT ? , "it\'s 1" FROM t'),
         (r"SELECT '\' || $1, x'ff'", "SELECT ? || $1, ?"),
         ("INSERT INTO t VALUES (1, 'a'), (2, 'b'), (3, 'c')", "INSERT INTO t VALUES (?, ?), ..."),
+        ("SELECT a /* b /* c /* d */ e */ secret */ FROM t", "SELECT a FROM t"),
+        ("SELECT E'a'\n'b\\'secret' FROM t", "SELECT ? FROM t"),
         ("SELECT 'cut in the midd", "SELECT ?"),
     ],
 )
@@ -43,6 +45,7 @@ TIME = "2026-03-01 10:00:00.123 UTC"
 RECORDS = [
     ("app", "db", "duration: 2.5 ms  execute <unnamed>: SELECT *\n  FROM t WHERE a = $1", "parameters: $1 = 'it''s'"),
     ("app", "db", "duration: 9.0 ms  bind <unnamed>: SELECT *\n  FROM t WHERE a = $1", "Parameters: $1 = 'x'"),
+    ("app", "db", "statement: SELECT * FROM pgsub.subscription", ""),
     ("app", "other", "statement: SELECT 1", ""),
     ("app", "db", 'statement: SET search_path TO "A", b; DELETE FROM u', ""),
     ("app", "db", "duration: 4.0 ms", ""),
@@ -81,6 +84,7 @@ SAVED = {
     "log": str.encode,
     "windows": lambda log: b"\xef\xbb\xbf" + log.replace("\n", "\r\n").encode(),
     "cut": lambda log: (log + log[:110]).encode(),
+    "begun": lambda log: (log[-12:] + log).encode(),
     "gz": lambda log: gzip.compress(log.encode()),
     "cut.gz": lambda log: gzip.compress(log.encode())[:-6],
 }
@@ -127,3 +131,27 @@ TABLE b"""
         ("App", "TABLE a"),
         ("", "TABLE b"),
     ]
+
+
+def examples_in(path, content, codec="utf-8"):
+    path.write_bytes(content)
+    logs.read(path, {"db": (workload := Workload(Room(), codec))}, None)
+    return [(each.sender.login, *each.examples) for each in workload.statements.values()]
+
+
+def test_a_value_cannot_pass_for_a_record(tmp_path):
+    statement = f"SELECT 'a\r{TIME} [7] postgres@db LOG:  statement: SELECT f() --'"
+    log = f"{TIME} [7] app@db LOG:  statement: {statement}\n"
+    assert examples_in(tmp_path / "a.log", log.encode()) == [("app", statement)]
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_huge_record_is_passed_over(tmp_path, form):
+    log = FORMATS[form].replace("DELETE FROM u", "DELETE FROM u" + " " * 5_000_000, 1) + FORMATS[form]
+    assert examples_in(tmp_path / "a.log", log.encode())[-1] == ("app", "DELETE FROM u")
+
+
+def test_a_script_in_another_encoding_is_refused(tmp_path):
+    (path := tmp_path / "a.sql").write_bytes("SELECT 'é'".encode("latin1"))
+    with pytest.raises(Usage, match="UTF-8"):
+        scripts.read(path, Workload(Room()), None)

@@ -3,8 +3,11 @@
 Even planning runs the role's code, such as an immutable function, and that code could undo a SET ROLE. It cannot do so
 inside a SECURITY DEFINER function. So every step goes through a temporary one that the role owns, unless the role has
 all of pgsub's rights anyway. Between the steps pgsub names nothing that a search path could redirect.
+
+Before 15, code can make its transaction writable, and then alter that function. So a step that has written is the last.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,7 +15,7 @@ from dataclasses import dataclass
 import psycopg
 from psycopg import pq, sql
 
-from pgsub.core.errors import LOCK_NOT_AVAILABLE, Blocked, Error, from_database
+from pgsub.core.errors import LOCK_NOT_AVAILABLE, Blocked, Error
 from pgsub.move.queries.verdicts import Obstacle
 from pgsub.move.queries.workload import Sender
 from pgsub.pg.sessions import Reconnecting, Session, set_config
@@ -22,6 +25,7 @@ from pgsub.source.event_triggers import run_ddl
 
 TIMED_OUT = "57014"
 _INTERRUPTED = (TIMED_OUT, LOCK_NOT_AVAILABLE, "40", "53")
+_SECONDS_TO_CANCEL = 5
 _MAY_SET = since(16, "'SET'", "'MEMBER'")
 _ROLE = f"""SELECT r.oid, pg_has_role(r.oid, current_user, 'USAGE') AS is_trusted
             FROM pg_roles r, pg_roles login WHERE r.rolname = $1 AND login.rolname = $2
@@ -52,11 +56,13 @@ class Hindered(Exception):
 class Refusal(Exception):
     """The server has refused a statement. Its own `words` may quote a value, and `safely` does not."""
 
-    def __init__(self, error: psycopg.Error, side: str) -> None:
+    def __init__(self, error: psycopg.Error) -> None:
         self.sqlstate = error.sqlstate or ""
         self.is_raised_by_code = error.diag.source_function in ("exec_stmt_raise", "exec_stmt_assert")
+        self.is_from_parsing = False  # and so from before any row was read
         self.words = error.diag.message_primary or ""
-        self.safely = from_database(error, side).message.removesuffix(f" (on the {side})")
+        condition = " ".join(re.findall("[A-Z][a-z]*", type(error).__name__)).lower()
+        self.safely = f"{condition} (SQLSTATE {self.sqlstate}; --show-values prints the message)"
 
 
 @dataclass(frozen=True)
@@ -80,20 +86,33 @@ class Actor:
         return self._step(query, has_result=True)
 
     def _step(self, statement: str, has_result: bool) -> str:
-        """The extended protocol takes no second statement after a semicolon, but a function's EXECUTE would."""
-        pgconn = self.session.pgconn
         encoded = statement.encode(self.session.codec, "replace")
-        if not self._barrier:
-            pgconn.send_query_params(encoded, None)
-        else:
-            if b";" in encoded and not has_result:
-                self._checked(pgconn.prepare(b"", encoded))
-            call = f"SELECT {self._barrier}($1, {has_result})"
-            pgconn.send_query_params(call.encode(), [encoded])
-        self.session.flush()
-        results = list(iter(self.session.result, None))
-        found = self._checked(results[0]).get_value(0, 0) if has_result else self._checked(results[0]) and b""
+        result = self._behind_the_barrier(encoded, has_result) if self._barrier else self._sent(encoded)
+        found = result.get_value(0, 0) if has_result else None
         return (found or b"").decode(self.session.codec, "replace")
+
+    def _behind_the_barrier(self, statement: bytes, has_result: bool) -> pq.abc.PGresult:
+        if b";" in statement and not has_result:
+            # A function's EXECUTE would take a second statement, and the extended protocol refuses one. It does not
+            # look into PREPARE or DO, so none of the role's code runs here.
+            self._checked(self.session.pgconn.prepare(b"", statement))
+        call = f"SELECT {self._barrier}($1, {has_result}), pg_catalog.txid_current_if_assigned()"
+        result = self._sent(call.encode(), statement)
+        if result.get_value(0, 1) is not None:
+            raise Hindered(Obstacle.HAS_EFFECT)
+        return result
+
+    def _sent(self, command: bytes, *parameters: bytes) -> pq.abc.PGresult:
+        self.session.pgconn.send_query_params(command, parameters)
+        try:
+            self.session.flush()
+            results = list(iter(self.session.result, None))
+        except KeyboardInterrupt:  # The server would go on until the timeout.
+            with suppress(psycopg.Error):
+                self.session.conn.cancel_safe(timeout=_SECONDS_TO_CANCEL)
+            self.session.close()
+            raise
+        return self._checked(results[0])
 
     def columns(self, cursor: str) -> list[tuple[str, int]]:
         """The name and the type's OID of each column of an open cursor."""
@@ -109,7 +128,7 @@ class Actor:
             raise error
         if error.sqlstate.startswith(_INTERRUPTED):
             raise Hindered(Obstacle.BUSY, error.sqlstate)
-        raise Refusal(error, self.session.side)
+        raise Refusal(error)
 
 
 class Stage:

@@ -27,7 +27,7 @@ _EXTENDED = since(
 )
 _FACTS = f"""
     SELECT reltuples AS rows, pg_relation_size(c.oid) / current_setting('block_size')::int AS pages,
-           relpages AS analyzed_pages,
+           relpages AS analyzed_pages, relallvisible AS visible_pages,
            (SELECT coalesce(json_object_agg(i.relname, substring(pg_get_indexdef(i.oid) FROM ' USING .*')), '{{}}')
             FROM pg_index JOIN pg_class i ON i.oid = indexrelid WHERE indrelid = c.oid AND indisvalid) AS indexes,
            (SELECT coalesce(json_object_agg(attname, greatest(n_distinct, -n_distinct * reltuples)), '{{}}')
@@ -43,6 +43,7 @@ class _Facts:
     rows: float
     pages: int
     analyzed_pages: int
+    visible_pages: int
     indexes: dict[str, str]  # the definition of each
     distinct_values: dict[str, float]  # of each column that has statistics
     extended: list[str]  # the statistics objects that have been built
@@ -76,7 +77,12 @@ class Causes:
             return cause
         is_far_worse = new.cost >= max(5 * old.cost, old.cost + 100)
         is_known = all(here.is_up_to_date for _, here, _ in self._both(old.tables))
-        return self.new_planner if is_far_worse and is_known and self.new_planner else None
+        return (self.by_the_version(old) or None) if is_far_worse and is_known else None
+
+    def by_the_version(self, old: Plan) -> str:
+        """The cause of last resort. An index-only scan needs a vacuum, which the target gets before the cutover."""
+        awaits_vacuum = any(there.visible_pages < there.pages / 2 for _, _, there in self._both(old.read_by_index_only))
+        return "" if awaits_vacuum else self.new_planner
 
     @property
     def new_planner(self) -> str:

@@ -40,7 +40,7 @@ _HOW_TO_GET_SOME = (
 def check(databases: Sequence[Endpoints], options: QueryOptions) -> QueryCheck:
     room = Room()
     names = [_database_of(each, options.role) for each in databases]
-    workloads = {name: Workload(room) for name in names}
+    workloads = {name: Workload(room, _codec_of(each)) for each, name in zip(databases, names, strict=True)}
     _collect(databases[0], workloads, options)
     deadline = time.monotonic() + options.budget
     found: list[StatementVerdict] = []
@@ -60,6 +60,14 @@ def _database_of(endpoints: Endpoints, role: str | None) -> str:
         if role and not source.value("SELECT true FROM pg_roles WHERE rolname = $1", role):
             raise Usage(f"the source has no role {role}")
         return str(source.value("SELECT current_database()"))
+
+
+def _codec_of(endpoints: Endpoints) -> str:
+    with endpoints.naming_errors(), endpoints.source("queries") as source:
+        if source.server_encoding == source.encoding:
+            return source.codec
+        with endpoints.source("queries", client_encoding=source.server_encoding) as unconverted:
+            return unconverted.codec
 
 
 def _collect(endpoints: Endpoints, workloads: dict[str, Workload], options: QueryOptions) -> None:

@@ -23,12 +23,21 @@ from pgsub.move.snapshots import Pair
 from pgsub.pg.sessions import Session
 
 _UNTYPED_PARAMETER = "42P18"
+_SYNTAX_ERROR = "42601"
+_NO_PRIVILEGE = "42501"
 _MOST_UNTYPED = 30
 _ABOUT_THE_STATEMENT = ("42", "0A", "3F")  # These errors quote the statement or an object's name, and no row.
 _ABOUT_AN_OBJECT = ("42P01", "42883", "42703", "42704", "42501", "3F000")
+_STATISTICS_VIEW = re.compile(r"\bpg_stat(io)?_", re.IGNORECASE)
 _FLOATS = (builtin["float4"].oid, builtin["float8"].oid)
-_MORE = 1.2
-_MUCH_MORE = 5
+_MORE = 1.2  # times the source's work, from which a query is measured again
+_MUCH_MORE = 5  # and from which it is reported
+_SCHEMA_MAY_HAVE_CHANGED = (
+    "If the source's schema has changed since the copy, pgsub verify shows that, and cutover carries it over."
+)
+_MAY_BE_A_CONSTANT = (
+    "From 15 on, $1AND needs a space. But pg_stat_statements also shows 'a'AND so, which is fine. --log tells which."
+)
 
 
 @dataclass(frozen=True)
@@ -71,7 +80,7 @@ class Judge:
         try:
             new = trials.plan(self._target.stage, sender, statement)
         except Refusal as refusal:
-            note(self._refused(statement, refusal, has_read_rows=False))
+            note(self._refused(statement, refusal))
             return Obstacle.REFUSED
         if changes := self._other_types(old, new):
             note(StatementProblem(Kind.OTHER_TYPE, f"a result has another type on the target: {', '.join(changes)}"))
@@ -106,27 +115,22 @@ class Judge:
         if self._reach.stays_behind(relations):
             raise Hindered(Obstacle.STAYS_BEHIND)
         is_monitoring = not self._reach.is_applications(statement, relations)
-        is_about_a_result = problem.kind in (Kind.OTHER_TYPE, Kind.OTHER_ANSWER) and not (
-            relations or "pg_" in statement
-        )
-        if is_monitoring and not (problem.kind is Kind.REFUSED or is_about_a_result):
-            return  # Every version has other catalogs.
+        if is_monitoring and not _is_worth_naming(problem.kind, statement, relations):
+            return
+        is_own_role = sender.login == self._source.session.conn.info.user
+        if is_monitoring and is_own_role and relations and not _STATISTICS_VIEW.search(statement):
+            return  # pgsub and its pg_dump have read the catalogs so, and know each version's.
         verdict.monitoring = is_monitoring
         verdict.problems.append(replace(problem, example=statement if self._shows_values else ""))
 
-    def _refused(self, statement: str, refusal: Refusal, *, has_read_rows: bool) -> StatementProblem:
-        words = refusal.words
-        may_quote_a_row = has_read_rows or refusal.is_raised_by_code
-        if not self._shows_values and (may_quote_a_row or not refusal.sqlstate.startswith(_ABOUT_THE_STATEMENT)):
-            words = refusal.safely
-        elif not self._shows_values:
-            for value in sorted(text.values_in(statement), key=len, reverse=True):
-                words = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", "?", words)
-        hint = (
-            "If the source's schema has changed since the copy, pgsub verify shows that, and cutover carries it over."
-        )
-        is_new = refusal.sqlstate in _ABOUT_AN_OBJECT and not self._causes.new_planner
-        return StatementProblem(Kind.REFUSED, f"only the target refuses it: {words}", hint if is_new else "")
+    def _refused(self, statement: str, refusal: Refusal) -> StatementProblem:
+        words = refusal.words if self._shows_values else _without_values(refusal, statement)
+        cause = ""
+        if refusal.sqlstate in _ABOUT_AN_OBJECT and not self._causes.new_planner:
+            cause = _SCHEMA_MAY_HAVE_CHANGED
+        elif refusal.sqlstate == _SYNTAX_ERROR and text.has_word_at_parameter(statement):
+            cause = _MAY_BE_A_CONSTANT
+        return StatementProblem(Kind.REFUSED, f"only the target refuses it: {words}", cause)
 
     def _other_types(self, old: Trial, new: Trial) -> list[str]:
         if old.columns is None or new.columns is None:
@@ -162,7 +166,7 @@ class Judge:
             new = self._answer(self._target, runnable, pair.target)
         except Refusal as refusal:
             self._require_comparable(runnable, pair)
-            note(self._refused(runnable.query, refusal, has_read_rows=True))
+            note(self._refused(runnable.query, refusal))
             return
         except Hindered as hindered:
             if hindered.sqlstate == TIMED_OUT and old.plan.milliseconds * 10 < self._timeout * 1000:
@@ -250,12 +254,29 @@ class Judge:
         assert old and new
         tables = [(each.schema, each.name) for each in self._read_by(runnable, pair)]
         cause = self._causes.likely(sender, query, old, tables, None if old.way == new.way else old.indexes)
-        cause = cause or (self._causes.new_planner if old.way != new.way else "")
+        cause = cause or (self._causes.by_the_version(old) if old.way != new.way else "")
         # How soon a scan meets the rows that end it is a matter of luck, as is a plan from another sample.
         is_luck = old.way != new.way or text.picks_rows(query) or "exists" in query.lower()
         if cause or not is_luck:
             note(StatementProblem(Kind.MORE_WORK, message, cause, old.lines, new.lines))
             verdict.problems = [each for each in verdict.problems if each.kind is not Kind.WORSE_PLAN]
+
+
+def _is_worth_naming(kind: Kind, statement: str, relations: Sequence[Relation]) -> bool:
+    """For a statement on none of the user's tables. Every version has other catalogs, with other rows and plans."""
+    is_about_the_server = bool(relations) or "pg_" in statement
+    return kind is Kind.REFUSED or (kind in (Kind.OTHER_TYPE, Kind.OTHER_ANSWER) and not is_about_the_server)
+
+
+def _without_values(refusal: Refusal, statement: str) -> str:
+    """Even planning can read rows, in an immutable function, and any error may then quote one."""
+    is_about_the_text = refusal.is_from_parsing and refusal.sqlstate.startswith(_ABOUT_THE_STATEMENT)
+    if refusal.is_raised_by_code or not (is_about_the_text or refusal.sqlstate == _NO_PRIVILEGE):
+        return refusal.safely
+    words = refusal.words
+    for value in sorted(text.values_in(statement), key=len, reverse=True):
+        words = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", "?", words, flags=re.IGNORECASE)
+    return words
 
 
 def _difference(query: str, old: Answer, new: Answer) -> str | None:

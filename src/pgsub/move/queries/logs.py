@@ -17,6 +17,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from pgsub.core.errors import Usage
+from pgsub.move.queries import text
 from pgsub.move.queries.workload import LONGEST_STATEMENT, Client, Workload
 
 _EXAMPLES = 5
@@ -26,6 +27,8 @@ _LONGEST_RECORD = 2 * LONGEST_STATEMENT
 
 _TIME = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d+)? [\w+-]+"
 _CSV_START = re.compile(rf'"?{_TIME}"?,')
+_CSV_SEVERITY = 11
+_CSV_RECORD = (5, 1, 2, 13, 14, 22)  # the columns that have the fields of a _Record
 _SEVERITY = re.compile(r"(?<![A-Z])(LOG|DETAIL|ERROR|STATEMENT|HINT|CONTEXT|WARNING|FATAL|NOTICE|LOCATION):  ")
 # The usual values of log_line_prefix: that of RDS, that of Debian, and those that pgBadger suggests.
 _PREFIXES = [
@@ -49,6 +52,7 @@ class _Record:
     database: str | None
     message: str
     detail: str = ""
+    application: str = ""
 
 
 def read(path: Path, workloads: Mapping[str, Workload], role: str | None) -> set[str]:
@@ -59,17 +63,21 @@ def read(path: Path, workloads: Mapping[str, Workload], role: str | None) -> set
     others: set[str] = set()
     clients: dict[tuple[str, str | None, str], Client] = {}
     for record in _records(path):
-        if not (found := _MESSAGE.match(record.message)):
+        if record.application.startswith("pgsub ") or not (found := _MESSAGE.match(record.message)):
             continue
-        if record.database and record.database not in workloads:
-            others.add(record.database)
+        named, user = (name and _decoded(name, "utf-8") for name in (record.database, record.user))
+        if named and named not in workloads:
+            others.add(named)
             continue
-        for database in [record.database] if record.database else workloads:
-            key = (record.session, record.user, database)
-            client = clients.pop(key, None) or Client(workloads[database], record.user or role, _EXAMPLES)
+        for database in [named] if named else workloads:
+            workload = workloads[database]
+            key = (record.session, user, database)
+            client = clients.pop(key, None) or Client(workload, user or role, _EXAMPLES)
             clients[key] = client  # so the first one is the one that has been silent for longest
             if found["sent"]:
-                client.sends(record.message[found.end() :], dict(_VALUE.findall(record.detail)))
+                statement = _decoded(record.message[found.end() :], workload.codec)
+                values = dict(_VALUE.findall(_decoded(record.detail, workload.codec)))
+                client.sends("" if text.is_pgsubs(statement) else statement, values)
             if found["took"]:
                 client.took(float(found["took"]))
         if len(clients) > _MOST_CLIENTS:
@@ -77,18 +85,27 @@ def read(path: Path, workloads: Mapping[str, Workload], role: str | None) -> set
     return others
 
 
-def lines_of(path: Path) -> Iterator[str]:
+def _decoded(logged: str, codec: str) -> str:
+    """One log has each database's statements in that database's encoding."""
+    return logged if logged.isascii() else logged.encode(errors="surrogateescape").decode(codec, "replace")
+
+
+def lines_of(path: Path, *, errors: str, newline: str | None) -> Iterator[str]:
     """A line that is too long comes in parts. A gzipped file that is cut ends where it is cut."""
     try:
         raw = gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb")
-        with io.TextIOWrapper(raw, "utf-8-sig", "replace") as file, suppress(EOFError):
-            yield from iter(partial(file.readline, _LONGEST_RECORD), "")
+        with io.TextIOWrapper(raw, "utf-8-sig", errors, newline) as file, suppress(EOFError):
+            for line in iter(partial(file.readline, _LONGEST_RECORD), ""):
+                yield line.replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise Usage(f"{path} is not in UTF-8", hint="Save it as UTF-8.") from None
     except (OSError, zlib.error) as error:
         raise Usage(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _records(path: Path) -> Iterator[_Record]:
-    lines = lines_of(path)
+    # A carriage return ends no line, or else a value could pass for a further record, of any role.
+    lines = lines_of(path, errors="surrogateescape", newline="\n")
     seen: list[str] = []
     for line in islice(lines, _LINES_TO_TELL_BY):
         seen = [line]
@@ -116,7 +133,8 @@ def _from_json(lines: Iterable[str]) -> Iterator[_Record]:
             found = json.loads(line)
             if found["error_severity"] == "LOG":
                 session, detail = str(found.get("session_id")), found.get("detail", "")
-                yield _Record(session, found.get("user"), found.get("dbname"), found["message"], detail)
+                application = found.get("application_name", "")
+                yield _Record(session, found.get("user"), found.get("dbname"), found["message"], detail, application)
 
 
 def _from_csv(lines: Iterable[str]) -> Iterator[_Record]:
@@ -128,10 +146,10 @@ def _from_csv(lines: Iterable[str]) -> Iterator[_Record]:
         quotes += line.count('"')
         parts += [line] if size <= _LONGEST_RECORD else []
         if quotes % 2 == 0 and line.endswith("\n"):  # Otherwise the record goes on.
-            with suppress(csv.Error, ValueError):
-                _, user, database, _, _, session, *_, severity, _, message, detail = next(csv.reader(parts), [])[:15]
-                if severity == "LOG" and size <= _LONGEST_RECORD:
-                    yield _Record(session, user, database, message, detail)
+            with suppress(csv.Error, IndexError):
+                fields = next(csv.reader(parts), [])
+                if fields[_CSV_SEVERITY] == "LOG" and size <= _LONGEST_RECORD:
+                    yield _Record(*(fields[place] for place in _CSV_RECORD))
             parts = []
             size = quotes = 0
 
@@ -147,7 +165,9 @@ def _entries(lines: Iterable[str]) -> Iterator[str]:
             parts = []
             size = 0
         size += len(line)
-        parts[len(parts) if size <= _LONGEST_RECORD else 0 :] = [line.removeprefix("\t")]
+        if size > _LONGEST_RECORD:
+            parts = []  # Only its end is still looked for.
+        parts.append(line.removeprefix("\t"))
 
 
 def _from_plain(lines: Iterable[str]) -> Iterator[_Record]:

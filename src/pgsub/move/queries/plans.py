@@ -64,6 +64,10 @@ class Plan:
     def read_whole(self) -> set[TableName]:
         return {_table(node) for _, node in self._nodes if node["Node Type"] == "Seq Scan"}
 
+    @property
+    def read_by_index_only(self) -> set[TableName]:
+        return {_table(node) for _, node in self._nodes if node["Node Type"] == "Index Only Scan"}
+
     def rows_from(self, table: TableName) -> float:
         """How many rows it expects from scanning a table."""
         scans = (node for _, node in self._nodes if "Relation Name" in node and _table(node) == table)

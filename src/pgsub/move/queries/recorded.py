@@ -1,6 +1,5 @@
 """Reads a database's statements from the source's pg_stat_statements. They have no values."""
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -14,13 +13,15 @@ from pgsub.pg.sessions import Endpoints, Session
 from pgsub.source import databases
 
 _EXAMPLES = 1
-_OF_PGSUB = re.compile(r"\bpgsub[._]|\bhashint4extended\(|\bpg_export_snapshot\(")  # above all, verify's checksums
 _NOT_LOADED = "55000"
 _SCHEMA = """SELECT nspname FROM pg_extension JOIN pg_namespace n ON n.oid = extnamespace
              WHERE extname = 'pg_stat_statements'"""
 # The column with the time has another name from 13 on. A role that may not see a statement gets no queryid.
+# A text comes as bytes, since one in SQL_ASCII need not be UTF-8.
 _STATEMENTS = """
-    SELECT json_build_array(datname, rolname, CASE WHEN queryid IS NOT NULL THEN query END, calls, milliseconds)
+    SELECT json_build_array(datname, rolname, CASE WHEN queryid IS NOT NULL THEN encode(convert_to(query,
+               CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END), 'hex') END,
+               calls, milliseconds)
     FROM {}.pg_stat_statements(true) s JOIN pg_database d ON d.oid = dbid JOIN pg_roles r ON r.oid = userid,
          to_jsonb(s) facts, float8(coalesce(facts ->> 'total_exec_time', facts ->> 'total_time')::numeric) milliseconds
     WHERE datname = ANY ($1) AND query IS NOT NULL ORDER BY milliseconds DESC"""
@@ -53,13 +54,15 @@ def _read_in(source: Session, workloads: Mapping[str, Workload]) -> bool:
 
 
 def _add(
-    workloads: Mapping[str, Workload], database: str, role: str, query: str | None, calls: int, milliseconds: float
+    workloads: Mapping[str, Workload], database: str, role: str, in_hex: str | None, calls: int, milliseconds: float
 ) -> None:
     workload = workloads[database]
-    if query is None:
+    if in_hex is None:
         workload.passed_over[Obstacle.HIDDEN] += 1
-    elif _OF_PGSUB.search(query):
         return
-    elif statement := workload.add(Sender(role), text.shape(query), text.mended(query), _EXAMPLES):
+    query = bytes.fromhex(in_hex).decode(errors="replace")
+    if text.is_pgsubs(query):
+        return
+    if statement := workload.add(Sender(role), text.shape(query), text.mended(query), _EXAMPLES):
         statement.calls += calls
         statement.milliseconds += milliseconds

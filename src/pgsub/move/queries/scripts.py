@@ -11,9 +11,8 @@ from pgsub.move.queries.workload import LONGEST_STATEMENT, Client, Workload
 
 _EXAMPLES = 1000
 _COPY_FROM_SCRIPT = re.compile(r"\\?copy\b.*\bfrom stdin\b", re.IGNORECASE)
-_SENDING_COMMAND = re.compile(
-    r"\\(g[a-z]*|crosstabview|watch)\b[^'\"\n]*$"
-)  # It ends a statement, as a semicolon does.
+# It ends a statement, as a semicolon does.
+_SENDING_COMMAND = re.compile(r"\\(g[a-z]*|crosstabview|watch)\b[^'\"\n]*$")
 
 
 def read(path: Path, workload: Workload, role: str | None) -> None:
@@ -26,21 +25,32 @@ def read(path: Path, workload: Workload, role: str | None) -> None:
 
 
 def _statements(path: Path) -> Iterator[str | None]:
-    lines = logs.lines_of(path)
+    lines = logs.lines_of(path, errors="strict", newline=None)
     pending = ""
     for line in lines:
         if "\0" in line:
             raise Usage(f"{path} is no SQL script in UTF-8")
         if len(pending) > 16 * LONGEST_STATEMENT:
             raise Usage(f"{path} has a statement of over 16 MB, or a quote that is not closed")
-        if (command := _SENDING_COMMAND.search(line)) and text.split(pending + line[: command.start()]):
+        if (command := _SENDING_COMMAND.search(line)) and _is_outside_quotes(pending + line[: command.start()]):
             line = line[: command.start()] + ";"
-        if line.lstrip().startswith("\\") and text.split(pending):
+        if line.lstrip().startswith("\\") and _is_outside_quotes(pending):
             complete = [line] if _COPY_FROM_SCRIPT.match(line) else []
         else:
             pending += line
-            *complete, pending = (";" in line and text.split(pending)) or [pending]
+            parts = text.split(pending) if ";" in line else None
+            *complete, pending = parts or [pending]
         yield from complete
         if complete and _COPY_FROM_SCRIPT.match(text.shape(complete[-1])):
-            next((row for row in lines if row.strip() == "\\."), None)
-    yield pending if text.split(pending) else None
+            _skip_rows(lines)
+    yield pending if _is_outside_quotes(pending) else None
+
+
+def _is_outside_quotes(beginning: str) -> bool:
+    return text.split(beginning) is not None
+
+
+def _skip_rows(lines: Iterator[str]) -> None:
+    for line in lines:
+        if line.strip() == "\\.":
+            return

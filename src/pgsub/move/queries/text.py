@@ -6,12 +6,21 @@ Nothing here keeps a server safe. Whether a text is one statement, and whether i
 import re
 from collections.abc import Mapping
 
+_DEEPEST_COMMENT = 8
+
+
+def _comment(depth: int) -> str:
+    """The pattern of a /* comment */, which may hold others. One that lies too deep reaches to the end."""
+    inner = _comment(depth - 1) if depth else r"/\*.*"
+    return rf"/\* (?: {inner} | [^*] | \*(?!/) )*+ (?:\*/)?"
+
+
 # The parts of a statement in which no word is a keyword. A quote that is not closed reaches to the end.
 _OPAQUE = re.compile(
-    r"""(?=[-/"'$\d.EeBbXxNnUu])(?:
-        (?P<comment> --[^\n]* | /\* (?: /\*.*?\*/ | [^*] | \*(?!/) )*+ (?:\*/)? )
+    rf"""(?=[-/"'$\d.EeBbXxNnUu])(?:
+        (?P<comment> --[^\n]* | {_comment(_DEEPEST_COMMENT)} )
       | (?P<name> "[^"]*" )
-      | (?P<string> (?<![\w$]) [Ee]' (?: [^'\\]++ | \\. | '' )*+ '?
+      | (?P<string> (?<![\w$]) [Ee]' (?: [^'\\]++ | \\. | '' | '[ \t]*\n\s*' )*+ '?
                   | (?: (?<![\w$]) (?:[BbXxNn]|[Uu]&) )? ' (?: [^']++ | '' )*+ '?
                   | (?<![\w$]) \$ (?P<tag> (?:[^\W\d]\w*)? ) \$ .*? (?: \$(?P=tag)\$ | \Z ) )
       | (?P<parameter> (?<![\w$]) \$\d+ )
@@ -25,6 +34,7 @@ _CLAUSES = re.compile(r"[()]|(?<![\w.$])(?:order\s+by|distinct\s+on|limit|offset
 _TYPED_CONSTANT = re.compile(
     r"\b(interval|date|time(?:stamp)?(?:tz| with(?:out)? time zone)?|numeric|jsonb?|uuid) (\$\d+)", re.IGNORECASE
 )
+_OF_PGSUB = re.compile(r"\bpgsub[._]|\bhashint4extended\(|\bpg_export_snapshot\(")  # above all, verify's checksums
 _EXTRACTED_FIELD = re.compile(r"(\bextract ?\(\s*)\$\d+", re.IGNORECASE)
 
 
@@ -67,6 +77,16 @@ def split(script: str) -> list[str] | None:
 
 def parameters(statement: str) -> set[str]:
     return {found[0] for found in _OPAQUE.finditer(statement) if found.lastgroup == "parameter"}
+
+
+def has_word_at_parameter(statement: str) -> bool:
+    """As in $1AND."""
+    ends = (found.end() for found in _OPAQUE.finditer(statement) if found.lastgroup == "parameter")
+    return any(statement[end : end + 1].isalpha() for end in ends)
+
+
+def is_pgsubs(statement: str) -> bool:
+    return bool(_OF_PGSUB.search(statement))
 
 
 def with_values(statement: str, values: Mapping[str, str]) -> str:

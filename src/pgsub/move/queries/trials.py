@@ -48,7 +48,11 @@ class Answer:
 
 def _prepare(actor: Actor, statement: str) -> str:
     """Returns what EXPLAIN takes. The server accepts only a single, whole statement after PREPARE."""
-    actor.run(f"PREPARE pgsub AS {statement}")
+    try:
+        actor.run(f"PREPARE pgsub AS {statement}")
+    except Refusal as refusal:
+        refusal.is_from_parsing = True
+        raise
     if not (count := len(text.parameters(statement))):
         return "EXECUTE pgsub"
     if actor.session.major >= 12:

@@ -55,8 +55,9 @@ class Room:
 
 
 class Workload:
-    def __init__(self, room: Room) -> None:
+    def __init__(self, room: Room, codec: str = "utf-8") -> None:
         self._room = room
+        self.codec = codec  # of the database, in which the server logs its statements
         self.statements: dict[tuple[Sender, str], Statement] = {}
         self.passed_over: Counter[Obstacle] = Counter()  # those that are not kept, and so are counted each time
 
