@@ -42,6 +42,7 @@ class Code(StrEnum):
     CROSSING_KEY = auto()
     DATABASE_LEFT_OUT = auto()
     EXTENSION_DATA = auto()
+    FUNCTION_BODY = auto()
     LARGE_OBJECT_ACCESS = auto()
     LOCALE = auto()
     LOGIN = auto()

@@ -84,7 +84,14 @@ def check(
     findings += [replace(each, level="warning") for each in crossing_keys(source, relids)]
     later = [*survey.for_cutover, *_unlogged(source, target, stored)]
     later += readiness.of_database(
-        source, target, subscription, rels, survey.fenced, closes=survey.closes, carries_settings=survey.is_whole
+        source,
+        target,
+        subscription,
+        rels,
+        survey.fenced,
+        closes=survey.closes,
+        carries_settings=survey.is_whole,
+        planned=survey.planned,
     )
     if not (stored.all_databases or is_reverse or server.is_standby(target)):
         names = {source.conn.info.dbname: target.conn.info.dbname}
@@ -115,6 +122,7 @@ class _Survey:
     is_whole: bool  # whether all of the schema moves
     findings: list[Finding]
     for_cutover: list[Finding]  # those that `run` does not mind
+    planned: plan.SubscriptionPlan | None = None  # of a new subscription
 
 
 def _existing(
@@ -147,20 +155,25 @@ def _existing(
 
 def _new(endpoints: Endpoints, source: Session, target: Session, given: Definition, set_identity: bool) -> _Survey:
     definition = creation.as_meant(endpoints, source, target, given)
-    subscription, rels, findings, later = _rehearsed(endpoints, source, target, definition, set_identity)
+    subscription, rels, findings, later, planned = _rehearsed(endpoints, source, target, definition, set_identity)
     if fence.is_permanent(target, endpoints.name):
         hint = f"Lift it: pgsub drop --lift-fence --name {endpoints.name}"
         findings.append(blocker(Code.FENCE, "the target still has the fence of an earlier move", hint))
     relids = [relid for rel in rels for relid in (rel.relid, *rel.source.ancestors)]
     fenced = list(read_tables(source, relids).values())
     is_whole = plan.select(source, subscription).whole
-    return _Survey(subscription, rels, fenced, is_whole and not subscription.partial, is_whole, findings, later)
+    return _Survey(
+        subscription, rels, fenced, is_whole and not subscription.partial, is_whole, findings, later, planned
+    )
 
 
 def _rehearsed(
     endpoints: Endpoints, source: Session, target: Session, definition: Definition, set_identity: bool
-) -> tuple[Subscription, list[Rel], list[Finding], list[Finding]]:
-    """A new subscription and its tables, with the findings for `run` and those for a cutover. The plan is let go."""
+) -> tuple[Subscription, list[Rel], list[Finding], list[Finding], plan.SubscriptionPlan | None]:
+    """A new subscription and its tables, with the findings for `run` and those for a cutover.
+
+    The plan is large, so it is kept only if the bodies of functions must be tried in another version.
+    """
     if definition.from_clone:
         start = clone.survey(endpoints, source, target, definition, set_identity)
         subscription, planned = start.subscription, start.planned
@@ -173,7 +186,7 @@ def _rehearsed(
             later.append(replace(failure, level="blocker"))
         else:
             findings.append(failure)
-    return subscription, planned.rels, findings, later
+    return subscription, planned.rels, findings, later, planned if source.major != target.major else None
 
 
 def result(findings: list[Finding], tables: int) -> Check:

@@ -264,6 +264,8 @@ class Coordinator:
             self._result.warnings += require_accepted(self._of_the_server(), self._options.accepted)
             self._group.each(DatabaseCutover.prepare, _PREPARED_AT_ONCE)
             self._group.each(DatabaseCutover.require_verified, 1)
+            if not self._options.rehearse:
+                self._group.warm_targets()
             self._group.each(DatabaseCutover.await_target_writers)
             self._result.warnings += self._switch.survey(strict=True)  # again, since all this may have taken hours
         Failpoint.CUTOVER_PREPARED.reach()

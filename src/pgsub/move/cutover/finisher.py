@@ -14,7 +14,7 @@ from pgsub.core.codes import Code
 from pgsub.core.errors import Transient
 from pgsub.core.findings import Finding, some
 from pgsub.move.cutover import fencing
-from pgsub.move.unstreamed import statistics
+from pgsub.move.unstreamed import statistics, vacuum
 from pgsub.move.unstreamed.large_objects import LargeObjects
 from pgsub.move.unstreamed.sequences import Sequences
 from pgsub.move.unstreamed.unlogged import UnloggedTables
@@ -96,6 +96,7 @@ class Finisher:
         else:
             findings += statistics.of_parents(writer)
             findings += statistics.of_the_rest(writer)
+            findings += vacuum.where_needed(writer)
             self._sequences.write_all()
         return findings
 

@@ -12,6 +12,7 @@ from pgsub.move.cutover.database import DatabaseCutover
 from pgsub.move.cutover.fences import Sessions
 from pgsub.move.cutover.pause import Pause
 from pgsub.move.side_by_side import side_by_side
+from pgsub.move.unstreamed import warming
 from pgsub.pg.sessions import time_limit
 from pgsub.source import writers
 
@@ -46,6 +47,9 @@ class Group:
         self._pause.abandoned = True
         for database in self._all:
             database.hang_up()
+
+    def warm_targets(self) -> None:
+        warming.warm([(each.source, each.target, each.subscription) for each in self._all])
 
     def await_transactions(self) -> None:
         """Wait for every transaction of the sources that has written anything."""

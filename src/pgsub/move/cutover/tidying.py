@@ -12,7 +12,7 @@ from pgsub.core.phases import Fence, Phase
 from pgsub.move.cutover import undoing
 from pgsub.move.reverse import checks as reverse_checks
 from pgsub.move.reverse import next_attempt
-from pgsub.move.unstreamed import statistics
+from pgsub.move.unstreamed import statistics, vacuum
 from pgsub.pg.sessions import SILENCE_MS, Endpoints, Session
 from pgsub.source import event_triggers, fence, fence_triggers
 from pgsub.state import overview, requests, step_queue, store
@@ -86,8 +86,9 @@ def remove_target_fence(endpoints: Endpoints, subscription: Subscription) -> lis
 
 
 def analyze(endpoints: Endpoints, _: Subscription) -> list[Finding]:
+    """Analyze and vacuum what the pause has filled."""
     with endpoints.target("cutover") as target:
-        return statistics.of_the_rest(target)
+        return statistics.of_the_rest(target) + vacuum.where_needed(target)
 
 
 def validate(endpoints: Endpoints, subscription: Subscription) -> Iterator[Finding]:

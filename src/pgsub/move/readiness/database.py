@@ -7,9 +7,10 @@ from pgsub.core.findings import Finding, blocker
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import USER_SCHEMA
 from pgsub.move.cutover import carried_slots, fencing
-from pgsub.move.readiness import old_server, settings
+from pgsub.move.readiness import function_bodies, old_server, settings
 from pgsub.pg.sessions import Session
 from pgsub.state.store import Rel, Subscription
+from pgsub.subscription.planning.plan import SubscriptionPlan
 from pgsub.subscription.starts import clone
 
 # The privileges on the source that only a cutover needs.
@@ -42,8 +43,12 @@ def of_database(
     closes: bool,
     carries_settings: bool,
     carried_slot_names: Sequence[str] = (),
+    planned: SubscriptionPlan | None = None,
 ) -> Iterator[Finding]:
-    """`closes` says that nothing stays in use on the source. The way back is not held up by what the move has left."""
+    """`closes` says that nothing stays in use on the source. The way back is not held up by what the move has left.
+
+    `planned` is what a new subscription would create.
+    """
     yield from fencing.obstacles(source, subscription, rels, fenced)
     yield from fencing.open_large_objects(source) if closes else ()
     yield from fencing.read_only_target(source, target, subscription)
@@ -54,6 +59,7 @@ def of_database(
     if subscription.reverses:
         return
     yield from _large_objects_owners(source, target)
+    yield from function_bodies.refused(source, target, subscription, carries_settings, planned)
     yield from settings.locale(source, target)
     yield from settings.of_sessions(source, target, subscription, are_carried=carries_settings)
     yield from old_server.foreign_servers(source, target, subscription) if carries_settings else ()

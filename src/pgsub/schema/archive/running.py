@@ -4,6 +4,7 @@ Each step runs under a savepoint, so one pass finds all the failures and not onl
 """
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from pgsub.core.codes import Code
@@ -14,6 +15,7 @@ from pgsub.schema.archive.steps import Step
 from pgsub.schema.archive.toc import TABLES, VIEWS, Archive, TocEntry
 from pgsub.state import step_queue
 from pgsub.state.step_queue import Stage
+from pgsub.target import settings
 
 _OUT_OF_LOCKS = "53200"
 _ORDER = (Stage.PRE_DATA, Stage.INDEXES, Stage.POST_DATA, Stage.CONCURRENT, Stage.ACCESS, Stage.CUTOVER)
@@ -84,6 +86,36 @@ def rehearse(target: Session, steps: Sequence[Step], archive: Archive) -> list[F
     return list(failures.values())
 
 
+def steps_for(entries: Collection[TocEntry], steps: Sequence[Step], archive: Archive) -> list[Step]:
+    """The steps that a statement needs if it names these entries: also their keys and rules, and what has no name."""
+    tables = {entry.table for entry in entries if entry.table}
+    implied = [entry for entry in archive if entry.table in tables or entry.kind in ("SCHEMA", "EXTENSION", "CAST")]
+    needed = archive.closure([*entries, *implied], lambda entry: _needs(archive, entry))
+    grants = [each for entry in needed for each in archive.needed_by(entry) if each.kind == "ACL"]
+    keys = {entry.key for entry in (*needed, *grants)}
+    return sorted((step for step in steps if step.key in keys), key=lambda step: _ORDER.index(step.stage))
+
+
+def relations_in(steps: Sequence[Step]) -> int:
+    return sum(step.kind in _RELATIONS for step in steps)
+
+
+@contextmanager
+def restored(target: Session, steps: Sequence[Step], archive: Archive) -> Iterator[None]:
+    """A transaction that has the effect of the steps that pass, and is rolled back."""
+    with target.atomic(keep=False):
+        pinned = settings.current(target)
+        step_queue.prepare(target)
+        if any(step.owner for step in steps) or attempt(target, _as_one(steps)):
+            run(target, steps, archive)
+        target.set_local(**pinned)
+        yield
+
+
+def _as_one(steps: Sequence[Step]) -> Step:
+    return Step("", "\n".join(step.sql for step in steps), "")
+
+
 def most_relations(target: Session) -> int:
     """How many relations one transaction may create, while leaving half of the server's locks to others."""
     query = "SELECT current_setting('max_locks_per_transaction')::int * current_setting('max_connections')::int"
@@ -95,7 +127,7 @@ def _all_pass(target: Session, steps: Sequence[Step]) -> bool:
     if any(step.owner for step in steps):
         return False
     with target.atomic(keep=False):
-        return not attempt(target, Step("", "\n".join(step.sql for step in steps), ""))
+        return not attempt(target, _as_one(steps))
 
 
 def _groups(steps: Sequence[Step], archive: Archive, most: int) -> Iterator[list[Step]]:
