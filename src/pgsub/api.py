@@ -11,7 +11,8 @@ from typing import Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack, cast, ge
 
 from pgsub.apply.policy import OnConflict, OnMissing, Policy
 from pgsub.apply.read_ahead import DEFAULT_READERS
-from pgsub.core import codes
+from pgsub.copy.throttle import Throttle
+from pgsub.core import codes, units
 from pgsub.core.codes import Code
 from pgsub.core.errors import Blocked, Error, Refused, Transient, Usage
 from pgsub.core.findings import Finding
@@ -28,9 +29,9 @@ from pgsub.move.servers.members import Server
 from pgsub.move.verify import TableVerdict, Verification
 from pgsub.pg.narration import narrating
 from pgsub.pg.sessions import Endpoints, Session
-from pgsub.runner.options import DEFAULT_JOBS, RunOptions
+from pgsub.runner.options import DEFAULT_JOBS, DEFAULT_SNAPSHOT_AGE, RunOptions
 from pgsub.source.selection import Definition
-from pgsub.state import store
+from pgsub.state import store, subscriptions
 from pgsub.state.problems import Resolution
 from pgsub.subscription import connecting, resolving, tables
 from pgsub.subscription.dropping import Dropped
@@ -77,6 +78,8 @@ _RUNNING_DEFAULTS = {
     "failover": False,
     "metrics": None,
     "read_ahead": DEFAULT_READERS,
+    "max_rate": None,
+    "max_snapshot_age": DEFAULT_SNAPSHOT_AGE,
 }
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -108,6 +111,8 @@ class Running(Choice, total=False):
     failover: bool
     metrics: str | None
     read_ahead: int
+    max_rate: str | float | None
+    max_snapshot_age: float
 
 
 class Switching(TypedDict, total=False):
@@ -132,6 +137,11 @@ class Moving(Running, Switching, total=False):
 def _check_jobs(jobs: int) -> None:
     if not 1 <= jobs <= MOST_JOBS:
         raise Usage(f"--jobs must be from 1 to {MOST_JOBS}")
+
+
+def _check_age(seconds: float) -> None:
+    if not 1 <= seconds <= 1e8:
+        raise Usage("--max-snapshot-age must be from 1 to 100,000,000 seconds")
 
 
 def _listing_keywords(method: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -237,6 +247,8 @@ class Subscriber:
         failover: bool = False,
         metrics: str | None = None,
         read_ahead: int = DEFAULT_READERS,
+        max_rate: str | float | None = None,
+        max_snapshot_age: float = DEFAULT_SNAPSHOT_AGE,
         stop: threading.Event | None = None,
         on_ready: Callable[[], None] | None = None,
         on_status: Callable[[Status], None] | None = None,
@@ -254,6 +266,8 @@ class Subscriber:
             policy = Policy(OnConflict(on_conflict), OnMissing(on_missing))
         except ValueError as error:
             raise Usage(str(error)) from None
+        _check_age(max_snapshot_age)
+        rate = None if max_rate is None else units.parse_rate(max_rate)
         options = RunOptions(
             self._definition(choice),
             policy,
@@ -264,6 +278,9 @@ class Subscriber:
             failover,
             metrics,
             read_ahead,
+            max_snapshot_age,
+            rate,
+            Throttle() if rate is None else Throttle(rate),
         )
         from pgsub.runner.launcher import Launcher  # the other commands start sooner without the workers
 
@@ -278,6 +295,17 @@ class Subscriber:
         if timeout is not None and not timeout >= 0:
             raise Usage("--timeout must be zero or more seconds")
         return str(self._databases().wait(timeout))
+
+    def throttle(self, max_rate: str | float) -> None:
+        """Change how much the copy and `verify` read each second, such as "50MB". Zero pauses, and "none" is no limit.
+
+        It holds for the commands that are running, and for later ones that are given no rate of their own.
+        """
+        rate = units.parse_rate(max_rate)
+        for endpoints in self._databases().subscribed():
+            with endpoints.naming_errors(), endpoints.target("command") as target:
+                store.require(target.state)
+                subscriptions.update(target.state, max_rate=rate)
 
     def status(self) -> Status:
         """Report on the subscription, or on the reservation if no target has been given yet."""

@@ -1,5 +1,6 @@
 """The commands. Each calls the library and prints what it returns."""
 
+import math
 import signal
 import sys
 import threading
@@ -34,6 +35,7 @@ from pgsub.cli.options import (
     taking,
 )
 from pgsub.cli.options import subscriber as subscriber_for
+from pgsub.core import units
 from pgsub.core.errors import Blocked, Transient, Usage, explain, one_line
 from pgsub.core.findings import some
 from pgsub.pg import conninfos
@@ -149,6 +151,22 @@ def status(
             found = _next_status(subscriber)
     except KeyboardInterrupt:
         return
+
+
+@app.command()
+@taking(SERVER)
+def throttle(
+    source: Source,
+    target: Target,
+    max_rate: Annotated[str, Option(metavar="RATE|none", help="Bytes a second, such as 50MB. 0 pauses.")],
+    name: Name = "default",
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Change how fast the copy and verify read, while they run."""
+    subscriber_for(source, target, name, options).throttle(max_rate)
+    rate = units.parse_rate(max_rate)
+    output.result({"max_rate": rate if math.isfinite(rate) else None}, f"reading is {units.limit(rate)}", as_json)
 
 
 def _next_status(subscriber: Subscriber) -> Status:

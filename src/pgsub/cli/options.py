@@ -14,6 +14,7 @@ from pgsub.apply.policy import OnConflict, OnMissing
 from pgsub.apply.read_ahead import DEFAULT_READERS
 from pgsub.cli import output
 from pgsub.move.cutover.options import DEFAULT_MAX_PAUSE
+from pgsub.runner.options import DEFAULT_SNAPSHOT_AGE
 
 
 class LogFormat(StrEnum):
@@ -98,7 +99,16 @@ RESERVING: Group = {
     keyword: SELECTION[keyword]
     for keyword in ("tables", "schemas", "exclude_tables", "skip_objects", "follow_ddl", "failover")
 }
+GENTLE: Group = {
+    "max_rate": Flag(str | None, Option(metavar="RATE", help="Read at most this much a second, such as 50MB.")),
+    "max_snapshot_age": Flag(
+        float,
+        Option(metavar="SECONDS", help="Hold back vacuum and WAL for about this long at most."),
+        DEFAULT_SNAPSHOT_AGE,
+    ),
+}
 RUNNING: Group = {
+    **GENTLE,
     "on_conflict": Flag(OnConflict, Option(help="On a duplicate key: whose row stays."), OnConflict.STOP),
     "on_missing": Flag(OnMissing, Option(help="On an update of a row that the target lacks."), OnMissing.STOP),
     "read_ahead": Flag(

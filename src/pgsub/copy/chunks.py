@@ -1,6 +1,6 @@
 """Cuts a table into chunks, each of which is read in a short transaction of its own.
 
-All chunks import one exported snapshot, so together they are one consistent copy. No lock is held between two chunks,
+Chunks that import one exported snapshot are together one consistent copy. No lock is held between two chunks,
 and a rewrite in that gap would make the table look empty. So each read first checks that the file is still the same.
 """
 
@@ -53,7 +53,11 @@ class Chunk:
         return sql.SQL("({})").format(sql.SQL(" AND ").join(parts) if parts else sql.SQL("true"))
 
 
-class Rewritten(Transient):
+class StartOver(Transient):
+    """What has been copied of a table cannot be brought up to date."""
+
+
+class Rewritten(StartOver):
     """A table that is rewritten after a snapshot looks empty to it."""
 
 
@@ -119,11 +123,11 @@ def require_intact(session: Session, snapshot: str, chunk: Chunk) -> None:
         pass
 
 
-def split(source: Session, snapshot: str, table: SourceTable, whole: Chunk) -> list[Chunk]:
-    """Cut a leaf into chunks of about CHUNK_BYTES, its TOAST included."""
+def split(source: Session, snapshot: str, table: SourceTable, whole: Chunk, size: int = CHUNK_BYTES) -> list[Chunk]:
+    """Cut a leaf into chunks of about `size` bytes, its TOAST included."""
     leaf_access = access(source, whole)
     # A leaf that must not be queried stays whole, since a plain COPY of it needs no query.
-    count = 1 if leaf_access.refusal else math.ceil(whole.size / CHUNK_BYTES)
+    count = 1 if leaf_access.refusal else math.ceil(whole.size / size)
     with in_snapshot(source, snapshot, whole, *leaf_access.preparation):
         filenode, pages = source.rows(
             """SELECT pg_relation_filenode($1::oid) AS filenode,

@@ -15,6 +15,7 @@ from typing import TypeVar
 from psycopg import sql
 
 from pgsub.copy.chunks import Chunk, access, in_snapshot
+from pgsub.copy.throttle import Paused, Throttle
 from pgsub.core.errors import LOCK_NOT_AVAILABLE, Blocked, Error
 from pgsub.model.objects import SourceTable
 from pgsub.pg.protocol import loop
@@ -41,6 +42,7 @@ class Job:
     target: TargetTable
     # This is called with rows and bytes as they pass, and with negative numbers when they are rolled back.
     count: Callable[[int, int], None] = lambda *_: None
+    gives_up: Callable[[], bool] = lambda: False  # whether to raise Paused rather than wait longer under this snapshot
 
     @property
     def source(self) -> SourceTable:
@@ -128,8 +130,10 @@ class CopyPipe(Reader):
         yielded: set[int],
         patient: bool,
         on_blocked: Callable[[], None] = lambda: None,
+        throttle: Throttle | None = None,
     ) -> None:
         super().__init__(connect, yielded, patient, on_blocked)
+        self.throttle = throttle or Throttle()
         self.writer = writer
 
     def copy(self, job: Job, chunk: Chunk, condition: sql.Composable | None = None) -> tuple[int, int]:
@@ -170,9 +174,12 @@ class CopyPipe(Reader):
                     # A failing check has been dropped. Keep that, even if the next attempt is rolled back.
                     self.writer.run("RELEASE chunk; SAVEPOINT chunk")
 
-        copied = self.reading(attempt)
-        self.writer.run("RELEASE chunk")
-        return copied
+        while True:
+            self.throttle.wait(job.gives_up)
+            with suppress(Paused):
+                copied = self.reading(attempt)
+                self.writer.run("RELEASE chunk")
+                return copied
 
     def relay_whole(self, source: Session, job: Job) -> tuple[int, int]:
         """Only the two COPYs, of a table that needs no query. The caller has seen to locks, snapshot and settings."""
@@ -212,6 +219,7 @@ class CopyPipe(Reader):
                     job.count(count, len(data))
                     seen += count
                     size += len(data)
+                    self.throttle.take(len(data))
                 elif not ended:
                     source.poll(select.POLLIN)
             with source.errors():

@@ -277,13 +277,11 @@ class SourceTable(Table):
         """Whether a copy that has begun under one description can go on under the other."""
 
         def essentials(table: SourceTable) -> tuple[object, ...]:
-            columns = [(each.attnum, each.name, each.version) for each in table.columns]
-            types = [(each.oid, [(member.id, member.name) for member in each.members]) for each in table.types]
+            columns = [(each.attnum, each.name, each.declared_type) for each in table.columns]
             files = table.filenode, table.leaves, table.leaf_files
             return (
                 table.label,
                 columns,
-                types,
                 files,
                 table.row_key,
                 table.published,
@@ -291,7 +289,10 @@ class SourceTable(Table):
                 table.memberships,
             )
 
-        return essentials(self) == essentials(other)
+        def members(table: SourceTable) -> set[tuple[int, object, str]]:
+            return {(each.oid, member.id, member.name) for each in table.types for member in each.members}
+
+        return essentials(self) == essentials(other) and members(self) <= members(other)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

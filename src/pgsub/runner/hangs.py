@@ -22,7 +22,7 @@ SILENT_SECONDS = 40.0
 BUSY_SECONDS = 300.0  # for a statement that is seen at work, as in a sort, though none of its counters moves
 
 # What a tablesync worker may be doing for any time, since it waits for the source's transactions.
-_WAITS_FOR_SOURCE = ("creating its slot", "being published", "waiting for a lock on the source")
+_WAITS_FOR_SOURCE = ("creating its slot", "being published", "waiting for a lock on the source", "paused")
 # These write a batch or a chunk. Any other statement may go through a whole table.
 _BOUNDED = re.compile(r"^(COPY|COMMIT|INSERT|UPDATE)\b|\$1")
 

@@ -6,6 +6,7 @@ batches.
 """
 
 import logging
+import math
 import os
 import socket
 import threading
@@ -16,6 +17,7 @@ from typing import NoReturn
 
 from psycopg import sql
 
+from pgsub.core import units
 from pgsub.core.errors import Blocked, Error, Refused, Transient, explain
 from pgsub.core.findings import log_summary
 from pgsub.core.lsn import Lsn
@@ -28,7 +30,7 @@ from pgsub.runner.hangs import Hangs
 from pgsub.runner.options import RunOptions
 from pgsub.schema import gate, roles
 from pgsub.source import server
-from pgsub.state import dumper, locks, pauses, requests, runners, step_queue, store, unlogged, xids
+from pgsub.state import dumper, locks, pauses, requests, runners, step_queue, store, subscriptions, unlogged, xids
 from pgsub.state.problems import CATALOG, STANDSTILL, VALIDATION
 from pgsub.state.store import Rel, Subscription
 from pgsub.subscription import drift, extension_data, keyless, membership, status, summary
@@ -99,6 +101,7 @@ class Monitors:
         self._logged_at = time.monotonic()
         self._phase: Phase | None = None
         self._quiet_until = 0.0
+        self._stored_rate = math.inf
         self._hangs = Hangs(subscription, backend)
         self._target = endpoints.target("monitor")
         self._target.set(synchronous_commit="off")
@@ -145,6 +148,10 @@ class Monitors:
             self._channel.send(Abandoned())
         if self._is_quiet:
             return
+        if (rate := subscriptions.max_rate(self._target.state)) != self._stored_rate:
+            self._stored_rate = rate
+            self._options.throttle.limit(rate)
+            log.info("the copy is %s", units.limit(rate))
         if hang := self._hangs.find(self._target, self.turned_at, activity):
             self._errors.record(self._target, [STANDSTILL], hang, self._last_heartbeat)
         else:

@@ -6,11 +6,13 @@ from typing import Literal
 
 from pgsub.apply.policy import Policy
 from pgsub.apply.read_ahead import DEFAULT_READERS
+from pgsub.copy.throttle import Throttle
 from pgsub.core.lsn import Lsn
 from pgsub.pg.sessions import Endpoints
 from pgsub.source.selection import Definition
 
 DEFAULT_JOBS = 4
+DEFAULT_SNAPSHOT_AGE = 900.0
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,9 @@ class RunOptions:
     failover: bool = False
     metrics: str | None = None  # HOST:PORT
     read_ahead: int = DEFAULT_READERS
+    max_snapshot_age: float = DEFAULT_SNAPSHOT_AGE
+    max_rate: float | None = None  # None leaves the stored one
+    throttle: Throttle = field(default_factory=Throttle)  # which all workers share
     reports: bool = False  # whether the launcher is to be sent the status, to show it
     until_now: bool = False  # whether `endpos` was given as now
 

@@ -68,6 +68,8 @@ def start(
         subscription = _create_or_resume(endpoints, source(), target, subscription, options)
         channel.send(Connected(subscription, endpos))
         began = time.monotonic()
+        if options.max_rate is not None:
+            subscriptions.store_rate_of_run(target.state, options.throttle.rate, token)
         monitors = Monitors(channel, endpoints, options, subscription, writer.backend)
         try:
             server.require_identity(source(), subscription.source)

@@ -19,7 +19,8 @@ from setproctitle import setproctitle
 
 from pgsub.apply.engine import Engine
 from pgsub.copy import indexes, together
-from pgsub.copy.tables import Copier, CopyProgress
+from pgsub.copy.supervisor import CopyProgress
+from pgsub.copy.tables import Copier
 from pgsub.core.errors import Blocked, Error, Refused, explain
 from pgsub.core.failpoints import Failpoint
 from pgsub.core.lsn import FOREVER, Lsn
@@ -85,11 +86,12 @@ class Tablesync:
         self._slot = launch.slot
         self._source = Reconnecting(lambda: endpoints.source("tablesync"))
         self.relids = list(launch.relids)  # the tables that have not failed
-        self._doing = "starting"
+        self.doing = "starting"
         self._copying: tuple[int, CopyProgress, float] | None = None
         self._blocked = (0.0, 0.0)  # when it was first and last refused a lock on the source
         # How often the catch-up's loop has gone round. hangs.py takes this as a sign of life.
         self._turns = 0
+        self._indexed: set[int] = set()  # A long copy has its table's indexes built before it ends.
         self._offers: queue.SimpleQueue[Lsn] = queue.SimpleQueue()
         self.jobs = 1
 
@@ -107,9 +109,10 @@ class Tablesync:
         if uncopied := [rel for rel in rels if rel.state is not TableState.FINISHEDCOPY]:
             self._publish(uncopied)
             if uncopied := [rel for rel in uncopied if rel.relid in self.relids]:
-                self._doing = "creating its slot"
-                Copier(self._endpoints, self._subscription, writer, self._slot, self).run(uncopied)
-        self._build_indexes({rel.relid for rel in uncopied})
+                self.doing = "creating its slot"
+                limits = (self._options.throttle, self._options.max_snapshot_age)
+                Copier(self._endpoints, self._subscription, writer, self._slot, self, *limits).run(uncopied)
+        self._build_all_indexes({rel.relid for rel in uncopied} - self._indexed)
         if rels := self._read(TableState.FINISHEDCOPY):
             self._catch_up(rels)
 
@@ -121,7 +124,7 @@ class Tablesync:
 
     def copying(self, rel: Rel) -> CopyProgress:
         self._title(rel)
-        self._doing = "copying"
+        self.doing = "copying"
         self._copying = (rel.relid, CopyProgress(), time.monotonic())
         return self._copying[1]
 
@@ -154,8 +157,10 @@ class Tablesync:
                 self._channel.send(Envelope(APPLY, Activity(self._activity())))
 
     def _activity(self) -> dict[int, dict[str, object]]:
-        common = {"doing": self._doing, "rows": 0, "turns": self._turns}
+        common = {"doing": self.doing, "rows": 0, "turns": self._turns}
         tables: dict[int, dict[str, object]] = {relid: dict(common) for relid in self.relids[:]}
+        if self._options.throttle.is_paused and self.doing.startswith(("copying", "creating")):
+            tables = {relid: facts | {"doing": "paused"} for relid, facts in tables.items()}
         if time.monotonic() - self._blocked[1] < _BLOCKED_GAP:
             for facts in tables.values():
                 facts |= {"doing": "waiting for a lock on the source", "blocked": time.monotonic() - self._blocked[0]}
@@ -183,7 +188,7 @@ class Tablesync:
         server.require_identity(source, self._subscription.source)
         published = publication.members(source, own)
         for rel in (rel for rel in rels if rel.relid not in published or rel.source.ignored):
-            self._doing = "being published"
+            self.doing = "being published"
             try:
                 rel.require_copyable()
                 if table := self._subscription.published(source, [rel.relid]).get(rel.relid):
@@ -197,8 +202,19 @@ class Tablesync:
             except Error as error:
                 self.failed(rel, error)
 
-    def _build_indexes(self, copied: set[int]) -> None:
-        self._doing = "building indexes"
+    def build_indexes(self, rel: Rel) -> None:
+        def another() -> Writer:
+            writer = Writer(self._endpoints, "sync", self._launch.encoding)
+            locks.join_table(writer, self._subscription.id, rel.relid)
+            return writer
+
+        self.doing = "building indexes"
+        pending = step_queue.read(self._writer.state, Stage.INDEXES, needing=[rel.relid])
+        indexes.build(self._writer, rel, pending, another, lambda: self.jobs)
+        self._indexed.add(rel.relid)
+
+    def _build_all_indexes(self, copied: set[int]) -> None:
+        self.doing = "building indexes"
         pending = step_queue.read(self._writer.state, Stage.INDEXES, needing=self.relids)
         rels = self._read(TableState.FINISHEDCOPY)
         small = [rel for rel in rels if rel.relid in copied and rel.size < together.MOST_BYTES and rel.scope is None]
@@ -209,16 +225,9 @@ class Tablesync:
             if indexes.build_together(self._writer, batch, steps):
                 built |= relids
         for rel in (rel for rel in rels if rel.relid not in built):
-
-            def another(relid: int = rel.relid) -> Writer:
-                writer = Writer(self._endpoints, "sync", self._launch.encoding)
-                locks.join_table(writer, self._subscription.id, relid)
-                return writer
-
-            own = [queued for queued in pending if rel.relid in queued.needs]
             try:
-                if own or rel.relid in copied:
-                    indexes.build(self._writer, rel, own, another, lambda: self.jobs)
+                if rel.relid in copied or any(rel.relid in queued.needs for queued in pending):
+                    self.build_indexes(rel)
             except Error as error:
                 self.failed(rel, error.within(rel.label))
 
@@ -270,7 +279,7 @@ class Tablesync:
                     cleared = True
 
         try:
-            self._doing = "catching up"
+            self.doing = "catching up"
             engine.start()
             while True:
                 began = time.monotonic()
@@ -279,7 +288,7 @@ class Tablesync:
                     break
             store.update_rels(writer.state, relids, handover=TableState.SYNCWAIT)
             Failpoint.SYNCWAIT.reach()
-            self._doing = "handing over"
+            self.doing = "handing over"
             self._channel.send(Envelope(APPLY, SyncWait(engine.position)))
             offered = self._offers.get()
             store.update_rels(writer.state, relids, handover=TableState.CATCHUP)

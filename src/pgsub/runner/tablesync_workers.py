@@ -133,7 +133,7 @@ class TablesyncWorkers:
                     self._failed(worker, self._unfinished(worker), error, 1)
                 if worker.failed:
                     context.channel.send(Envelope(METRICS, Restarted("tablesync")))
-                self.may_have_stray_slots |= bool(code or worker.failed)
+                self.may_have_stray_slots |= bool(code or worker.failed or self._unfinished(worker))
                 self.look_again()
 
     def _unfinished(self, worker: _Worker) -> list[int]:

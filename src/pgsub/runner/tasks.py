@@ -70,7 +70,7 @@ class RetryingTask:
 
 def resync(context: Context, relids: list[int]) -> None:
     """Return tables to INIT, to be copied again. Call this in a transaction, after cancelling their workers."""
-    store.delete_for(context.writer.state, relids, "chunk", "error", "rel_trace", "unlogged", "leaf")
+    store.delete_for(context.writer.state, relids, "chunk", "changed_keys", "error", "rel_trace", "unlogged", "leaf")
     problems.unblock(context.writer.state, relids)
     fresh = {"lsn": None, "slot": None, "replace": True, "copied_rows": 0, "copied_bytes": 0}
     store.update_rels(context.writer.state, relids, state=TableState.INIT, **fresh)
@@ -183,7 +183,7 @@ def _reroute(context: Context, tablesyncs: TablesyncWorkers, rels: list[Rel]) ->
     with writer.atomic(durable=True):
         writer.set_local(lock_timeout="1s")  # the stream waits for this
         chunks.discard(writer, [context.rels[relid] for relid in relids])
-        store.delete_for(writer.state, relids, "chunk")
+        store.delete_for(writer.state, relids, "chunk", "changed_keys")
         for rel in rels:
             route = {"target_schema": rel.target.schema, "target_table": rel.target.name, "scope": rel.scope}
             attempt = context.rels[rel.relid].attempt + 1  # so that no older description is stored over this

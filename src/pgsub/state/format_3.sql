@@ -26,6 +26,18 @@ CREATE TABLE pgsub.access (                -- who could read each of the source'
     PRIMARY KEY (subscription, relid)
 );
 
+CREATE TABLE pgsub.changed_keys (          -- those whose rows a long copy must read again
+    subscription text,
+    relid oid,
+    number bigint GENERATED ALWAYS AS IDENTITY,
+    keys bytea[][] NOT NULL,
+    PRIMARY KEY (subscription, relid, number)
+);
+
+ALTER TABLE pgsub.subscription
+    ADD max_rate float8 NOT NULL DEFAULT 'Infinity',  -- bytes a second, for the copy and verify
+    ADD rate_from_run text;                -- the last run that has stored its --max-rate
+
 CREATE TABLE pgsub.leaf (                  -- the partitions that have sent rows through a published root
     subscription text,
     relid oid,

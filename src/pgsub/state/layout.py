@@ -20,7 +20,7 @@ _MIGRATION_SECONDS = 30.0
 _BY_SUBSCRIPTION = (
     *("progress", "rel", "chunk", "todo", "shape", "large_object", "error", "conflict", "skipped", "request", "hold"),
     *("runner", "rel_trace", "unlogged", "canary", "object", "spelling", "comparison", "horizon", "truncation"),
-    *("recopy", "role", "pause", "sequence", "access", "leaf"),
+    *("recopy", "role", "pause", "sequence", "access", "leaf", "changed_keys"),
 )
 _OTHERS = ("format", "subscription", "left_behind", "dumper")
 _vetted: WeakSet[Session] = WeakSet()  # the sessions that have checked who owns the schema

@@ -344,7 +344,7 @@ def finish_copies(state: State, position: Lsn, copied: Mapping[int, tuple[int, i
                FROM unnest($2::oid[], $3::int8[], $4::int8[]) c (relid, rows, bytes)
                WHERE subscription = $1 AND rel.relid = c.relid"""
     state.run(query, list(copied), *map(list, zip(*copied.values(), strict=True)))
-    delete_for(state, list(copied), "chunk", "error")
+    delete_for(state, list(copied), "chunk", "changed_keys", "error")
 
 
 def clear_handover(state: State, relids: Sequence[int]) -> None:

@@ -57,6 +57,18 @@ def leftover_slots(state: State) -> list[str]:
     return list(state.value("SELECT leftover_slots FROM pgsub.subscription WHERE name = $1") or ())
 
 
+def max_rate(state: State) -> float:
+    """Infinity is no limit."""
+    return float(state.value("SELECT coalesce(min(max_rate), 'Infinity') FROM pgsub.subscription WHERE name = $1"))
+
+
+def store_rate_of_run(state: State, rate: float, run: str) -> None:
+    """Once for each run, so that the restart of a worker does not undo `pgsub throttle`."""
+    query = """UPDATE pgsub.subscription SET max_rate = $2, rate_from_run = $3
+               WHERE name = $1 AND rate_from_run IS DISTINCT FROM $3"""
+    state.run(query, rate, run)
+
+
 def is_verified(state: State) -> bool:
     return bool(state.value("SELECT verified FROM pgsub.subscription WHERE name = $1"))
 

@@ -349,7 +349,7 @@ class Follower:
             del self._known[oid]
             shapes.delete(self._writer.state, oid)
         if oid in rels and not self._stays_in_root(rels[oid]):
-            store.delete_for(self._writer.state, [oid], "rel", "chunk", "error", "recopy")
+            store.delete_for(self._writer.state, [oid], "rel", "chunk", "changed_keys", "error", "recopy")
             self._renamed_or_dropped.add(oid)
 
     def _drop_type_or_schema(self, known: Type | Schema) -> None:

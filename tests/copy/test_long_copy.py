@@ -1,0 +1,127 @@
+"""A copy changes its snapshot, confirms WAL, and keeps to a rate."""
+
+import math
+import signal
+
+import pytest
+from lab import until
+
+from pgsub.core.errors import Usage
+from pgsub.core.units import parse_rate
+
+KEYS = {
+    "integer": ("id int PRIMARY KEY", "g", "id = -id"),
+    "two columns": ("""a text COLLATE "en-x-icu", id numeric, PRIMARY KEY (a, id)""", """'"ä,{' || g / 10, g""", "id = -id"),
+    "enum": ("a mood, id int, PRIMARY KEY (id, a)", "'ok', g", "a = 'so so'"),
+}  # fmt: skip
+SLOWLY = "--max-rate", "2MB", "--max-snapshot-age", "1"
+SNAPSHOTS = "SELECT pid FROM pg_stat_activity WHERE application_name = 'pgsub default snapshot' AND datname = current_database()"
+READING = "SELECT count(*) FROM pg_locks WHERE relation = 'big'::regclass AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+
+
+def create(lab, key="integer"):
+    """About 10 MB. Returns the application's writes, which move keys, unique values and rows with a toasted value."""
+    columns, values, change = KEYS[key]
+    lab.source.sql(
+        "CREATE TYPE mood AS ENUM ('ok', 'so so')",
+        f"""CREATE TABLE big ({columns}, n int UNIQUE, code int UNIQUE, pad text) WITH (fillfactor = 90);
+            ALTER TABLE big ALTER pad SET STORAGE EXTERNAL;
+            INSERT INTO big SELECT {values}, g, g, repeat('x', CASE WHEN g % 50 = 0 THEN 3000 ELSE 400 END) FROM generate_series(1, 20000) g""",
+    )
+    return (
+        f"UPDATE big SET {change} WHERE n = (SELECT 50 * floor(random() * 400)::int)",
+        "DELETE FROM big WHERE n = (SELECT floor(random() * 20000)::int)",
+        """DO $$ DECLARE x int := random() * 9000; was int; BEGIN
+           DELETE FROM big WHERE n = x RETURNING code INTO was; UPDATE big SET code = was WHERE n = 20000 - x; END $$""",
+    )
+
+
+def snapshots_until_ready(lab):
+    seen = set()
+    until(lambda: seen.update(lab.source.column(SNAPSHOTS)) or lab.states() == {"public.big": "r"})
+    return len(seen)
+
+
+@pytest.mark.long(keep_one_in=2)
+@pytest.mark.parametrize(("major", "key"), [(18, "integer"), (13, "integer"), (18, "two columns"), (18, "enum")])
+def test_rows_of_many_snapshots_become_exact(make_lab, major, key):
+    lab = make_lab(major, 18)
+    with lab.source.writing(*create(lab, key), pause=0.01):
+        lab.run(*SLOWLY)
+        assert snapshots_until_ready(lab) >= 3
+    lab.assert_equal()
+    assert "ERROR" not in lab.log and "starts over" not in lab.log
+    assert not lab.target.value("SELECT count(*) FROM pgsub.changed_keys")
+
+
+@pytest.mark.long
+def test_a_resync_changes_its_snapshot_under_unique_indexes_and_shows_the_old_rows_meanwhile(lab):
+    writes = create(lab)
+    lab.start("--max-snapshot-age", "1")
+    lab.api.throttle("2MB")
+    until(lambda: "limited to" in lab.log)
+    with lab.source.writing(*writes, pause=0.01):
+        lab.api.resync("big")
+        lab.reaches("public.big", "d")
+        assert lab.target.value("SELECT count(*) FROM big") > 15000
+        assert snapshots_until_ready(lab) >= 3
+    lab.assert_equal()
+    assert "ERROR" not in lab.log
+
+
+@pytest.mark.long
+def test_wal_is_confirmed_and_no_snapshot_is_held_while_indexes_are_built(lab):
+    writes = create(lab)
+    lab.arm("index_built", "pause")
+    with lab.source.writing(*writes, pause=0.01):
+        lab.run("--max-rate", "20MB", "--max-snapshot-age", "1")
+        lab.hit("index_built")
+        now = lab.source.value("SELECT pg_current_wal_lsn()::text")
+        behind = "SELECT count(*) FROM pg_replication_slots WHERE database = current_database() AND confirmed_flush_lsn < %s::pg_lsn"
+        until(lambda: not lab.source.value(behind, now))
+        assert not lab.source.column(SNAPSHOTS)
+        lab.stop(signal.SIGKILL)
+        lab.release("index_built")
+        lab.start()
+    lab.assert_equal()
+    assert "starts over" not in lab.log
+
+
+@pytest.mark.long
+def test_a_paused_copy_holds_no_lock_and_stays_paused_through_a_restart(lab):
+    create(lab)
+    lab.run("--max-rate", "200kB", "--max-snapshot-age", "2")
+    until(lambda: lab.source.value(READING))
+    assert lab.json("throttle", "--max-rate", "0") == {"max_rate": 0}
+    until(lambda: [table.activity for table in lab.api.status().tables] == ["paused"])
+    until(lambda: not lab.source.value(READING))
+    lab.stop()
+    lab.run()
+    until(lambda: [table.activity for table in lab.api.status().tables] == ["paused"])
+    assert lab.target.value("SELECT count(*) FROM big") < 20000
+    lab.cli("throttle", "--max-rate", "None")
+    lab.assert_equal()
+
+
+@pytest.mark.long
+def test_an_open_transaction_delays_the_next_snapshot_and_not_the_copy(lab):
+    create(lab)
+    lab.source.sql("CREATE TABLE other (id int PRIMARY KEY)")
+    lab.arm("chunk_committed", "pause")
+    lab.run("--table", "big", *SLOWLY)
+    lab.hit("chunk_committed")
+    with lab.source.holding("INSERT INTO other VALUES (1)"):
+        lab.release("chunk_committed")
+        until(lambda: lab.states() == {"public.big": "r"})
+    assert lab.target.value("SELECT count(*) FROM big") == 20000
+
+
+@pytest.mark.parametrize(("given", "rate"), [("50MB", 50 << 20), (" 1.5 gib/s", 3 << 29), ("0", 0), (4096, 4096), ("NONE", math.inf)])
+def test_rates_as_people_write_them(given, rate):
+    assert parse_rate(given) == rate
+
+
+@pytest.mark.parametrize("given", ["50", "-1MB", "fast", "", "nan", "1,5MB"])
+def test_a_rate_that_is_none_is_refused(given):
+    with pytest.raises(Usage):
+        parse_rate(given)
