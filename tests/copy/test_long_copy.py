@@ -62,7 +62,7 @@ def test_a_resync_changes_its_snapshot_under_unique_indexes_and_shows_the_old_ro
     until(lambda: "limited to" in lab.log)
     with lab.source.writing(*writes, pause=0.01):
         lab.api.resync("big")
-        lab.reaches("public.big", "d")
+        lab.reaches("big", "d")
         assert lab.target.value("SELECT count(*) FROM big") > 15000
         assert snapshots_until_ready(lab) >= 3
     lab.assert_equal()
@@ -91,6 +91,7 @@ def test_wal_is_confirmed_and_no_snapshot_is_held_while_indexes_are_built(lab):
 def test_a_paused_copy_holds_no_lock_and_stays_paused_through_a_restart(lab):
     create(lab)
     lab.run("--max-rate", "200kB", "--max-snapshot-age", "2")
+    lab.reaches("big", "d")
     until(lambda: lab.source.value(READING))
     assert lab.json("throttle", "--max-rate", "0") == {"max_rate": 0}
     until(lambda: [table.activity for table in lab.api.status().tables] == ["paused"])
@@ -116,7 +117,9 @@ def test_an_open_transaction_delays_the_next_snapshot_and_not_the_copy(lab):
     assert lab.target.value("SELECT count(*) FROM big") == 20000
 
 
-@pytest.mark.parametrize(("given", "rate"), [("50MB", 50 << 20), (" 1.5 gib/s", 3 << 29), ("0", 0), (4096, 4096), ("NONE", math.inf)])
+@pytest.mark.parametrize(
+    ("given", "rate"), [("50MB", 50 << 20), (" 1.5 gib/s", 3 << 29), ("0", 0), (4096, 4096), ("NONE", math.inf)]
+)
 def test_rates_as_people_write_them(given, rate):
     assert parse_rate(given) == rate
 
