@@ -1,7 +1,7 @@
 import argparse
 import os
 
-from bench import backlogs, catalogs, ceiling, copies, first_reads, following, latency, operations, servers, statements
+from bench import backlogs, catalogs, ceiling, copies, first_reads, following, latency, operations, servers, snapshots, statements
 from bench.arena import arena
 from bench.measure import report
 from bench.workloads import CLIFFS, MAIN, Backlog
@@ -15,6 +15,7 @@ APART = {
     **statements.WORKLOADS,
     "following": following.run,
     "ceiling": ceiling.run,
+    "snapshots": snapshots.run,
     "first_reads": first_reads.run,
 }
 OTHERS = ("latency", "operations")
