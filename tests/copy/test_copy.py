@@ -41,7 +41,7 @@ def test_finished_chunks_survive_kills_under_key_changing_updates(make_lab, majo
     pause_after_first_chunk(lab)
     first = lab.target.value("SELECT min(xmin::text) FROM big")
     with lab.source.writing(*CHURN) as writes:
-        for point in ("repair_written", "chunk_written", "repair_committed", "chunk_committed"):
+        for point in ("chunk_written", "chunk_committed", "repair_written", "repair_committed"):
             seen = len(writes)
             until(lambda seen=seen: len(writes) > seen + 100)
             lab.stop(signal.SIGKILL)
@@ -51,7 +51,7 @@ def test_finished_chunks_survive_kills_under_key_changing_updates(make_lab, majo
             lab.hit(point)
             lab.stop(signal.SIGKILL)
             lab.release(point)
-        assert finished_chunks(lab) == 2
+        assert finished_chunks(lab) == 4
         lab.start()
     lab.assert_equal()
     assert lab.target.value("SELECT count(*) FROM big WHERE xmin::text = %s", first) > 3000
