@@ -1,7 +1,19 @@
 import argparse
 import os
 
-from bench import backlogs, catalogs, ceiling, copies, first_reads, following, latency, operations, servers, snapshots, statements
+from bench import (
+    backlogs,
+    catalogs,
+    ceiling,
+    copies,
+    first_reads,
+    following,
+    latency,
+    operations,
+    servers,
+    snapshots,
+    statements,
+)
 from bench.arena import arena
 from bench.measure import report
 from bench.workloads import CLIFFS, MAIN, Backlog

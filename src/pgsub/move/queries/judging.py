@@ -28,7 +28,7 @@ _NO_PRIVILEGE = "42501"
 _MOST_UNTYPED = 30
 _ABOUT_THE_STATEMENT = ("42", "0A", "3F")  # These errors quote the statement or an object's name, and no row.
 _ABOUT_AN_OBJECT = ("42P01", "42883", "42703", "42704", "42501", "3F000")
-_STATISTICS_VIEW = re.compile(r"\bpg_stat(io)?_", re.IGNORECASE)
+_OF_A_DUMP = re.compile(r"\b(tableoid|attrelid|proretset)\b")
 _FLOATS = (builtin["float4"].oid, builtin["float8"].oid)
 _MORE = 1.2  # times the source's work, from which a query is measured again
 _MUCH_MORE = 5  # and from which it is reported
@@ -118,7 +118,7 @@ class Judge:
         if is_monitoring and not _is_worth_naming(problem.kind, statement, relations):
             return
         is_own_role = sender.login == self._source.session.conn.info.user
-        if is_monitoring and is_own_role and relations and not _STATISTICS_VIEW.search(statement):
+        if is_monitoring and is_own_role and _OF_A_DUMP.search(statement):
             return  # pgsub and its pg_dump have read the catalogs so, and know each version's.
         verdict.monitoring = is_monitoring
         verdict.problems.append(replace(problem, example=statement if self._shows_values else ""))
