@@ -18,11 +18,12 @@ from pgsub.core.errors import Blocked, Error, Refused, Transient, Usage
 from pgsub.core.findings import Finding
 from pgsub.core.lsn import Lsn
 from pgsub.move import verify, whole_move
-from pgsub.move.check import Check, CheckRequest
+from pgsub.move.check import Check, CheckRequest, with_forecast_findings
 from pgsub.move.cutover import commands
 from pgsub.move.cutover import options as cutover_options
 from pgsub.move.cutover.options import Cutover, Database, Verified
 from pgsub.move.databases import AllDatabases, Databases
+from pgsub.move.forecast import Forecast, Limits, LongSnapshot
 from pgsub.move.queries.options import DEFAULT_BUDGET, DEFAULT_TIMEOUT, QueryOptions
 from pgsub.move.queries.verdicts import QueryCheck, StatementProblem, StatementVerdict
 from pgsub.move.servers.members import Server
@@ -52,6 +53,8 @@ __all__ = [
     "Dropped",
     "Error",
     "Finding",
+    "Forecast",
+    "LongSnapshot",
     "Problem",
     "Progress",
     "QueryCheck",
@@ -91,6 +94,7 @@ class Choice(TypedDict, total=False):
     tables: Sequence[str]
     schemas: Sequence[str]
     exclude_tables: Sequence[str]
+    exclude_table_data: Sequence[str]
     publications: Sequence[str]
     no_copy_data: bool
     follow_ddl: bool
@@ -142,6 +146,12 @@ def _check_jobs(jobs: int) -> None:
 def _check_age(seconds: float) -> None:
     if not 1 <= seconds <= 1e8:
         raise Usage("--max-snapshot-age must be from 1 to 100,000,000 seconds")
+
+
+def _limits(jobs: int, max_rate: str | float | None, max_snapshot_age: float) -> Limits:
+    _check_jobs(jobs)
+    _check_age(max_snapshot_age)
+    return Limits(None if max_rate is None else units.parse_rate(max_rate), max_snapshot_age, jobs)
 
 
 def _listing_keywords(method: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -214,16 +224,21 @@ class Subscriber:
         jobs: int = DEFAULT_JOBS,
         accept: Sequence[str] = (),
         accept_differences: bool = False,
+        max_rate: str | float | None = None,
+        max_snapshot_age: float = DEFAULT_SNAPSHOT_AGE,
         **choice: Unpack[Choice],
     ) -> Check:
         """Every blocker and warning that `run` and `cutover` would meet with the same arguments. Changes nothing."""
-        request = CheckRequest(set_replica_identity, failover, codes.accepted(accept, accept_differences))
+        limits = _limits(jobs, max_rate, max_snapshot_age)
+        request = CheckRequest(
+            set_replica_identity, failover, codes.accepted(accept, accept_differences), limits=limits
+        )
         return self._check(self._databases(only_reads=True), choice, request, jobs)
 
     def _check(self, databases: Databases, choice: Choice, request: CheckRequest, jobs: int) -> Check:
         definition = self._definition(choice)
         with narrating(databases.endpoints, "checking"):
-            return databases.check(definition, request, jobs)
+            return with_forecast_findings(databases.check(definition, request, jobs))
 
     @_listing_keywords
     def reserve(
@@ -434,11 +449,13 @@ class Subscriber:
         running = _among(options, [*Running.__optional_keys__, "set_replica_identity"])
         choice = cast(Choice, _among(options, Choice.__optional_keys__))
         settings = cutover_options.CutoverOptions(**moving)
-        request = CheckRequest(settings.set_replica_identity, bool(options.get("failover")), settings.accepted, True)
+        limits = _limits(jobs, options.get("max_rate"), options.get("max_snapshot_age", DEFAULT_SNAPSHOT_AGE))
+        failover = bool(options.get("failover"))
+        request = CheckRequest(settings.set_replica_identity, failover, settings.accepted, True, limits=limits)
         databases = self._databases()
         databases.activate_next_attempt()
         steps = whole_move.Steps(
-            check=lambda: self._check(databases, choice, request, jobs).findings,
+            check=lambda: self._check(databases, choice, request, jobs),
             run=lambda stop, on_ready: self.run(jobs=jobs, stop=stop, on_ready=on_ready, **running),
             databases=databases.once_subscribed,
             verify=partial(self.verify, jobs=jobs),

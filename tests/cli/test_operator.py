@@ -123,7 +123,25 @@ def test_causes_differ_by_their_words_and_not_by_their_names():
 def test_rates_are_those_of_the_last_half_minute():
     pace = Pace()
     for second in range(0, 100, 5):
-        rates = pace.add(Sample(second, max(0, second - 50) * 1000, 10**9 - second * 10**6, second * 10))
-    progress = Progress("copying", total_bytes=100_000, copied_share=0.5, wal_allowance_bytes=600)
+        rates = pace.add(Sample(second, max(0, second - 10) * 10**6, 10**9 - second * 10**6, second * 10))
+    progress = Progress("copying", total_bytes=10**8, copied_share=0.5, wal_allowance_bytes=600)
     progress.project(rates)
     assert (progress.copy_seconds_left, progress.lag_trend, progress.wal_seconds_left) == (50, "shrinking", 60)
+
+
+def test_there_is_no_estimate_before_it_means_something():
+    def rates(*amounts, every=3, conditions=lambda _: None):
+        pace = Pace()
+        found = [pace.add(Sample(n * every, amount, 0, 0, conditions(n))) for n, amount in enumerate(amounts)]
+        return found[-1].copied
+
+    assert rates(0, 18, 36, 54, 72, 90) is None
+    assert rates(0, 10**9, 2 * 10**9, 3 * 10**9, every=1) is None
+    assert rates(0, 0, 0, 0, 0, 10**9) is None
+    steady = [n * 3 * 10**6 for n in range(8)]
+    assert rates(*steady) == 10**6
+    assert rates(*steady, conditions=lambda n: n > 5) is None
+    assert rates(*steady, 0) is None
+    in_bursts = [n // 40 * 120 * 10**6 for n in range(155)]
+    assert rates(*in_bursts) == 10**6
+    assert rates(*steady, *steady[-1:] * 20) < 10**6 / 3

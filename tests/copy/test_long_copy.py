@@ -128,3 +128,20 @@ def test_rates_as_people_write_them(given, rate):
 def test_a_rate_that_is_none_is_refused(given):
     with pytest.raises(Usage):
         parse_rate(given)
+
+
+@pytest.mark.long
+def test_status_says_what_a_table_does_after_its_last_chunk(lab):
+    create(lab)
+    lab.source.sql(
+        """CREATE FUNCTION held(n int) RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT n FROM pg_advisory_xact_lock_shared(7)';
+           CREATE INDEX ON big (held(n)) WHERE n < 5"""
+    )
+    with lab.target.holding("SELECT pg_advisory_xact_lock(7)"):
+        lab.run("--max-rate", "8MB", "--max-snapshot-age", "4")
+        lab.reaches("big", "d")
+        until(lambda: lab.api.status().tables[0].activity == "building indexes")
+        status = lab.api.status()
+        assert (status.tables[0].state, status.tables[0].seconds_left) == ("d", None)
+        assert (status.progress.phase, status.progress.copy_seconds_left) == ("indexing", None)
+    lab.assert_equal()

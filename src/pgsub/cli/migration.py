@@ -19,6 +19,7 @@ from pgsub.cli import output, report
 from pgsub.core.codes import Code
 from pgsub.core.errors import Blocked, Error, one_line
 from pgsub.core.findings import Finding, counted, how_to_accept, some, summarized
+from pgsub.move import forecast
 from pgsub.pg import conninfos
 from pgsub.runner.options import DEFAULT_JOBS
 
@@ -58,7 +59,7 @@ def _script(found: Check) -> str:
     return "\n".join(filter(None, lines)).strip()
 
 
-@o.taking(o.SERVER, o.SELECTION, o.ACCEPTING)
+@o.taking(o.SERVER, o.SELECTION, o.GENTLE, o.ACCEPTING)
 def check(
     source: o.Source,
     target: o.Target,
@@ -73,7 +74,8 @@ def check(
     blockers = sum(finding.level == "blocker" for finding in found.findings)
     counts = {"table": found.tables, "blocker": blockers, "warning": len(found.findings) - blockers}
     summary = ", ".join(counted(number, noun) for noun, number in counts.items())
-    lines = [*_findings(found.findings), how_to_accept(found.findings), summary]
+    expected = [f"FORECAST: {each}" for each in forecast.sentences(found.forecast)] if found.forecast else []
+    lines = [*_findings(found.findings), how_to_accept(found.findings), *expected, summary]
     output.result(found, _script(found) if as_sql else "\n".join(filter(None, lines)), as_json)
     raise typer.Exit(0 if found.ok else Blocked.exit_code)
 

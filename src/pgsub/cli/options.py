@@ -77,6 +77,9 @@ SELECTION: Group = {
     "tables": _repeatable("--table", "-t", metavar="PATTERN", text="Take these tables."),
     "schemas": _repeatable("--schema", "-n", metavar="PATTERN", text="Take these schemas' tables."),
     "exclude_tables": _repeatable("--exclude-table", "-T", metavar="PATTERN", text="Leave these out."),
+    "exclude_table_data": _repeatable(
+        "--exclude-table-data", metavar="PATTERN", text="Bring these without their rows, old or new."
+    ),
     "skip_objects": _repeatable(
         "--skip-object", metavar="PATTERN", text="Leave out any object, with what depends on it."
     ),

@@ -7,18 +7,21 @@ are free again.
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from psycopg import sql
 
 from pgsub.copy.chunks import StartOver
 from pgsub.core.errors import Error, explain
+from pgsub.model.objects import SourceTable
 from pgsub.pg.sessions import Endpoints, Session
-from pgsub.source import slots
+from pgsub.source import publication, server, slots
 from pgsub.source.slots import Snapshot
 
 log = logging.getLogger(__name__)
+
+TARGET_IN_USE = "its target has other rows, or triggers that fire"  # which is an obstacle too
 
 _RETRY_SECONDS = 2.0
 
@@ -94,3 +97,14 @@ class Background:
                 if message != told and not self.stopping.is_set():
                     log.warning("%s is put off: %s", doing, told := message)
                 delay = min(period, _RETRY_SECONDS)
+
+
+def obstacle(source: Session, publications: Sequence[str], table: SourceTable) -> str | None:
+    """Why a copy must keep one snapshot. Rows of several can be reconciled only if the slot names every changed key."""
+    if not table.row_key:
+        return "it has no key"
+    if server.room(source).slots < 1:
+        return "the source has no free slot"
+    exists = not publication.absent(source, publications)  # `check` asks before pgsub has made its own
+    is_partial = exists and len(publication.operations(source, publications)) < 4
+    return "its publication leaves operations out" if is_partial else None

@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 
 from pgsub.apply import timeline
-from pgsub.copy import chunks, together
+from pgsub.copy import chunks, snapshots, together
 from pgsub.copy.chunks import CHUNK_BYTES, Chunk, StartOver, in_snapshot
 from pgsub.copy.long_copy import LongCopy, Worker
 from pgsub.copy.pipe import CopyPipe, Job
@@ -29,7 +29,7 @@ from pgsub.core.sync import TableState
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import sizes
 from pgsub.pg.sessions import Endpoints, Session
-from pgsub.source import publication, server, slots
+from pgsub.source import server, slots
 from pgsub.source.guard import yielding_to_ddl
 from pgsub.source.slots import Snapshot
 from pgsub.state import chunks as stored_chunks
@@ -259,7 +259,7 @@ class Copier:
         commits = self._may_commit_chunks(rel, job.target)
         may_delete = commits or self._owns_every_row(rel, job.target)
         obstacle = self._obstacle_to_new_snapshots(pipe, job.source)
-        obstacle = obstacle or (None if may_delete else "its target has other rows, or triggers that fire")
+        obstacle = obstacle or (None if may_delete else snapshots.TARGET_IN_USE)
         if obstacle:
             log.info("%s: one snapshot serves the whole copy, since %s", rel.label, obstacle)
         renews = bool(release) and not obstacle
@@ -347,13 +347,7 @@ class Copier:
         return True
 
     def _obstacle_to_new_snapshots(self, pipe: CopyPipe, table: SourceTable) -> str | None:
-        """Rows of different snapshots can be reconciled only if the slot names the key of every change."""
-        if not table.row_key:
-            return "it has no key"
-        if pipe.reading(server.room).slots < 1:
-            return "the source has no free slot"
-        operations = pipe.reading(lambda source: publication.operations(source, self._subscription.publications))
-        return "its publication leaves operations out" if len(operations) < 4 else None
+        return pipe.reading(lambda source: snapshots.obstacle(source, self._subscription.publications, table))
 
     def _long_copy(
         self,

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from pgsub.core.errors import Transient
 
-_RATE, _CEILING, _BUSY_UNTIL = range(3)
+_RATE, _CEILING, _BUSY_UNTIL, _TAKEN = range(4)
 _LOOK_SECONDS = 0.1
 
 
@@ -22,7 +22,7 @@ class Paused(Transient):
 class Throttle:
     def __init__(self, rate: float = math.inf) -> None:
         """Rates are in bytes a second."""
-        self._shared = memoryview(mmap.mmap(-1, 3 * 8)).cast("d")
+        self._shared = memoryview(mmap.mmap(-1, 4 * 8)).cast("d")
         self.limit(rate)
         self.slow_down(math.inf)
 
@@ -35,6 +35,11 @@ class Throttle:
     def is_paused(self) -> bool:
         return self.rate == 0
 
+    @property
+    def taken(self) -> float:
+        """How many bytes have been read so far."""
+        return self._shared[_TAKEN]
+
     def limit(self, rate: float) -> None:
         self._shared[_RATE] = rate
         self._shared[_BUSY_UNTIL] = 0.0
@@ -46,6 +51,7 @@ class Throttle:
     def take(self, size: int) -> None:
         """Account for bytes that have been read, and sleep until they are due. Raises Paused."""
         shared = self._shared
+        shared[_TAKEN] += size
         allowed = self.rate
         if 0 < (rate := min(allowed, shared[_CEILING])) < math.inf:
             due = shared[_BUSY_UNTIL] = max(shared[_BUSY_UNTIL], time.monotonic() - _LOOK_SECONDS) + size / rate

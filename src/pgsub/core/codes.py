@@ -67,6 +67,7 @@ class Code(StrEnum):
     ENCODING = auto()
     EVENT_TRIGGERS = auto()
     LEFT_OUT = auto()
+    LONG_SNAPSHOT = auto()
     MONITORING = auto()
     NO_MATCH = auto()
     OPEN_SESSIONS = auto()

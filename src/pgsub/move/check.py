@@ -4,7 +4,7 @@ It calls the same checks as `run` and `cutover`, so that they cannot disagree.
 """
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pgsub.copy import readable
 from pgsub.core.codes import Code
@@ -13,9 +13,9 @@ from pgsub.core.findings import Finding, accepting, blocker, blocking, warning
 from pgsub.core.phases import Phase
 from pgsub.core.sync import TableState
 from pgsub.model.objects import SourceTable
-from pgsub.model.reading import read_tables
-from pgsub.move import readiness
+from pgsub.move import forecast, readiness
 from pgsub.move.cutover import fencing
+from pgsub.move.forecast import Forecast, Limits
 from pgsub.move.reverse.checks import crossing_keys, foresee
 from pgsub.move.unstreamed import refreshable
 from pgsub.move.unstreamed.sequences import Sequences
@@ -23,7 +23,7 @@ from pgsub.pg.sessions import Endpoints, Session
 from pgsub.schema.archive import converge
 from pgsub.source import ddl_triggers, fence, publication, server
 from pgsub.source.selection import Definition
-from pgsub.state import store
+from pgsub.state import store, subscriptions
 from pgsub.state.store import Rel, Subscription
 from pgsub.subscription import agreement, creation, drift
 from pgsub.subscription.planning import checks, feeds, plan, scope
@@ -36,6 +36,7 @@ class Check:
     ok: bool  # whether there is no blocker
     tables: int
     findings: list[Finding]
+    forecast: Forecast | None = None  # if anything is still to be copied
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class CheckRequest:
     accepted: Collection[Code] = ()
     will_cut_over: bool = False  # Otherwise a subscription that could never be cut over counts as a replica's.
     only_for_run: bool = False
+    limits: Limits = field(default_factory=Limits)
 
 
 # A cutover brings these over by itself, though they keep a subscription from being whole until then.
@@ -81,7 +83,7 @@ def check(
     findings += refreshable.foresee(source, target)
     findings += readable.findings(source, target, rels)
     findings += foresee(source, target, rels)
-    findings += [replace(each, level="warning") for each in crossing_keys(source, relids)]
+    findings += [replace(each, level="warning") for each in crossing_keys(source, survey.fenced, survey.rowless)]
     later = [*survey.for_cutover, *_unlogged(source, target, stored)]
     later += readiness.of_database(
         source,
@@ -101,7 +103,23 @@ def check(
     later = accepting(_with_new_fixes(later, blocking(findings)), request.accepted)
     is_replica = not request.will_cut_over and any(each.code in _OF_A_REPLICA for each in blocking(later))
     findings += (_only_for_cutover(each) if is_replica or each.code in _CARRIED else each for each in later)
-    return result(findings, len(rels))
+    return result(findings, len(rels), _forecast(source, target, survey, request.limits, exists=bool(found)))
+
+
+def _forecast(source: Session, target: Session, survey: "_Survey", limits: Limits, *, exists: bool) -> Forecast | None:
+    definition = survey.subscription.definition
+    if not exists and (definition.no_copy_data or definition.from_clone or definition.adopt):
+        return None
+    if exists and limits.max_rate is None:
+        limits = replace(limits, max_rate=subscriptions.max_rate(target.state))
+    uncopied = [rel for rel in survey.rels if rel.state in (TableState.INIT, TableState.DATASYNC)]
+    return forecast.make(source, target, survey.subscription, uncopied, limits)
+
+
+def with_forecast_findings(found: Check) -> Check:
+    """These come last, since the databases of a server have one forecast."""
+    more = forecast.findings(found.forecast) if found.forecast else ()
+    return replace(found, findings=[*found.findings, *more])
 
 
 def _with_new_fixes(findings: list[Finding], earlier: list[Finding]) -> Iterator[Finding]:
@@ -118,6 +136,7 @@ class _Survey:
     subscription: Subscription
     rels: list[Rel]
     fenced: list[SourceTable]
+    rowless: list[SourceTable]
     closes: bool  # whether nothing stays in use on the source
     is_whole: bool  # whether all of the schema moves
     findings: list[Finding]
@@ -140,7 +159,7 @@ def _existing(
         *publication.failing_writes(source, subscription.definition.publications, tables, selected.catalog),
         *_event_triggers(source, endpoints.name, subscription.awaits_triggers or given.follow_ddl),
     ]
-    moving = {(rel.source.schema, rel.source.name) for rel in rels}
+    moving = {(table.schema, table.name) for table in (*(rel.source for rel in rels), *comparison.rowless)}
     later = [*drift.unsubscribed(comparison, subscription)]
     later += Sequences(source, target, subscription, moving, selected.whole).findings
     is_changing = comparison.drift or later or comparison.unfollowed
@@ -150,7 +169,7 @@ def _existing(
         later = plan.but_for_roles(later) if subscription.definition.brings_roles else later
     fenced = [each.table for each in fencing.on_source(source, comparison)]
     closes = fencing.is_whole(subscription, comparison)
-    return _Survey(subscription, rels, fenced, closes, selected.whole, findings, later)
+    return _Survey(subscription, rels, fenced, comparison.rowless, closes, selected.whole, findings, later)
 
 
 def _new(endpoints: Endpoints, source: Session, target: Session, given: Definition, set_identity: bool) -> _Survey:
@@ -160,11 +179,11 @@ def _new(endpoints: Endpoints, source: Session, target: Session, given: Definiti
         hint = f"Lift it: pgsub drop --lift-fence --name {endpoints.name}"
         findings.append(blocker(Code.FENCE, "the target still has the fence of an earlier move", hint))
     relids = [relid for rel in rels for relid in (rel.relid, *rel.source.ancestors)]
-    fenced = list(read_tables(source, relids).values())
-    is_whole = plan.select(source, subscription).whole
-    return _Survey(
-        subscription, rels, fenced, is_whole and not subscription.partial, is_whole, findings, later, planned
-    )
+    selected = plan.select(source, subscription)
+    rowless = drift.Drift(selected, {}).rowless
+    fenced = [*(selected.catalog[relid] for relid in dict.fromkeys(relids) if relid in selected.catalog), *rowless]
+    closes = selected.whole and not subscription.partial
+    return _Survey(subscription, rels, fenced, rowless, closes, selected.whole, findings, later, planned)
 
 
 def _rehearsed(
@@ -189,10 +208,10 @@ def _rehearsed(
     return subscription, planned.rels, findings, later, planned if source.major != target.major else None
 
 
-def result(findings: list[Finding], tables: int) -> Check:
+def result(findings: list[Finding], tables: int, expected: Forecast | None = None) -> Check:
     """Report each finding once, with the blockers first."""
     unique = sorted(dict.fromkeys(findings), key=lambda finding: finding.level)
-    return Check(all(finding.level != "blocker" for finding in unique), tables, unique)
+    return Check(all(finding.level != "blocker" for finding in unique), tables, unique, expected)
 
 
 def _event_triggers(source: Session, name: str, wanted: bool) -> Iterator[Finding]:

@@ -126,7 +126,7 @@ class Verifier:
             for rel, differences in found.values()
             if (columns := differences.recomputed)
         ]
-        if not self._subscription.partial:
+        if not (self._subscription.partial or self._subscription.definition.leaves_rows):
             remarks += self._unsubscribed_partitions([rel for rel, _ in found.values()])
         return list(verdicts.values()), remarks
 
@@ -148,7 +148,7 @@ class Verifier:
         schema += shapes.kept(target.state)
         if subscription.definition.roles and not subscription.definition.all_databases:
             schema += roles.differences(source, [target])
-        for label in ExtensionData(source, target, mirror=selected.whole, taken=selected.taken).differing():
+        for label in ExtensionData(source, target, mirror=selected.whole, taken=selected.with_rows).differing():
             message = f"the rows of {label}, which belongs to an extension, differ"
             schema.append(
                 blocker(Code.EXTENSION_DATA, message)

@@ -17,6 +17,8 @@ from pgsub.core.codes import Code
 from pgsub.core.errors import Blocked, Error, Transient, explain
 from pgsub.core.findings import Finding, accepting, blocking, require_accepted, some, summarized
 from pgsub.core.phases import Phase
+from pgsub.move import forecast
+from pgsub.move.check import Check
 from pgsub.move.cutover.carrying import Carrier
 from pgsub.move.cutover.options import Cutover, CutoverOptions, Verified
 from pgsub.move.queries.options import NoStatements
@@ -35,7 +37,7 @@ Run = Callable[[threading.Event, Callable[[], None]], None]  # runs the runner, 
 class Steps:
     """The commands that a move is made of, each with its options."""
 
-    check: Callable[[], Sequence[Finding]]
+    check: Callable[[], Check]
     run: Run
     databases: Callable[[], Sequence[Endpoints]]  # waits until each has its subscription
     verify: Callable[[], Verification]
@@ -162,12 +164,14 @@ def _receive(runner: Connection) -> Error | None:
     return message
 
 
-def _require_ready(findings: Sequence[Finding]) -> list[str]:
+def _require_ready(found: Check) -> list[str]:
     """Raise the blockers of a check, and log and return its warnings. The cutover carries drift over, or refuses it."""
-    findings = [finding for finding in findings if finding.code is not Code.DRIFT]
+    findings = [finding for finding in found.findings if finding.code is not Code.DRIFT]
     require_accepted(findings, ())
     for finding in summarized(findings):
         log.warning("%s", finding)
+    for sentence in forecast.sentences(found.forecast) if found.forecast else ():
+        log.info("%s", sentence)
     return [str(finding) for finding in summarized([replace(each, database="") for each in findings])]
 
 

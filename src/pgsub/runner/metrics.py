@@ -34,6 +34,7 @@ _PROGRESS = {
     "copied_share": "Share of those bytes that is copied",
     "copy_bytes_per_second": "Rate of the copy",
     "copy_seconds_left": "Until the copy ends, at that rate",
+    "max_rate": "Bytes that may be read each second",
     "indexes_left": "Indexes and constraints that are still to be built",
     "lag_bytes_per_second": "Growth of the lag",
     "wal_allowance_bytes": "WAL that a slot may still keep",

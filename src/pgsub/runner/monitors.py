@@ -24,6 +24,7 @@ from pgsub.core.lsn import Lsn
 from pgsub.core.phases import PAUSED, Phase
 from pgsub.pg import narration
 from pgsub.pg.sessions import Endpoints, Reconnecting, Session
+from pgsub.runner import standbys
 from pgsub.runner.channel import Abandoned, Channel, Ended
 from pgsub.runner.context import Errors
 from pgsub.runner.hangs import Hangs
@@ -102,6 +103,9 @@ class Monitors:
         self._phase: Phase | None = None
         self._quiet_until = 0.0
         self._stored_rate = math.inf
+        self._brake = standbys.Brake()
+        self._taken = (time.monotonic(), options.throttle.taken)  # at the last look at the standbys
+        options.throttle.slow_down(math.inf)  # An earlier worker may have died while it was slowing the copy.
         self._hangs = Hangs(subscription, backend)
         self._target = endpoints.target("monitor")
         self._target.set(synchronous_commit="off")
@@ -142,6 +146,8 @@ class Monitors:
         published: dict[str, object] = {str(relid): facts for relid, facts in activity.items()}
         if self._rates:
             published[status.RATES] = asdict(self._rates)
+        if self._brake.standby:
+            published[status.STANDBY] = self._brake.standby
         runners.store_heartbeat(self._target.state, socket.gethostname(), os.getppid(), published)
         self._last_heartbeat = time.monotonic()
         if self._phase in PAUSED and pauses.is_abandoned(self._target.state):
@@ -152,10 +158,24 @@ class Monitors:
             self._stored_rate = rate
             self._options.throttle.limit(rate)
             log.info("the copy is %s", units.limit(rate))
+        self._mind_standbys()
         if hang := self._hangs.find(self._target, self.turned_at, activity):
             self._errors.record(self._target, [STANDSTILL], hang, self._last_heartbeat)
         else:
             self._errors.clear(self._target, STANDSTILL)
+
+    def _mind_standbys(self) -> None:
+        throttle = self._options.throttle
+        now = time.monotonic()
+        looked_at, taken = self._taken
+        if now - looked_at < standbys.STEP_SECONDS:
+            return
+        self._taken = (now, throttle.taken)
+        was_slowing = self._brake.standby
+        lags = standbys.lags(self._target) if self.is_syncing() else {}
+        self._brake.look(now, lags, (throttle.taken - taken) / (now - looked_at))
+        if was_slowing or self._brake.standby:  # Otherwise another database's worker may be slowing it.
+            throttle.slow_down(self._brake.ceiling)
 
     def _listen(self) -> None:
         source = Reconnecting(lambda: self._endpoints.source("monitor"))

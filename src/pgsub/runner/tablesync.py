@@ -48,6 +48,7 @@ from pgsub.state import locks, problems, step_queue, store, sync_slots
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Rel
 from pgsub.subscription import publishing
+from pgsub.subscription.progress import CopyPace
 from pgsub.write.writer import Writer
 
 # The apply worker waits during CATCHUP, so the handover starts only once a round of catching up takes less than this.
@@ -87,7 +88,7 @@ class Tablesync:
         self._source = Reconnecting(lambda: endpoints.source("tablesync"))
         self.relids = list(launch.relids)  # the tables that have not failed
         self.doing = "starting"
-        self._copying: tuple[int, CopyProgress, float] | None = None
+        self._copying: tuple[int, CopyProgress, CopyPace] | None = None
         self._blocked = (0.0, 0.0)  # when it was first and last refused a lock on the source
         # How often the catch-up's loop has gone round. hangs.py takes this as a sign of life.
         self._turns = 0
@@ -125,7 +126,7 @@ class Tablesync:
     def copying(self, rel: Rel) -> CopyProgress:
         self._title(rel)
         self.doing = "copying"
-        self._copying = (rel.relid, CopyProgress(), time.monotonic())
+        self._copying = (rel.relid, CopyProgress(), CopyPace())
         return self._copying[1]
 
     def blocked(self) -> None:
@@ -165,9 +166,9 @@ class Tablesync:
             for facts in tables.values():
                 facts |= {"doing": "waiting for a lock on the source", "blocked": time.monotonic() - self._blocked[0]}
         if self._copying and self._copying[0] in tables:
-            relid, progress, began = self._copying
-            gained = progress.done - progress.kept
-            left = round((time.monotonic() - began) * max(0, 1 - progress.done) / gained, 1) if gained > 0 else None
+            relid, progress, pace = self._copying
+            rate = pace.add(time.monotonic(), progress.done, (self._options.throttle.rate, progress.kept))
+            left = round(max(0, 1 - progress.done) / rate, 1) if rate and self.doing == "copying" else None
             tables[relid] |= {
                 "rows": progress.rows,
                 "bytes": progress.bytes,

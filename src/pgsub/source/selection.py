@@ -36,6 +36,9 @@ class Definition:
     adopt: str = ""
     # A reverse subscription leaves alone the columns that have not moved. Each is a relid, a dot and an attnum.
     left_columns: Sequence[str] = ()
+    exclude_table_data: Sequence[str] = ()
+    # It also leaves alone the tables whose rows have not moved, under whatever name. Each is a relid.
+    left_tables: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name in (each.name for each in fields(self) if each.type == Sequence[str]):
@@ -44,6 +47,8 @@ class Definition:
             object.__setattr__(self, name, tuple(sorted(set(given))))
         if self.publications and (self.tables or self.schemas or self.exclude_tables):
             raise Usage("--publication cannot be combined with --table, --schema or --exclude-table")
+        if self.exclude_table_data and (self.publications or self.from_clone or self.adopt):
+            raise Usage("--exclude-table-data cannot be combined with --publication, --from-clone or --adopt")
         if self.clone_lsn and not self.from_clone:
             raise Usage("--clone-lsn needs --from-clone")
         if self.clone_lsn:
@@ -52,7 +57,7 @@ class Definition:
             raise Usage("--from-clone cannot be combined with --adopt")
         if self.mapping and self.follow_ddl:
             raise Usage("--follow-ddl cannot be combined with --map-schema or --map-table")
-        for pattern in (*self.tables, *self.exclude_tables):
+        for pattern in (*self.tables, *self.exclude_tables, *self.exclude_table_data):
             parse_pattern(pattern, 2)
         for pattern in self.schemas:
             parse_pattern(pattern, 1)
@@ -68,6 +73,10 @@ class Definition:
         return self.roles or self.all_databases
 
     @property
+    def leaves_rows(self) -> bool:
+        return bool(self.exclude_table_data or self.left_tables)
+
+    @property
     def narrowed(self) -> bool:
         """Whether it names some tables, rather than taking the whole database as it is."""
         return bool(self.tables or self.schemas or self.publications or self.mapping)
@@ -77,6 +86,7 @@ class Definition:
             "--table": self.tables,
             "--schema": self.schemas,
             "--exclude-table": self.exclude_tables,
+            "--exclude-table-data": self.exclude_table_data,
             "--skip-object": self.skip_objects,
             "--publication": self.publications,
             "--map-schema": self.map_schemas,
@@ -173,6 +183,12 @@ def select(
         taken |= found
     excluded = {relid for pattern in definition.exclude_tables for relid in matching(pattern)}
     return with_partitions(taken, catalog) - with_partitions(excluded, catalog)
+
+
+def rowless(definition: Definition, catalog: dict[int, SourceTable], path: Sequence[str]) -> set[int]:
+    """Return the tables that would come without their rows, if they are selected."""
+    named = {relid for pattern in definition.exclude_table_data for relid in match(pattern, catalog.values(), path)}
+    return with_partitions(named.union(map(int, definition.left_tables)), catalog)
 
 
 def why_not_streamed(table: SourceTable) -> str | None:

@@ -23,7 +23,7 @@ from pgsub.source.selection import Definition
 from pgsub.state import access, dumper, layout, shapes, store, subscriptions
 from pgsub.state.store import Subscription
 from pgsub.subscription import extension_data, publishing
-from pgsub.subscription.planning import checks, plan
+from pgsub.subscription.planning import checks, plan, rowless
 from pgsub.subscription.starts import builtin, clone, reservation
 from pgsub.target.catalog import TableName
 
@@ -60,13 +60,14 @@ def survey(
         if subscription.target_of(table) not in inherited:
             findings += publication.check_identity(source, table, set_identity=False)
     planned.findings = [*findings, *selected.skipped.findings(), *plan.unstreamed(selected), *planned.findings]
+    planned.findings += rowless.findings(source, definition, selected)
     planned.shapes = plan.shapes_to_follow(before, selected, selected.published_tables)
     known = {(table.schema, table.name) for table in selected.catalog.values()}
     for unknown in definition.mapping.tables.keys() - known:
         raise Usage(f"the source has no table {'.'.join(unknown)} to map")
     for unknown_schema in definition.mapping.schemas.keys() - {schema for schema, _ in known}:
         raise Usage(f"the source has no schema with tables {unknown_schema} to map")
-    if not tables and not definition.all_databases:
+    if not (tables or selected.rowless or definition.all_databases):
         planned.findings.append(checks.no_tables())
     planned.findings += builtin.competitors(source, target, planned.rels, definition.adopt)
     if definition.adopt:  # Its slot is older than any event trigger, which therefore must come later.

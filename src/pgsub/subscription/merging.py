@@ -55,6 +55,8 @@ def _progress(parts: list[Progress]) -> Progress:
     if rate := sum(_known(each.copy_bytes_per_second for each in parts)):
         whole.copy_bytes_per_second = rate
         whole.copy_seconds_left = round(whole.total_bytes * (1 - whole.copied_share) / rate, 1)
+    whole.max_rate = min(_known(each.max_rate for each in parts), default=None)
+    whole.slowed_for_standby = next(filter(None, (each.slowed_for_standby for each in parts)), None)
     whole.wal_allowance_bytes = min(_known(each.wal_allowance_bytes for each in parts), default=None)
     whole.wal_seconds_left = min(_known(each.wal_seconds_left for each in parts), default=None)
     return whole

@@ -1,6 +1,7 @@
 """A subscription's health, put together from both servers. A runner's own word is never enough for `healthy`."""
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,14 +14,16 @@ from pgsub.core.sync import TableState
 from pgsub.pg.sessions import Session
 from pgsub.pg.versions import with_ancestors
 from pgsub.source import fence, server, slots
-from pgsub.state import followed, locks, overview, pauses, problems, runners, shapes, step_queue, store
+from pgsub.state import followed, locks, overview, pauses, problems, runners, shapes, step_queue, store, subscriptions
 from pgsub.state import progress as stored_progress
 from pgsub.state.store import IN_REVERSE, Subscription
 from pgsub.subscription import drift
 from pgsub.subscription.progress import Progress, Rates, Sample
 
 HEARTBEAT_SECONDS = 10  # a runner that has been silent for longer is taken to hang
-RATES = "rates"  # the one key of the runner's activity that is no relid
+# These keys of the runner's activity are no relids.
+RATES = "rates"
+STANDBY = "standby"
 ROLLED_BACK = "rolled_back"
 LOCK_WAIT_SECONDS = 10  # a writer that has waited for longer is taken to be stuck
 _FENCES = {
@@ -104,12 +107,15 @@ def read(source: Callable[[], Session], target: Session, subscription: Subscript
     activity = _read_runner(target, subscription, status)
     rows = overview.tables(target.state)
     rates = activity.pop(RATES, None)
+    standby = activity.pop(STANDBY, None)
     errors = {error.relid: error for error in problems.errors(target.state) if not _is_over(error, activity)}
     labels = {row.relid: row.table_name for row in rows}
     status.problems += [Problem(e.message, e.detail, e.hint, labels.get(e.relid)) for e in errors.values()]
     status.problems += _lock_waits(target, subscription)
     status.tables = [_table(row, activity.get(str(row.relid)), errors.get(row.relid)) for row in rows]
     status.progress = _progress(status, [row.size for row in rows], step_queue.indexes_left(target.state))
+    status.progress.max_rate = rate if math.isfinite(rate := subscriptions.max_rate(target.state)) else None
+    status.progress.slowed_for_standby = standby
     status.applied_lsn = _text(store.applied(target.state))
     try:
         blocked = [int(relid) for relid, facts in activity.items() if facts.get("blocked", 0) > LOCK_WAIT_SECONDS]
@@ -176,7 +182,7 @@ def _progress(status: Status, sizes: list[int], indexes_left: int) -> Progress:
     states = {table.state for table in status.tables}
     if status.cutover not in (None, Phase.PREPARED):
         progress.phase = "cutting_over"
-    elif states & {TableState.INIT, TableState.DATASYNC}:
+    elif any(map(_has_rows_to_read, status.tables)):
         progress.phase = "copying"
     elif indexes_left:
         progress.phase = "indexing"
@@ -185,9 +191,17 @@ def _progress(status: Status, sizes: list[int], indexes_left: int) -> Progress:
     return progress
 
 
+def _has_rows_to_read(table: TableStatus) -> bool:
+    """After its last chunk, a large table stays in DATASYNC for its indexes and the rows that have changed."""
+    return table.state == TableState.INIT or (table.state == TableState.DATASYNC and table.progress < 1)
+
+
 def sample(status: Status, at: float) -> Sample:
     retained = max((slot.retained_bytes or 0 for slot in status.slots), default=0)
-    return Sample(at, status.progress.total_bytes * status.progress.copied_share, status.lag_bytes or 0, retained)
+    progress = status.progress
+    has_begun = any(table.copied_rows for table in status.tables)  # The first slot may have waited for long.
+    conditions = (has_begun, progress.phase, progress.max_rate, progress.slowed_for_standby)
+    return Sample(at, progress.total_bytes * progress.copied_share, status.lag_bytes or 0, retained, conditions)
 
 
 def _fence(session: Session, name: str, side: str, status: Status) -> str:

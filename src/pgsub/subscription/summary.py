@@ -2,7 +2,7 @@
 
 from pgsub.core.findings import counted
 from pgsub.core.sync import TableState
-from pgsub.core.units import duration, size
+from pgsub.core.units import duration, limit, size
 from pgsub.subscription.status import Status
 
 
@@ -15,6 +15,10 @@ def headline(status: Status) -> list[str]:
         if progress.copy_bytes_per_second:
             line += f" at {size(progress.copy_bytes_per_second)}/s, {duration(progress.copy_seconds_left)} left"
         lines.append(line)
+    if progress.max_rate == 0:
+        lines.append("reading is paused, until: pgsub throttle --max-rate RATE|none")
+    elif progress.max_rate and progress.phase in ("copying", "indexing", "catching_up"):
+        lines.append(f"reading is {limit(progress.max_rate)}")
     if progress.indexes_left:
         lines.append(f"indexes and constraints left: {progress.indexes_left:,}")
     if progress.phase != "reserved":
@@ -48,4 +52,7 @@ def _wal(status: Status) -> list[str]:
 
 def waits(status: Status) -> list[str]:
     causes = dict.fromkeys(slot.waiting_for for slot in status.slots if slot.waiting_for)
-    return [f"creating a slot waits for {cause}" for cause in causes]
+    lines = [f"creating a slot waits for {cause}" for cause in causes]
+    if standby := status.progress.slowed_for_standby:
+        lines.append(f"the copy slows for the target's standby {standby}, which is behind")
+    return lines

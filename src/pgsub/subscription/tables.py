@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from pgsub.core.errors import Refused, Usage
+from pgsub.core.findings import some
 from pgsub.core.polling import poll
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import read_tables
@@ -85,6 +86,8 @@ def add(
             raise Refused(f"{table.label} cannot be streamed, as it is {reason}")
         named |= found
     relids = selection.with_partitions(named, catalog)
+    if left := sorted(catalog[relid].label for relid in relids if str(relid) in subscription.definition.left_tables):
+        raise Refused(f"the old database has rows that have not moved, which the stream could delete: {some(left)}")
     labels = [catalog[relid].label for relid in relids]
     selected = plan.select(source, subscription.with_added(labels))
     tables = [table for relid, table in selected.published_tables.items() if relid in relids]

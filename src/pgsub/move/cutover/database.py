@@ -26,6 +26,7 @@ from pgsub.source.fence_triggers import Cover
 from pgsub.state import apply_pauses, pauses, store, subscriptions
 from pgsub.state.pauses import SwitchedBy
 from pgsub.subscription import drift, waiting
+from pgsub.target.catalog import describe
 from pgsub.write.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -160,7 +161,8 @@ class DatabaseCutover:
         finisher = self._finisher
         rels = comparison.rels.values()
         on_source = fencing.on_source(source, comparison, finisher.extension_tables)
-        tables = [*self.writer.describe(rels).values(), *finisher.unlogged_on_target]
+        rowless = describe(self.writer, map(self.subscription.target_of, comparison.rowless), replica=True)
+        tables = [*self.writer.describe(rels).values(), *finisher.unlogged_on_target, *rowless.values()]
         on_target, findings = fencing.on_target(self.target, tables, is_needed=bool(options.pgbouncers))
         findings += finisher.findings
         findings += carried_slots.obstacles(self.target, self.slots_to_carry)
@@ -169,8 +171,9 @@ class DatabaseCutover:
             findings += self.reverse.survey(comparison, finisher.moving, options.set_replica_identity)
         if self.subscription.reverses:
             findings += reverse_checks.values_left_out(source, rels)
+            findings += reverse_checks.rows_left_out(source, comparison.rowless)
         elif options.reverse:
-            findings += reverse_checks.crossing_keys(source, [each.table.relid for each in on_source])
+            findings += reverse_checks.crossing_keys(source, [each.table for each in on_source], comparison.rowless)
         findings = [*require_accepted(findings, options.accepted), *differences]
         findings += filter(None, [slots.elsewhere(source, self.subscription.slot)])
         findings += switch.renumbered_types(source, self.target) if options.pgbouncers else ()

@@ -45,13 +45,14 @@ def _are_all(tables: Iterable[SourceTable], relids: Collection[int]) -> bool:
 
 
 def on_source(source: Session, comparison: drift.Drift, of_extensions: Collection[int] = ()) -> list[Cover]:
-    """How the source is fenced: its subscribed tables, and the unlogged ones that move."""
+    """How the source is fenced: its subscribed tables, and the unlogged and rowless ones that move."""
     catalog = comparison.selected.catalog
     leaves: set[int] = set()
     for rel in comparison.rels.values():
         table = comparison.selected.published_tables.get(rel.relid, rel.source)
         leaves.update(table.leaves.values())
     leaves |= {relid for relid in comparison.selected.taken if catalog[relid].unlogged}
+    leaves |= {table.relid for table in comparison.rowless}
     leaves |= {relid for relid in of_extensions if relid in catalog and catalog[relid].owned}
     has_partitions = any(catalog[relid].ancestors for relid in leaves & catalog.keys())
     ddl_stays_open = has_partitions and not fence.can_refuse_ddl(source)

@@ -49,9 +49,9 @@ class Finisher:
         self._endpoints = endpoints
         self._whole = comparison.selected.whole
         catalog = comparison.selected.catalog
-        self._extensions = ExtensionData(source, writer, mirror=self._whole, taken=comparison.selected.taken)
+        self._extensions = ExtensionData(source, writer, mirror=self._whole, taken=comparison.selected.with_rows)
         self.extension_tables = self._extensions.relids if fencing.is_whole(subscription, comparison) else set()
-        ordinary = (catalog[relid] for relid in comparison.selected.taken - self._extensions.relids)
+        ordinary = (catalog[relid] for relid in comparison.selected.with_rows - self._extensions.relids)
         unlogged = [table for table in ordinary if table.unlogged and table.kind == "r"]
         taken = comparison.selected.taken | comparison.rels.keys() | (self._extensions.relids & catalog.keys())
         self.moving = {

@@ -106,7 +106,7 @@ def validate(endpoints: Endpoints, subscription: Subscription) -> Iterator[Findi
 
 
 def name_broken_keys(endpoints: Endpoints, subscription: Subscription) -> list[Finding]:
-    if not (subscription.reverses and subscription.partial):
+    if not (subscription.reverses and (subscription.partial or subscription.definition.leaves_rows)):
         return []
     with endpoints.target("cutover") as old:
         return list(reverse_checks.broken_keys(old, overview.target_oids(old.state)))

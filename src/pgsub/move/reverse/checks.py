@@ -10,7 +10,7 @@ from dataclasses import replace
 from psycopg import sql
 
 from pgsub.core.codes import Code
-from pgsub.core.findings import Finding, blocker, warning
+from pgsub.core.findings import Finding, blocker, some, warning
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import read_tables
 from pgsub.move.cutover import fencing
@@ -61,16 +61,18 @@ def hazards(old: Session, new: Session, rels: list[Rel], lead: str = NO_REVERSE)
         )
 
 
-def crossing_keys(old: Session, moving: list[int]) -> Iterator[Finding]:
-    """Find the foreign keys between a table that moves and one that stays. The user may accept them.
+def crossing_keys(old: Session, fenced: list[SourceTable], rowless: list[SourceTable]) -> Iterator[Finding]:
+    """Find the foreign keys between rows that move and rows that stay. The user may accept them.
 
     The new database cannot enforce such a key, and the reverse subscription writes to the old one without checking it.
     """
+    staying = {table.relid for table in rowless}
+    moving = [table.relid for table in fenced if table.kind == "r" and table.relid not in staying]
     for key in old.rows(_CROSSING, moving):
         yield blocker(
             Code.CROSSING_KEY,
             f"the foreign key {key.name} of {key.label} to {key.referenced} joins a table that moves with one "
-            "that stays, so changes that come back with --reverse could break it",
+            "whose rows stay, so changes that come back with --reverse could break it",
             "Or move both tables.",
             source=f"ALTER TABLE {key.label} DROP CONSTRAINT {key.name};",
         )
@@ -100,6 +102,14 @@ def values_left_out(new: Session, rels: Iterable[Rel]) -> Iterator[Finding]:
                 yield warning(Code.VALUES_LEFT_OUT, message)
             elif new.value(query.format(rel.source.identifier, sql.Identifier(name))):
                 yield blocker(Code.VALUES_LEFT_OUT, message, "Save them, and set them to NULL there.")
+
+
+def rows_left_out(new: Session, rowless: Iterable[SourceTable]) -> Iterator[Finding]:
+    """Before a rollback, name the tables of --exclude-table-data that the application has written to since."""
+    tables = (table for table in rowless if table.kind == "r")
+    if labels := [table.label for table in tables if new.value("SELECT pg_relation_size($1::oid) > 0", table.relid)]:
+        message = f"rows written since the cutover stay in the new database, by --exclude-table-data: {some(labels)}"
+        yield warning(Code.VALUES_LEFT_OUT, message)
 
 
 def logins(new: Session, tables: list[SourceTable]) -> Iterator[Finding]:

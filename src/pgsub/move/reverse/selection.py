@@ -1,6 +1,7 @@
 """Which tables the reverse subscription takes: those that have moved, and later ones that the move would have taken."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from pgsub.model.objects import SourceTable
 from pgsub.model.statements import quoted
@@ -43,6 +44,25 @@ def of_reverse(
     tables = [*_named(taken), *later.tables]
     excluded = [*_named(others), *later.exclude_tables]
     return Definition(tables, schemas, excluded, no_copy_data=True)
+
+
+def without_rows(
+    new: Session,
+    reverse: Definition,
+    forward: Subscription,
+    catalog: dict[int, SourceTable],
+    rowless: set[int],
+    streamed: set[int],
+) -> Definition:
+    """No change of rows comes back to a table whose rows have not moved. A TRUNCATE would lose the only copy."""
+    given = forward.definition
+    if not given.exclude_table_data:
+        return reverse
+    path = search_path(new)
+    holders = streamed.union(*(catalog[relid].ancestors for relid in streamed))
+    patterns = () if given.mapping else given.exclude_table_data  # which serve for later tables
+    patterns = [each for each in patterns if holders.isdisjoint(match(each, catalog.values(), path))]
+    return replace(reverse, exclude_table_data=patterns, left_tables=list(map(str, rowless)))
 
 
 def left_columns(rels: Iterable[Rel], catalog: dict[int, SourceTable]) -> list[str]:

@@ -70,7 +70,10 @@ class ReverseSubscription:
                 ]
             targets = {rel.target for rel in rels} | {table for table in arrivals if present[table].unlogged}
             kept = with_partitions({t.relid for t in catalog.values() if (t.schema, t.name) in targets}, catalog)
-            definition = selection.of_reverse(source, target, self._forward, selected, catalog, kept)
+            names = set(map(self._forward.target_of, comparison.rowless))
+            rowless = {present[name].relid for name in names if name in present}
+            definition = selection.of_reverse(source, target, self._forward, selected, catalog, kept | rowless)
+            definition = selection.without_rows(source, definition, self._forward, catalog, rowless, kept - rowless)
             schemas, tables = mapping.inverse(arrived)
             given = self._forward.definition
             definition = replace(definition, map_schemas=schemas, map_tables=tables, follow_ddl=given.follow_ddl)

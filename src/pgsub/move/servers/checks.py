@@ -15,7 +15,7 @@ from pgsub.core.codes import Code
 from pgsub.core.errors import Blocked, Error
 from pgsub.core.findings import Finding, accepting, blocker, counted, some, warning
 from pgsub.core.phases import Phase
-from pgsub.move import check, readiness
+from pgsub.move import check, forecast, readiness
 from pgsub.move.check import Check
 from pgsub.move.servers.members import Server
 from pgsub.move.side_by_side import side_by_side
@@ -98,7 +98,8 @@ def check_all(whole: Server, given: Definition, request: check.CheckRequest, job
         findings += (one if one.code in _OF_THE_SERVER else database.placed(one) for one in result.findings)
     if not names:
         findings.append(blocker(Code.START, "no database is left to move"))
-    return check.result(findings, sum(result.tables for result in results))
+    forecasts = {one.database: result.forecast for one, result in zip(each, results, strict=True) if result.forecast}
+    return check.result(findings, sum(result.tables for result in results), forecast.merged(forecasts, request.limits))
 
 
 @contextmanager

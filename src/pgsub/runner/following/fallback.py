@@ -42,6 +42,11 @@ class Fallback:
         relids = tree.holding([oid], rels) or tree.concerned([oid], rels) or rels.keys()
         return bool(self._context.subscription.reverses) or all(rels[relid].created for relid in relids)
 
+    def has_only_copy(self, tree: Tree, oid: int) -> bool:
+        """Whether the old database's table, or a partition of it, has rows that have never moved."""
+        left = self._context.subscription.definition.left_tables
+        return bool(left) and not tree.below([oid]).isdisjoint(map(int, left))
+
     def copy_again(self, known: Mapping[int, Known], reasons: Mapping[int, str]) -> None:
         """Empty subscribed tables, and all that share a target with one of them."""
         context = self._context
@@ -87,6 +92,8 @@ class Fallback:
         nodes = [node for shape in shapes for node in dependents.named(writer, shape)]
         going = dependents.drops(writer, known, nodes, already_ours=True, for_good=False)
         if not going.statements or not all(self.is_ours(tree, oid) for oid in going.tables):
+            return False
+        if any(self.has_only_copy(tree, oid) for oid in going.tables):
             return False
         if going.foreign:
             labels = some([shape.label for shape in shapes])

@@ -64,7 +64,7 @@ class Follower:
         self._served_when_read: int | None = None  # `Context.served` when the shapes were last read
         self._expected: dict[int, Relation] = {}
         # About the current transaction:
-        self._editor = Editor(context.writer, {}, self._is_ours)
+        self._editor = Editor(context.writer, {}, self._is_ours, self._may_drop)
         self._survey = placing.Survey()
         # Tables whose stored shape was read after this transaction, and so includes its changes already.
         self._ahead: set[int] = set()
@@ -148,7 +148,7 @@ class Follower:
         self._survey = survey = placing.Surveyor(context, known).survey(descriptions)
         if survey.changed or survey.dropped or survey.stale:
             self._clear_the_way(known, final_lsn)
-        self._editor = Editor(self._writer, self.known, self._is_ours, survey.dropped)
+        self._editor = Editor(self._writer, self.known, self._is_ours, self._may_drop, survey.dropped)
         self._renamed_or_dropped = set()
         for enum in survey.enums:
             self._add_labels(enum)
@@ -256,6 +256,9 @@ class Follower:
         rel = self._context.rels.get(oid)
         return (rel is not None and rel.created) or self.fallback.is_ours(Tree(self._known), oid)
 
+    def _may_drop(self, oid: int) -> bool:
+        return self._is_ours(oid) and not self.fallback.has_only_copy(Tree(self._known), oid)
+
     def _is_shared(self, known: Definition) -> bool:
         """Whether the target's type or schema of this name is the source's. It could be another application's."""
         if not self._context.subscription.definition.narrowed:
@@ -339,7 +342,7 @@ class Follower:
             return
         if not isinstance(known, Table):
             self._drop_type_or_schema(known)
-        elif self._is_ours(oid):
+        elif self._may_drop(oid):
             editor.drop(known, dependents.named(self._writer, known), already_ours=True)
         elif editor.oid(known):
             log.warning("%s has been dropped on the source, and stays on the target", known.label)

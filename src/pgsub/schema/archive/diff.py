@@ -55,6 +55,8 @@ class Knowledge:
     whole: bool = True
     streamed: Collection[int] = ()  # the source's tables whose rows the stream brings
     sharing: Sharing = field(default_factory=Sharing)
+    vacant: Collection[int] = ()  # the target's empty tables that get no rows
+    has_unmoved_rows: bool = False  # whether the target is the old database, and has the only copy of some rows
 
 
 def is_equal(entry: TocEntry, old: TocEntry, known: Knowledge) -> bool:
@@ -182,9 +184,9 @@ class Diff:
         elif alteration:
             yield EntryChange(Action.ALTER, entry, old, alteration)
             reason = f"differs on the target in its {', '.join(alteration.impossible)}"
-            yield EntryChange(
-                Action.LEAVE if on_users_table else Action.REFUSE, entry, old, reason=reason, obstacle=obstacle
-            )
+            is_unfollowed = self._known.has_unmoved_rows and entry.table not in self._known.streamed
+            action = Action.LEAVE if on_users_table and not is_unfollowed else Action.REFUSE
+            yield EntryChange(action, entry, old, reason=reason, obstacle=obstacle)
         else:
             reason = f"differs on the target, where {obstacle.title} needs it"
             yield EntryChange(Action.REFUSE, entry, old, reason=reason, obstacle=obstacle)
@@ -240,8 +242,10 @@ class Diff:
 
         An unlogged table gets its rows only at cutover, and a partitioned table has them in tables that depend on it.
         """
-        if entry.kind != "TABLE" or entry.says("\nPARTITION BY "):
+        if entry.kind != "TABLE" or entry.says("\nPARTITION BY ") or entry.table in self._known.vacant:
             return False
+        if self._known.has_unmoved_rows:
+            return True
         wanted = self._wanted.get(entry.key)
         return not entry.create.startswith("CREATE UNLOGGED") or bool(wanted and wanted.table in self._known.streamed)
 

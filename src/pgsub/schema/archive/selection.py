@@ -30,6 +30,7 @@ class Scope:
     # What the stream does with the tables:
     streamed_by: dict[int, set[int]] = field(default_factory=dict)  # the subscribed tables that bring each one's rows
     made_by_user: set[int] = field(default_factory=set)
+    vacant: set[int] = field(default_factory=set)  # by their OIDs on the target: empty tables that get no rows
     partial: set[int] = field(default_factory=set)  # subscribed tables of which the target does not get every row
     large: set[int] = field(default_factory=set)
     copies: bool = True  # whether their rows are still to come

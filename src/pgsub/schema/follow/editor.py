@@ -61,7 +61,8 @@ def would_lose(foreign: Sequence[str], detail: str) -> Blocked:
 class Editor:
     target: Session
     known: dict[int, Known]
-    is_ours: Callable[[int], bool]  # whether pgsub may drop a followed table
+    is_ours: Callable[[int], bool]  # whether pgsub has made a followed table, and may drop its columns
+    may_drop: Callable[[int], bool]
     dropping: set[int] = field(default_factory=set)  # what the source's transaction drops
 
     def oid(self, like: Definition) -> int | None:
@@ -128,7 +129,7 @@ class Editor:
     def drop(self, subject: Definition, nodes: Sequence[Node], *, already_ours: bool) -> None:
         """Drop these objects and their dependents, to make way for a change to `subject`."""
         going = dependents.drops(self.target, self.known, nodes, already_ours=already_ours)
-        kept = [f"table {self.known[oid].label}" for oid in going.tables & self.dropping if not self.is_ours(oid)]
+        kept = [f"table {self.known[oid].label}" for oid in going.tables & self.dropping if not self.may_drop(oid)]
         if going.foreign or kept:
             raise would_lose([*going.foreign, *kept], f"The change is to {subject.label}.")
         if staying := going.tables - self.dropping:

@@ -38,6 +38,14 @@ class Drift:
     stale: dict[int, str] = field(default_factory=dict)  # the tables that the runner must copy again, and why
     horizon: int | None = None  # the xid as of which no table has drifted, if that is so
 
+    @property
+    def rowless(self) -> list[SourceTable]:
+        """The tables that move without their rows. A subscribed table that is renamed into the patterns keeps them."""
+        catalog = self.selected.catalog
+        streamed = {relid for rel in self.rels.values() for relid in (rel.relid, *rel.source.ancestors)}
+        tables = map(catalog.__getitem__, sorted(self.selected.rowless - streamed))
+        return [table for table in tables if table.kind != "f" and not table.in_extension]
+
 
 def compare(source: Session, target: Session, subscription: Subscription) -> Drift:
     """Compare every table that has been copied, and find the tables that are new. This changes nothing."""

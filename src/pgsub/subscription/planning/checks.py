@@ -345,7 +345,7 @@ def target_tables(
             yield warning(Code.SLOW, message, target=f"CREATE UNIQUE INDEX ON {table.label} ({columns});")
         if table.lacking:
             yield lacking_privileges(target, table)
-        elif not (table.rows_hidden or subscription.definition.no_copy_data) and _has_rows(target, rel, table):
+        elif not (table.rows_hidden or subscription.definition.no_copy_data) and has_rows(target, rel, table):
             stay = f"{table.label} on the target is not empty: its rows stay"
             if doubling.has_key(rel, table):
                 message = f"{stay}, and a duplicate key stops the copy"
@@ -368,7 +368,7 @@ def lacking_privileges(target: Session, table: TargetTable) -> Finding:
     return blocker(Code.PRIVILEGE, f"the role {user} lacks privileges on {table.label} on the target", target=grant)
 
 
-def _has_rows(target: Session, rel: Rel, table: TargetTable) -> bool:
+def has_rows(target: Session, rel: Rel, table: TargetTable) -> bool:
     if rel.scope and table.has_code:
         return False  # the copy looks, with the owner's rights
     try:

@@ -42,24 +42,28 @@ def select(source: Session, subscription: Subscription, strict: bool = False) ->
     known = set(subscription.anchors)
     schemas = dict(source.rows(_SCHEMAS)) if definition.schemas else {}
     anchored = {relid for relid, table in catalog.items() if relid in known or schemas.get(table.schema) in known}
-    taken = selection.select(definition, catalog, selection.search_path(source), strict, anchored)
+    path = selection.search_path(source)
+    taken = selection.select(definition, catalog, path, strict, anchored)
     added = {table.relid for table in catalog.values() if table.label in subscription.added}
     removed = {table.relid for table in catalog.values() if table.label in subscription.removed}
     taken |= selection.with_partitions(added, catalog)
     taken -= selection.with_partitions(removed, catalog)
     taken |= added  # a partition that was added by name stays, even if its root was removed
     taken -= skipped.relids
-    streamed = [t for t in catalog.values() if t.relid in taken and t.kind == "r" and not selection.why_not_streamed(t)]
+    rowless = frozenset(selection.rowless(definition, catalog, path) & taken - added)
+    with_rows = (table for table in catalog.values() if table.relid in taken and table.relid not in rowless)
+    streamed = [table for table in with_rows if table.kind == "r" and not selection.why_not_streamed(table)]
     published_tables = subscription.as_own(source, streamed)
     patterns = [selection.parse_pattern(each, 1)[0] for each in definition.schemas]
     named = {name: oid for name, oid in schemas.items() if any(pattern.fullmatch(name) for pattern in patterns)}
     anchors = [*(relid for relid in taken if definition.narrowed and catalog[relid].kind == "p"), *named.values()]
-    return Selection(catalog, taken, published_tables, not definition.narrowed, anchors, skipped, list(named), mapped)
+    whole = not definition.narrowed
+    return Selection(catalog, taken, published_tables, whole, anchors, skipped, list(named), mapped, rowless)
 
 
 def unstreamed(selected: Selection) -> Iterator[Finding]:
     """Warn of the selected tables whose rows the stream does not carry."""
-    for table in map(selected.catalog.__getitem__, sorted(selected.taken)):
+    for table in map(selected.catalog.__getitem__, sorted(selected.with_rows)):
         if table.kind == "f":
             yield warning(
                 Code.LEFT_OUT,
@@ -176,8 +180,8 @@ def rehearse(target: Session, planned: SubscriptionPlan) -> list[Finding]:
 
 
 def tables_to_follow(selected: Selection, relids: Iterable[int]) -> set[int]:
-    """The subscribed tables, those above and below them, and the selected ones that are partitioned."""
-    family = selection.with_partitions(set(relids), selected.catalog)
+    """The subscribed tables, those above and below them, and the selected ones that are partitioned or rowless."""
+    family = selection.with_partitions({*relids, *selected.rowless}, selected.catalog)
     roots = {relid for relid in selected.taken if selected.catalog[relid].kind == "p"}
     parents = {link.parent for relid in family for link in selected.catalog[relid].links}
     logged = {relid for relid in family | roots if not selected.catalog[relid].unlogged}

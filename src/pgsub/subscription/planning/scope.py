@@ -12,7 +12,7 @@ from pgsub.core.graphs import closure
 from pgsub.core.phases import Phase
 from pgsub.core.sync import TableState
 from pgsub.model.objects import SourceTable
-from pgsub.model.reading import sizes
+from pgsub.model.reading import USER_SCHEMA, sizes
 from pgsub.pg.sessions import Endpoints, Session
 from pgsub.schema.archive.comparison import Purpose, SchemaComparison
 from pgsub.schema.archive.selection import Scope, Syncing
@@ -36,6 +36,11 @@ class Selection:
     skipped: Skipped = field(default_factory=Skipped)
     schemas: Sequence[str] = ()  # those that patterns have taken, with or without tables
     mapped: Collection[int] = ()  # the tables that have other names on the target
+    rowless: frozenset[int] = frozenset()  # the taken tables whose rows are neither copied nor streamed
+
+    @property
+    def with_rows(self) -> set[int]:
+        return self.taken - self.rowless
 
 
 def compare(
@@ -82,11 +87,12 @@ class _Tables:
         return closure(relids, lambda relid: self._parents.get(relid, ())) & self.catalog.keys()
 
     def _find_unstreamed(self) -> set[int]:
-        """The tables that move without a stream of their own, such as partitioned, unlogged and foreign ones."""
+        """The tables that move without a stream of their own, such as partitioned, unlogged and rowless ones."""
         streamed = self.streamed_by.keys() | self.selected.published_tables.keys()
         tables = [self.catalog[relid] for relid in (self.selected.taken & self._same_name) - streamed]
         if self.purpose.converges:  # the package `drift` reports a partition that is not subscribed
-            tables = [table for table in tables if table.kind != "r" or table.unlogged]
+            rowless = self.selected.rowless
+            tables = [table for table in tables if table.kind != "r" or table.unlogged or table.relid in rowless]
         return {table.relid for table in tables if not table.in_extension}
 
     def compared(self) -> set[int]:
@@ -123,6 +129,7 @@ def _scope(target: Session, tables: _Tables) -> Scope:
         selected.whole and not adds,
         tables.streamed_by,
         tables.made_by_user(target),
+        vacant=_vacant(target, rels) if purpose.converges and subscription.definition.leaves_rows else set(),
         partial=_partial(tables.source, subscription, rels),
         large=_large(tables.source, rels, purpose),
         copies=adds or not subscription.definition.no_copy_data,
@@ -133,6 +140,19 @@ def _scope(target: Session, tables: _Tables) -> Scope:
         silenced=can_enter_replica_mode(target),
         syncing=_syncing(target, rels, tables.new) if purpose is Purpose.FOLLOW else None,
     )
+
+
+def _vacant(target: Session, rels: Collection[Rel]) -> set[int]:
+    """The target's tables that get no rows, and have never had any. They can be made anew like any other object."""
+    filled = describe(target, (rel.target for rel in rels), replica=True)
+    members = [oid for table in filled.values() for oid in table.members]
+    others = target.column(
+        f"""SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+            WHERE relkind = 'r' AND {USER_SCHEMA} AND c.oid NOT IN (SELECT unnest($1::oid[]))""",
+        members,
+    )
+    query = "SELECT relid FROM unnest($1::oid[]) relid WHERE pg_relation_size(relid) = 0"
+    return set(target.column(query, others))
 
 
 def _partial(source: Session, subscription: Subscription, rels: Collection[Rel]) -> set[int]:
