@@ -21,7 +21,8 @@ def run(arena: Arena, work: Backlog, rounds: int, quick: bool) -> dict[str, list
     template = arena.new_target()
     arena.sql(target, template, *first, work.target_only)
 
-    names = [*(list(BUILTIN)[: 1 if quick else 2] if work.peers else ()), "pgsub"]
+    writers = {"pgsub" if count == 1 else f"pgsub, {count} writers": count for count in work.writers}
+    names = [*(list(BUILTIN)[: 1 if quick else 2] if work.peers else ()), *writers]
     contestants = [(name, arena.new_target(template)) for _ in range(rounds) for name in names]
     for name, database in contestants:
         if name in BUILTIN:
@@ -50,7 +51,7 @@ def run(arena: Arena, work: Backlog, rounds: int, quick: bool) -> dict[str, list
     with Proxy(target.port, work.round_trip) as proxy:
         for name, database in contestants:
             port = proxy.port if work.round_trip else None
-            drain = partial(arena.pgsub, database, "run", "--endpos", end, port=port)
+            drain = partial(arena.pgsub, database, "run", "--endpos", end, "--writers", writers.get(name), port=port)
             samples[name].append(measure(source, target, partial(builtin, database) if name in BUILTIN else drain))
             arena.check_and_drop(database)
     if work.bare and not quick:

@@ -1,7 +1,7 @@
 """What is measured. All data is a function of row numbers, so every run and every peer gets the same."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Backlog:
     target_only: str = ""
     peers: bool = True
     slow_disk: bool = False  # under the target, which then has 128 MB of shared buffers
+    writers: tuple[int, ...] = (1,)  # pgsub competes once with each
 
 
 @dataclass(frozen=True)
@@ -129,14 +130,57 @@ SHUFFLED = f"""CREATE TABLE items (id int, n int NOT NULL, account int, note tex
 RANDOM_KEY = "hashint8extended(n, 0)"
 WIDE = ", ".join(f"c{number} int DEFAULT {number}" for number in range(1600))
 
+PARTITIONS = f"""ALTER TABLE items RENAME TO whole; CREATE TABLE items (LIKE whole) PARTITION BY HASH (id);
+    {each_table(200, "CREATE TABLE items%s PARTITION OF items FOR VALUES WITH (MODULUS 200, REMAINDER %1$s)", 0)};
+    INSERT INTO items TABLE whole; DROP TABLE whole;
+    ALTER TABLE items ADD PRIMARY KEY (id); CREATE INDEX ON items (account)"""
+OWNERS_CHECK = """CREATE FUNCTION is_fine(int) RETURNS bool IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN $1 >= 0; END';
+    ALTER TABLE items ADD CHECK (is_fine(n)); CREATE ROLE application; ALTER TABLE items OWNER TO application"""
+DISK_UPDATES = Backlog(
+    "30,000 random updates into 2,000,000 shuffled rows with two indexes, on a slow disk",
+    SHUFFLED,
+    f"UPDATE items SET n = items.n + 1 WHERE id = {pick(1, 2_000_000)}",
+    30_000,
+    goal=4,
+    slow_disk=True,
+)
+LARGE_VALUES = Backlog(
+    "10,000 inserts of 100 kB values",
+    items(0) + "; ALTER TABLE items ALTER note SET STORAGE EXTERNAL",
+    "INSERT INTO items VALUES (n, 0, repeat(md5(n::text), 3200))",
+    10_000,
+    goal=1,
+)
+# While a backend sleeps it needs no core, so more writers can work at once than the machine has cores.
+WAITING_WRITES = """CREATE FUNCTION wait() RETURNS bool LANGUAGE sql AS 'SELECT pg_sleep(0.001) IS NOT NULL';
+                    ALTER TABLE orders ADD CHECK (wait()) NOT VALID"""
+
+
+def many_indexes(count: int, remark: str = "", **more: object) -> Backlog:
+    btrees = ("customer", "status, updated", "updated", "created", "amount", "token")
+    return Backlog(
+        f"{count:,} random updates of two indexed columns in 1,000,000 rows with seven B-trees and a GIN index{remark}",
+        f"""CREATE TABLE orders (id int8, customer int, status int, created timestamptz, updated timestamptz,
+                                 amount numeric(10, 2), token uuid, tags int[]);
+            INSERT INTO orders SELECT n, {pick(0, 100_000)}, {pick(1, 10)}, at, at, {pick(2, 100_000)} / 100.0,
+                                      md5(n::text)::uuid, ARRAY[{pick(3, 1000)}, {pick(4, 1000)}]
+            FROM generate_series(1, 1000000::int8) n, LATERAL (SELECT timestamptz '2030-01-01' + n * interval '1 s' AS at) t;
+            ALTER TABLE orders ADD PRIMARY KEY (id); CREATE INDEX ON orders USING gin (tags);
+            {"; ".join(f"CREATE INDEX ON orders ({columns})" for columns in btrees)}""",
+        f"""UPDATE orders SET status = {pick(5, 10)}, updated = timestamptz '2031-01-01' + n * interval '1 s'
+            WHERE id = {pick(6, 1_000_000)}""",
+        count,
+        **more,
+    )
+
+
 MAIN: dict[str, Backlog | Copy] = {
-    "disk-updates": Backlog(
-        "30,000 random updates into 2,000,000 shuffled rows with two indexes, on a slow disk",
-        SHUFFLED,
-        f"UPDATE items SET n = items.n + 1 WHERE id = {pick(1, 2_000_000)}",
-        30_000,
-        goal=4,
-        slow_disk=True,
+    "disk-updates": DISK_UPDATES,
+    "disk-partitions": replace(
+        DISK_UPDATES, title=f"{DISK_UPDATES.title}, in 200 partitions there", target_only=PARTITIONS, goal=5
+    ),
+    "disk-owner": replace(
+        DISK_UPDATES, title=f"{DISK_UPDATES.title}, written as the table's owner", target_only=OWNERS_CHECK, goal=5
     ),
     "disk-inserts": Backlog(
         "30,000 inserts with random keys into 4,000,000 rows with two indexes, on a slow disk",
@@ -174,12 +218,12 @@ MAIN: dict[str, Backlog | Copy] = {
         400_000,
         goal=1.2,
     ),
-    "large-values": Backlog(
-        "10,000 inserts of 100 kB values",
-        items(0) + "; ALTER TABLE items ALTER note SET STORAGE EXTERNAL",
-        "INSERT INTO items VALUES (n, 0, repeat(md5(n::text), 3200))",
-        10_000,
-        goal=1,
+    "large-values": LARGE_VALUES,
+    "large-values-2": replace(LARGE_VALUES, writers=(2,), goal=1.15),
+    "one-update-2": one_update(1_000_000, writers=(2,), goal=1.8),
+    "many-indexes": many_indexes(200_000, writers=(1, 2), goal=1.55),
+    "waiting-writes": many_indexes(
+        30_000, ", where each write waits 1 ms", target_only=WAITING_WRITES, peers=False, writers=(1, 8), goal=5
     ),
     "copy": events(3_000_000, "primary key only", goal=2.2),
     "copy-indexes": events(

@@ -35,11 +35,16 @@ CREATE FUNCTION transfer(who int, amount int) RETURNS void LANGUAGE sql AS $$
     UPDATE accounts SET balance = balance + amount, id = CASE WHEN amount % 10 = 0 THEN -id ELSE id END WHERE number = who;
     UPDATE vault SET balance = balance - amount WHERE id = who % 10;
     INSERT INTO ledger VALUES (amount) $$;
+CREATE PROCEDURE pay_interest(first int) LANGUAGE sql AS $$
+    UPDATE accounts SET balance = balance + 1 WHERE number BETWEEN first AND first + 1199;
+    UPDATE vault SET balance = balance - 1200 WHERE id = 0;
+    INSERT INTO ledger VALUES (1200) $$;
 CREATE PROCEDURE consolidate() LANGUAGE sql AS $$
     WITH gone AS (DELETE FROM ledger WHERE ctid IN (SELECT ctid FROM ledger LIMIT 900) RETURNING amount)
     INSERT INTO ledger SELECT coalesce(sum(amount), 0) FROM gone $$"""
+# Between the commits of several writers, pgsub.share has rows.
 BALANCE = """
-SELECT (SELECT bool_and(state = 'r') FROM pgsub.subscription_rel), (SELECT count(*) FROM accounts),
+SELECT (SELECT bool_and(state = 'r') AND NOT EXISTS (TABLE pgsub.share) FROM pgsub.subscription_rel), (SELECT count(*) FROM accounts),
        (SELECT sum(balance) FROM accounts), (SELECT -sum(balance) FROM vault), (SELECT coalesce(sum(amount), 0) FROM ledger)"""
 
 
@@ -51,7 +56,7 @@ class Torture:
     def __init__(self, lab, seed, proxies, patience):
         self.lab, self.random, self.proxies, self.patience = lab, random.Random(seed), proxies, patience
         self.over = threading.Event()
-        self.transfers = self.balanced_reads = 0
+        self.transfers = self.balanced_reads = self.interrupted_batches = 0
         self.violations = []
         self.addresses = [
             f"{db.conninfo} port={proxy.port}" for db, proxy in zip((lab.source, lab.target), proxies, strict=True)
@@ -87,7 +92,8 @@ class Torture:
         time.sleep(0.3)
 
     def run_pgsub(self):
-        return self.lab.run("--source", self.addresses[0], "--target", self.addresses[1])
+        writers = self.random.choice("1234")
+        return self.lab.run("--source", self.addresses[0], "--target", self.addresses[1], "--writers", writers)
 
     def revive(self):
         for runner in self.lab.runners[:]:
@@ -151,6 +157,21 @@ class Torture:
             time.sleep(0.05)
             self.lab.source.sql("SELECT pg_switch_wal()")
 
+    def large_batch(self):
+        with suppress(psycopg.Error):
+            self.lab.source.sql(f"CALL pay_interest({self.random.randint(1, ACCOUNTS - 1200)})")
+
+    def fail_between_shares(self):
+        lab = self.lab
+        fault = self.random.choice([self.kill_everything, self.crash_target, self.end_backend, self.cut, self.resync])
+        lab.arm("share_committed", "pause")
+        self.large_batch()
+        with suppress(TimeoutError):  # The runner may have one writer.
+            self.until((lab.folder / "share_committed.hit").exists)
+            fault()
+            self.interrupted_batches += 1
+        lab.release("share_committed")
+
     def second_runner(self):
         if len(self.lab.runners) < 2:
             self.run_pgsub()
@@ -179,6 +200,7 @@ class Torture:
 WEIGHTS = {
     "kill_worker": 8, "kill_everything": 2, "kill_launcher": 1, "end_backend": 8, "crash_source": 1, "crash_target": 1,
     "cut": 3, "stall": 2, "second_runner": 1, "resync": 3, "resync_behind_apply": 0.5, "fall_behind": 1,
+    "large_batch": 2, "fail_between_shares": 3,
 }  # fmt: skip
 
 
@@ -226,7 +248,10 @@ def run(lab, faults, seed, only=None, patience=3):
         lab.stop()
         if lab.slots():
             raise Violation(f"drop left the slots {lab.slots()}")
-    return f"{done.total()} faults {dict(done)}, {torture.transfers} transfers, {torture.balanced_reads} balanced reads: equal"
+    return (
+        f"{done.total()} faults {dict(done)}, {torture.interrupted_batches} of them between writers' commits, "
+        f"{torture.transfers} transfers, {torture.balanced_reads} balanced reads: equal"
+    )
 
 
 def main():

@@ -30,7 +30,7 @@ from pgsub.move.servers.members import Server
 from pgsub.move.verify import TableVerdict, Verification
 from pgsub.pg.narration import narrating
 from pgsub.pg.sessions import Endpoints, Session
-from pgsub.runner.options import DEFAULT_JOBS, DEFAULT_SNAPSHOT_AGE, RunOptions
+from pgsub.runner.options import DEFAULT_JOBS, DEFAULT_SNAPSHOT_AGE, MIGRATE_WRITERS, RunOptions
 from pgsub.source.selection import Definition
 from pgsub.state import store, subscriptions
 from pgsub.state.problems import Resolution
@@ -81,6 +81,7 @@ _RUNNING_DEFAULTS = {
     "failover": False,
     "metrics": None,
     "read_ahead": DEFAULT_READERS,
+    "writers": MIGRATE_WRITERS,
     "max_rate": None,
     "max_snapshot_age": DEFAULT_SNAPSHOT_AGE,
 }
@@ -115,6 +116,7 @@ class Running(Choice, total=False):
     failover: bool
     metrics: str | None
     read_ahead: int
+    writers: int
     max_rate: str | float | None
     max_snapshot_age: float
 
@@ -141,6 +143,11 @@ class Moving(Running, Switching, total=False):
 def _check_jobs(jobs: int) -> None:
     if not 1 <= jobs <= MOST_JOBS:
         raise Usage(f"--jobs must be from 1 to {MOST_JOBS}")
+
+
+def _check_writers(writers: int) -> None:
+    if not 1 <= writers <= MOST_JOBS:
+        raise Usage(f"--writers must be from 1 to {MOST_JOBS}")
 
 
 def _check_age(seconds: float) -> None:
@@ -262,6 +269,7 @@ class Subscriber:
         failover: bool = False,
         metrics: str | None = None,
         read_ahead: int = DEFAULT_READERS,
+        writers: int = 1,
         max_rate: str | float | None = None,
         max_snapshot_age: float = DEFAULT_SNAPSHOT_AGE,
         stop: threading.Event | None = None,
@@ -275,6 +283,7 @@ class Subscriber:
         `on_status` a few times a second.
         """
         _check_jobs(jobs)
+        _check_writers(writers)
         if not 0 <= read_ahead <= MOST_JOBS:
             raise Usage(f"--read-ahead must be from 0 to {MOST_JOBS}")
         try:
@@ -296,6 +305,7 @@ class Subscriber:
             max_snapshot_age,
             rate,
             Throttle() if rate is None else Throttle(rate),
+            writers,
         )
         from pgsub.runner.launcher import Launcher  # the other commands start sooner without the workers
 
@@ -445,6 +455,7 @@ class Subscriber:
         `confirm` is asked before the fence, while the stream goes on. The runner is forked from the calling process.
         """
         _check_jobs(jobs)
+        _check_writers(options.setdefault("writers", MIGRATE_WRITERS))
         moving = _among(options, Moving.__optional_keys__ - Running.__optional_keys__)
         running = _among(options, [*Running.__optional_keys__, "set_replica_identity"])
         choice = cast(Choice, _among(options, Choice.__optional_keys__))

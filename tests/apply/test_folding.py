@@ -1,9 +1,10 @@
 """Folded equals ordered, on a real target."""
 
+import json
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pgsub.apply.binding import Binding
@@ -11,11 +12,14 @@ from pgsub.apply.folded import FoldedWrite
 from pgsub.apply.ordered import OrderedWriter
 from pgsub.apply.pipeline import Pipeline
 from pgsub.apply.policy import Policy, Rejection
+from pgsub.apply.segments import Segment
+from pgsub.apply.shares import Cut, Unfinished
 from pgsub.core.errors import Blocked
 from pgsub.model.reading import read_tables
 from pgsub.pg.protocol import loop
 from pgsub.pg.protocol import pgoutput as pg
 from pgsub.pg.sessions import Endpoints
+from pgsub.state.shares import Share
 from pgsub.state.store import Rel
 from pgsub.target.catalog import TableName
 from pgsub.write.writer import Writer
@@ -151,3 +155,70 @@ def test_updates_reach_their_rows_by_every_lookup(lab, key_type, monkeypatch):
 
         check()
         assert kinds.count({b">=", b"ANY ((SELECT", b"ANY (ARRAY"}) > 20
+
+
+@pytest.mark.parametrize("second_index", ["", "UNIQUE"])
+def test_any_committed_shares_and_then_the_rest_equal_ordered(lab, second_index):
+    """The rest is written change by change and from segments that are cut elsewhere, as it may be after a crash."""
+    lab.target.sql(f"CREATE TABLE t (k int PRIMARY KEY, a text {second_index}, b text)")
+    with Writer(Endpoints(lab.source.conninfo, lab.target.conninfo, "test"), "test", "UTF8") as writer:
+        rel = Rel(*read_tables(writer).values(), TableName("public", "t"), None, False, 0)
+        attributes = tuple(
+            pg.Attribute(name == b"k", name, 23 if name == b"k" else 25, -1) for name in (b"k", b"a", b"b")
+        )
+        relation = pg.Relation(1, b"public", b"t", pg.Identity.DEFAULT, attributes)
+        binding, pipeline = Binding(writer, rel, relation, writer.describe([rel])[rel.target], False), Pipeline(writer)
+        divided = []
+
+        def in_order(messages):
+            OrderedWriter(pipeline, "test", Policy(), [BEGIN, *messages], {1: binding}).write()
+
+        def folded(messages):
+            plan = FoldedWrite(100)
+            if plan.add(binding, messages, False):
+                assert plan.write(pipeline, [])
+            else:
+                in_order(messages)
+
+        def written(*writes):
+            """The table afterwards, or None if a write did not go through."""
+            writer.run("BEGIN; INSERT INTO public.t SELECT generate_series(1, 4)")
+            try:
+                for write, messages in writes:
+                    write(messages)
+                return writer.rows("TABLE public.t ORDER BY k")
+            except (Blocked, Rejection):
+                return None
+            finally:
+                pipeline.rollback()
+
+        values = st.sampled_from([None, b"a", b"b", b"c"])
+        some_steps = st.lists(
+            st.tuples(keys, st.sampled_from("UUUUUUUDDTM"), values, texts, keys), min_size=2, max_size=6
+        )
+
+        @settings(max_examples=400)
+        @given(some_steps, st.integers(2, 4), st.sets(st.integers(0, 3), min_size=1), st.integers(0, 6))
+        @example(
+            [(b"1", "U", b"a", None, b"1"), (b"1", "U", b"b", None, b"1"), (b"2", "U", b"a", None, b"1")], 2, {0}, 0
+        )
+        def check(steps, writers, committed, cut_at):
+            messages = list(history({b"%d" % k: (None, None) for k in range(1, 5)}, steps, False))
+            expected = written((in_order, messages))
+            cut = Cut(writers, "utf-8")
+            parts = cut.divide(Segment([BEGIN, *messages], {1: messages}), {1: binding}, set(), is_whole_batch=True)
+            shares = {number: part[1] for number, part in enumerate(parts) if part}
+            if expected is None or any(written((folded, share)) is None for share in shares.values()):
+                return  # No source could send this, or one writer would take it.
+            stored = [Share(n, writers, json.loads(cut.encode()), [2, 1, 0, 2]) for n in shares.keys() & committed]
+            if stored:
+                segments = (
+                    Segment([BEGIN, *part], {1: part}) for part in (messages[:cut_at], messages[cut_at:]) if part
+                )
+                rest = [Unfinished.of(stored).missing(each, {1: relation}, "utf-8", False).log[1:] for each in segments]
+                done = [(folded, shares[each.number]) for each in stored]
+                assert written(*done, *((in_order, part) for part in rest)) == expected
+                divided.append(len(stored) < len(shares))
+
+        check()
+        assert divided.count(True) > 15

@@ -7,7 +7,7 @@ between two batches the worker may take a table over or give one up.
 import time
 from collections.abc import Mapping
 
-from pgsub.apply.batch_writer import BatchWriter
+from pgsub.apply.batch_writer import BatchWriter, Ending
 from pgsub.apply.changes import as_begin
 from pgsub.apply.policy import Policy
 from pgsub.apply.segments import Segment
@@ -143,8 +143,8 @@ class Batcher:
             if not tape.is_at_end:
                 self._handle_other(is_batch_empty=route.room == room)
             if route.final_lsn and self._full():
-                self._flush()
-        self._flush()
+                self._flush(Ending.FULL)
+        self._flush(Ending.BATCH)
         self.writer.end()
         return moved
 
@@ -198,12 +198,12 @@ class Batcher:
         self._root = rel if rel and rel.source.is_partitioned and self._owns(relid) else None
         if relation != segments.relations.get(relid):  # The source repeats it after every ANALYZE.
             if relid in self._route.owned and self._route.owned[relid][1]:
-                self._flush()
+                self._flush(Ending.BARRIER)
             segments.relate(relation)
 
     def _truncate(self, truncate: Truncate) -> None:
         if owned := list(filter(self._owns, truncate.relids)):
-            self._flush()
+            self._flush(Ending.BARRIER)
             self.last_replayable = self.last_begin
             if self.last_begin:
                 self.writer.truncate(truncate, owned, self.last_begin, self._before_commit)
@@ -224,7 +224,7 @@ class Batcher:
         if commit.final_lsn >= route.limit:
             raise TooEarly
         route.final_lsn = 0
-        self._flush()
+        self._flush(Ending.FULL)
         begin = Begin(commit.final_lsn, commit.time, message.xid)  # in place of the one that was made up
         if self.last_replayable == self.last_begin:
             self.last_replayable = begin
@@ -233,7 +233,7 @@ class Batcher:
         route.position = commit.end_lsn
         route.time = commit.time
 
-    def _flush(self) -> None:
+    def _flush(self, ending: Ending) -> None:
         """Write the changes that have been collected as one segment, and start the next."""
         route = self._route
         segment = Segment(route.log, {relid: rows for relid, (_, rows) in route.owned.items() if rows})
@@ -250,4 +250,6 @@ class Batcher:
         self._segment_bytes = 0
         for relid in segment.tables:
             route.owned[relid] = (route.owned[relid][0], [])
-        self.writer.write(segment, self.last_begin, self._before_commit)
+        self.writer.write(segment, self.last_begin, self._before_commit, ending)
+        if self.writer.crew.is_writing:
+            route.room = 0  # A later transaction might need one writer, and all of this would be read again.

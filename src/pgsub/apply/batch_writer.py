@@ -1,12 +1,18 @@
-"""Hands the segments of a batch on to the target, in one transaction, with each schema change at its place."""
+"""Hands the segments of a batch on to the target, with each schema change at its place.
+
+A batch is one transaction there, unless the crew of several writers takes it.
+"""
 
 from collections import Counter
 from collections.abc import Callable
+from enum import Enum, auto
 
+from pgsub.apply.crew import Crew
 from pgsub.apply.pipeline import Pipeline
 from pgsub.apply.policy import Policy, Rejection
 from pgsub.apply.rejections import OPERATIONS, Tally, record_skipped
 from pgsub.apply.segments import Segment, SegmentWriter
+from pgsub.apply.shares import Unfinished
 from pgsub.core.lsn import Lsn
 from pgsub.model import older
 from pgsub.model.objects import Description, SentColumns, Table
@@ -26,6 +32,14 @@ class SchemaChange(Exception):
         self.final_lsn = final_lsn
 
 
+class Ending(Enum):
+    """Why a segment ends."""
+
+    FULL = auto()  # It is a part of a large transaction.
+    BARRIER = auto()  # A TRUNCATE or a change of a table's columns follows.
+    BATCH = auto()
+
+
 def as_description(relation: Relation, codec: str) -> SentColumns:
     sent = [(each.name.decode(codec, "replace"), each.type_oid, each.typmod) for each in relation.attributes]
     return SentColumns(oid=relation.relid, columns=tuple(sent))
@@ -38,10 +52,13 @@ class BatchWriter:
         self,
         pipeline: Pipeline,
         segments: SegmentWriter,
+        crew: Crew,
         descriptions_relid: int | None,
         expects: Callable[[Relation], bool] | None,
     ) -> None:
         self.segments = segments
+        self.crew = crew
+        self.unfinished: Unfinished | None = None  # The batch lies within this one, and is partly written already.
         self._pipeline = pipeline
         # These four are set only while schema changes are followed.
         self.descriptions_relid = descriptions_relid  # The source's event triggers describe DDL in this table.
@@ -70,10 +87,10 @@ class BatchWriter:
             self._rejection.transaction = self.tally
             raise self._rejection
 
-    def write(self, segment: Segment, last: Begin | None, early: bool) -> None:
+    def write(self, segment: Segment, last: Begin | None, early: bool, ending: Ending) -> None:
         """`last` is the Begin of the segment's last transaction."""
         if self.descriptions_relid not in segment.tables:
-            self._write_rows(segment, last, early)
+            self._write_rows(segment, last, early, ending)
             return
         self._require_alone(segment, self.descriptions_relid, early)
         # If several descriptions of one table follow each other with no row between them, only the last is applied.
@@ -85,12 +102,14 @@ class BatchWriter:
             if pending and (rows.tables or describes_another):
                 self._describe(pending)
                 pending = None
-            self._write_rows(rows, last, early)
+            self._write_rows(rows, last, early, Ending.BARRIER)
             pending = description or pending
         if pending:
             self._describe(pending)
 
     def truncate(self, truncate: Truncate, relids: list[int], begin: Begin, early: bool) -> None:
+        if self.crew.is_writing:
+            raise self.crew.give_up("it has a TRUNCATE")
         labels = [self.segments.rels[relid].label for relid in relids]
         self.tally.update((label, "truncate") for label in labels)
         if not self._open():
@@ -120,7 +139,7 @@ class BatchWriter:
         elif self.reading_only:
             self.on_description(description)
 
-    def _write_rows(self, segment: Segment, last: Begin | None, early: bool) -> None:
+    def _write_rows(self, segment: Segment, last: Begin | None, early: bool, ending: Ending) -> None:
         for relid in segment.tables if self.expects else ():
             relation = self.segments.relations.get(relid)
             if relation and self.expects and not self.expects(relation):
@@ -130,12 +149,23 @@ class BatchWriter:
         for relid, census in segment.census.items():
             counts = zip(OPERATIONS, census, strict=False)
             self.tally.update({(self.segments.rels[relid].label, operation): n for operation, n in counts if n})
+        is_ordinary = not (self.alone or self.on_description or self.unfinished)
+        may_share = is_ordinary and not self.opened and ending is not Ending.BARRIER
         if not (segment.tables and last and self._open()):
             return
+        if self.unfinished:
+            codec = self._pipeline.writer.codec
+            segment = self.unfinished.missing(segment, self.segments.relations, codec, self.segments.binary)
+            if not segment.tables:
+                return
         try:
             if self._skips:
                 record_skipped(self._pipeline.writer, last.final_lsn, segment, self.segments)
-            else:
+            elif self.crew.is_writing:
+                self.crew.write(segment, self.segments, early=early)
+            elif not (
+                may_share and self.crew.take(segment, self.segments, is_whole_batch=ending is Ending.BATCH, early=early)
+            ):
                 self.segments.write(segment, self._policy, early)
         except Rejection as rejection:
             self._reject(rejection, early)

@@ -54,6 +54,7 @@ class Binding:
 
     def __init__(self, writer: Writer, rel: Rel, relation: Relation, table: TargetTable, binary: bool) -> None:
         self.rel = rel
+        self.relation = relation
         self.table = table
         self.binary = binary
         self.context = writer.context(rel, table)
@@ -100,13 +101,13 @@ class Binding:
             return name in usable and (usable[name].column.not_null or not self.full)
 
         index = next((key for key in table.unique_keys if all(map(can_identify, key))), None)
-        self._index = index or {}
+        self.index = index or {}  # the unique index by which a row is found
         self.unique = index is not None  # The target has at most one row for each key.
         self.whole_row = self.full and not self.unique  # There is no key, so a row is found by all its values.
         if not self.full:
             self.key = identity
         else:
-            self.key = [usable[name] for name in self._index] or self.written
+            self.key = [usable[name] for name in self.index] or self.written
         # These narrow the search for a row that has no key.
         comparable = [field for field in self.key if field.column.equality] if self.whole_row else []
         indexed = [field for field in comparable if field.column.name in table.indexed]
@@ -163,7 +164,7 @@ class Binding:
 
     def matches(self, field: Field, value: sql.Composable, *, probing: bool = False) -> sql.Composable:
         """Compares a column of the key as the unique index does, which may be finer than the column's `=`."""
-        how = self._index.get(field.column.name)
+        how = self.index.get(field.column.name)
         if probing and field.column.equality:
             # Only a probe of the index for each row can evaluate `= ANY`, so no stale statistics make a bad plan.
             value = sql.SQL("ANY (ARRAY[{}])").format(value)

@@ -16,6 +16,7 @@ from typing import Protocol
 from pgsub.apply.batch import Batcher
 from pgsub.apply.batch_writer import BatchWriter, SchemaChange
 from pgsub.apply.binding import NeedsText
+from pgsub.apply.crew import Crew
 from pgsub.apply.history import Trace
 from pgsub.apply.modes import SETBACKS, Mode, Modes, Setback, Shortcut, Suspects
 from pgsub.apply.pipeline import Pipeline
@@ -79,8 +80,12 @@ class Engine:
         start: Lsn,
         arrived: threading.Event,
         gate: Gate,
+        writers: int = 1,
     ) -> None:
-        """`readers` is how many connections may read ahead. `arrived` is set whenever the stream has something."""
+        """`readers` is how many connections may read ahead. `arrived` is set whenever the stream has something.
+
+        Only the main slot's engine may have several `writers`.
+        """
         self._subscription = subscription
         self._writer = writer
         self._policy = policy
@@ -89,7 +94,8 @@ class Engine:
         self._gate = gate
         self._pipeline = Pipeline(writer)
         self._read_ahead = ReadAhead(self._pipeline, readers)
-        self._positions = Positions(self._pipeline, subscription.name, start, is_main=slot == subscription.slot)
+        self._positions = Positions(self._pipeline, subscription, start, is_main=slot == subscription.slot)
+        self._crew = Crew(self._pipeline, subscription, writers, readers)
         self._modes = Modes()
         self._batcher: Batcher | None = None
         self._rels: dict[int, Rel] = {}
@@ -106,6 +112,14 @@ class Engine:
     def position(self) -> Lsn:
         """Every commit before this has been applied."""
         return self._positions.read
+
+    @property
+    def is_within_batch(self) -> bool:
+        """Whether the target has only a part of a batch, since several writers were interrupted between their commits.
+
+        The next steps write the rest, whatever their limit is.
+        """
+        return self._positions.unfinished is not None
 
     @property
     def has_recovered(self) -> bool:
@@ -151,6 +165,9 @@ class Engine:
         """Apply one batch of the commits below a limit. Returns False if there was nothing to do yet."""
         self.failed_table = None
         self._read_ahead.close_unused()
+        self._crew.close_unused()
+        if unfinished := self._positions.unfinished:
+            limit = Lsn(unfinished.trace.position)
         try:
             batcher = self._batcher or self.start()
             mode, limit = self._modes.next(self.position, self._positions.stored, limit)
@@ -185,6 +202,7 @@ class Engine:
             self.stop()
 
     def _rewind(self) -> None:
+        self._crew.rollback()
         self._pipeline.rollback()
         if not (self._batcher and self._batcher.rewind()):
             self.stop()
@@ -223,6 +241,7 @@ class Engine:
 
     def stop(self) -> None:
         """Give up the stream and whatever has not been committed. The next step starts it again."""
+        self._crew.rollback()
         self._pipeline.rollback()
         if self._batcher:
             self._batcher.stream.close()
@@ -263,7 +282,7 @@ class Engine:
                 streaming=self._modes.allows(Shortcut.STREAMING),
                 connect=self._connect_for_backlog if positions.is_main and not self._modes.suspects else None,
             )
-        batch_writer = BatchWriter(self._pipeline, segments, descriptions_relid, self.expects)
+        batch_writer = BatchWriter(self._pipeline, segments, self._crew, descriptions_relid, self.expects)
         self._batcher = Batcher(stream, batch_writer, positions.stored)
         self._batcher.own(self._since)
         return self._batcher
@@ -298,6 +317,7 @@ class Engine:
             self._modes = replace(self._modes, suspects=None)
             self.stop()
             return True
+        batcher.writer.unfinished = positions.unfinished
         if mode is Mode.SUSPECT and (suspects := self._modes.suspects):
             policy = RESOLVED.get(suspects.resolution, self._policy)
             moved = batcher.run(limit, policy, alone=True, skips=suspects.resolution == Resolution.SKIP)
@@ -309,7 +329,8 @@ class Engine:
         if batcher.writer.opened:
             self._heed_relations(batcher)
             (Failpoint.APPLY_WRITTEN if positions.is_main else Failpoint.CATCHUP_WRITTEN).reach()
-            self._commit_changes(batcher, trace, durable, mode)
+            with self._crew.committing(trace):
+                self._commit_changes(batcher, trace, durable, mode)
             self._tally.update(batcher.writer.tally)
             (Failpoint.APPLY_COMMITTED if positions.is_main else Failpoint.CATCHUP_COMMITTED).reach()
         elif self._is_store_due(batcher.position, durable=durable, moved=moved):
@@ -335,8 +356,8 @@ class Engine:
         """Return whether a batch that has written nothing should store its position all the same."""
         if durable and position > self._positions.flushed:
             return True  # The source can then remove that WAL.
-        if self._modes.suspects and position > self._positions.stored:
-            return True  # The suspects are cleared only once the stored position has passed them.
+        if (self._modes.suspects or self.is_within_batch) and position > self._positions.stored:
+            return True  # Either ends only once the stored position has passed it.
         return moved and self._positions.is_idle_store_due
 
     def _commit_changes(self, batcher: Batcher, trace: Trace, durable: bool, mode: Mode) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Self
 
 from psycopg import sql
 from psycopg.postgres import types as builtin
@@ -62,6 +63,10 @@ class FoldedWrite:
     removals: _Phase = field(default_factory=_Phase)
     changes: _Phase = field(default_factory=_Phase)
     copies: list[Run] = field(default_factory=list)
+
+    @classmethod
+    def through(cls, pipeline: Pipeline) -> Self:
+        return cls(100 + int(pipeline.writer.round_trip * 1e6))
 
     @property
     def runs(self) -> list[Run]:

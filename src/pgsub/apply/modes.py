@@ -16,6 +16,7 @@ from enum import Enum, Flag, auto
 
 from pgsub.apply.batch_writer import SchemaChange
 from pgsub.apply.binding import NeedsText
+from pgsub.apply.crew import NeedsOneWriter
 from pgsub.apply.policy import Rejection
 from pgsub.core.lsn import Lsn
 from pgsub.stream.sequencer import SilentAbort, TooEarly
@@ -36,8 +37,8 @@ class Shortcut(Flag):
     BEFORE_COMMIT = auto()  # Such a transaction is written as it arrives, if it has committed already.
 
 
-Setback = SchemaChange | Rejection | NeedsText | SilentAbort | TooEarly
-SETBACKS = (SchemaChange, Rejection, NeedsText, SilentAbort, TooEarly)
+Setback = SchemaChange | Rejection | NeedsText | SilentAbort | TooEarly | NeedsOneWriter
+SETBACKS = (SchemaChange, Rejection, NeedsText, SilentAbort, TooEarly, NeedsOneWriter)
 
 
 @dataclass(frozen=True)
@@ -87,3 +88,5 @@ class Modes:
                 return replace(self, given_up=self.given_up | Shortcut.STREAMING)
             case TooEarly():
                 return replace(self, given_up=self.given_up | Shortcut.BEFORE_COMMIT)
+            case NeedsOneWriter():
+                return self  # The crew knows to pass the next batches up.

@@ -12,22 +12,24 @@ from datetime import datetime
 from pgsub.apply import history, timeline
 from pgsub.apply.history import Trace
 from pgsub.apply.pipeline import Pipeline, Statement
+from pgsub.apply.shares import Unfinished
 from pgsub.core.lsn import NOWHERE, Lsn
 from pgsub.pg.protocol.walsender import timestamp
 from pgsub.pg.sessions import Reconnecting, Session
 from pgsub.source import server
-from pgsub.state import progress
+from pgsub.state import locks, progress, shares
+from pgsub.state.store import Subscription
 
 FLUSH_SECONDS = 1.0
 IDLE_STORE_SECONDS = 5.0
 
 
 class Positions:
-    def __init__(self, pipeline: Pipeline, name: str, start: Lsn, *, is_main: bool) -> None:
+    def __init__(self, pipeline: Pipeline, subscription: Subscription, start: Lsn, *, is_main: bool) -> None:
         """The main slot's position is the subscription's. A tablesync slot's is stored with each of its tables."""
         self.is_main = is_main
         self._pipeline = pipeline
-        self._name = name
+        self._name = subscription.name
         self.read = start
         self.stored = start
         self.flushed = NOWHERE  # Even the position that was read from the target may not be on its disk yet.
@@ -35,6 +37,11 @@ class Positions:
         self._flushed_at = 0.0
         self._verified_start: datetime | None = None  # A source with this start time has passed `history.prove`.
         self.read_trace()
+        self.unfinished: Unfinished | None = None  # An earlier worker has committed a part of the next batch.
+        if is_main:
+            locks.end_writers(pipeline.writer, subscription.id)
+            if committed := shares.beyond(pipeline.writer.state, start):
+                self.unfinished = Unfinished.of(committed)
 
     def read_trace(self) -> None:
         """Take the trace that was stored with the position, or a blank one."""
@@ -70,7 +77,11 @@ class Positions:
             store = Statement(progress.STORE_TABLES, [*params, tables, trace.encode()])
         if durable:
             self._pipeline.defer("SET LOCAL synchronous_commit = on")
+        if finishes := self.unfinished and position >= self.unfinished.trace.position:
+            self._pipeline.execute([Statement(shares.CLEAR, params[:1])])
         self._pipeline.commit(store)
+        if finishes:
+            self.unfinished = None
         self.stored = position
         self._stored_at = time.monotonic()
         self._stored_trace = trace
@@ -114,6 +125,8 @@ class Positions:
         traces = history.of_tables(writer, list(owned))
         if self.is_main:
             traces[self.trace] = dict(watched)
+            if self.unfinished:
+                traces[self.unfinished.trace] = dict(watched)
         else:
             self.trace = self._stored_trace = next((t for t in traces if t.position == self.stored), self.trace)
         for trace, since in traces.items():

@@ -6,7 +6,7 @@ and compared with the catalog before any write, so a new trigger or check never 
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import dropwhile
@@ -85,6 +85,12 @@ class Segment:
         yield part, None
 
 
+def may_be_left(left: Mapping[int, Binding], among: Collection[Binding]) -> bool:
+    """Whether these tables may be written after the others. Those that share a target table must keep their order."""
+    sources = Counter(binding.table.oid for binding in among)
+    return all(sources[binding.table.oid] == 1 for binding in left.values())
+
+
 class SegmentWriter:
     """Writes the segments of one stream, and caches what it has read about their tables."""
 
@@ -93,7 +99,6 @@ class SegmentWriter:
         self._read_ahead = read_ahead
         self._writer = pipeline.writer
         self._subscription = subscription
-        self._copy_from_rows = 100 + int(self._writer.round_trip * 1e6)
         self.rels = rels
         self.relations: dict[int, Relation] = {}
         self.binary = False
@@ -131,11 +136,10 @@ class SegmentWriter:
         # does not see it, and deferring SAVEPOINT and RELEASE as well saves two round trips.
         self._pipeline.defer("SAVEPOINT segment")
         while True:
-            bindings = {relid: self._binding(relid, segment) for relid in segment.tables}
-            tables = list({binding.table.oid: binding.table for binding in bindings.values()}.values())
-            guard = self._guard(tables)
+            bindings = self.bindings(segment)
+            guard = self.guard(bindings.values())
             ordered: Mapping[int, Binding] | None = bindings
-            if folds and not any(table.firing_triggers for table in tables):
+            if folds and not any(binding.table.firing_triggers for binding in bindings.values()):
                 ordered = self._write_folded(segment, bindings, guard)
             if ordered == {}:  # Everything has been folded.
                 break
@@ -157,11 +161,21 @@ class SegmentWriter:
                 break
         self._pipeline.defer("RELEASE segment")
 
-    def _guard(self, tables: list[TargetTable]) -> list[Statement]:
+    def bindings(self, segment: Segment) -> dict[int, Binding]:
+        return {relid: self._binding(relid, segment) for relid in segment.tables}
+
+    def entangled(self) -> set[int]:
+        """The source tables whose rows may go to the same table or partition as another's."""
+        members = {relid: table.members for relid, rel in self.rels.items() if (table := self._tables.get(rel.target))}
+        sources = Counter(oid for oids in members.values() for oid in oids)
+        return {relid for relid, oids in members.items() if any(sources[oid] > 1 for oid in oids)}
+
+    def guard(self, bindings: Iterable[Binding]) -> list[Statement]:
         """Statements that lock the tables, and fail if one has got a trigger, a check or a new type since it was read.
 
         They come before the writes, in which new code would run with pgsub's rights.
         """
+        tables = list({binding.table.oid: binding.table for binding in bindings}.values())
         key = tuple((table.oid, table.label) for table in tables)
         if key not in self._guards:
             if len(self._guards) >= _MOST_GUARDS:
@@ -181,7 +195,7 @@ class SegmentWriter:
         self, segment: Segment, bindings: dict[int, Binding], guard: list[Statement]
     ) -> dict[int, Binding] | None:
         """Returns the tables that are left to be written in order, or None if the segment must be rolled back."""
-        plan = FoldedWrite(self._copy_from_rows)
+        plan = FoldedWrite.through(self._pipeline)
         try:
             left = {
                 relid: binding
@@ -190,9 +204,7 @@ class SegmentWriter:
             }
         except Blocked:
             return bindings
-        # Source tables that share a target table must keep their order, so none of them may be left for later.
-        sources = Counter(binding.table.oid for binding in bindings.values())
-        if len(left) == len(bindings) or any(sources[binding.table.oid] > 1 for binding in left.values()):
+        if len(left) == len(bindings) or not may_be_left(left, bindings.values()):
             return bindings
         try:
             runs = plan.runs

@@ -31,6 +31,7 @@ from pgsub.cli.options import (
     Source,
     Target,
     Verbose,
+    Writers,
     Yes,
     taking,
 )
@@ -95,6 +96,7 @@ def run(
     target: Target,
     name: Name = "default",
     jobs: Jobs = DEFAULT_JOBS,
+    writers: Writers = 1,
     no_loop: Annotated[bool, Option("--no-loop", help="Exit on the first error.")] = False,
     set_replica_identity: SetIdentity = False,
     endpos: Annotated[str | None, Option(metavar="LSN|now", help="Exit once all up to here is applied.")] = None,
@@ -117,6 +119,7 @@ def run(
             show = stack.enter_context(progress())
         subscriber.run(
             jobs=jobs,
+            writers=writers,
             loop=not no_loop,
             set_replica_identity=set_replica_identity,
             endpos=endpos,

@@ -21,7 +21,7 @@ from pgsub.core.errors import Blocked, Error, one_line
 from pgsub.core.findings import Finding, counted, how_to_accept, some, summarized
 from pgsub.move import forecast
 from pgsub.pg import conninfos
-from pgsub.runner.options import DEFAULT_JOBS
+from pgsub.runner.options import DEFAULT_JOBS, MIGRATE_WRITERS
 
 log = logging.getLogger(__name__)
 
@@ -255,6 +255,7 @@ def migrate(
     target: o.Target,
     name: o.Name = "default",
     jobs: o.Jobs = DEFAULT_JOBS,
+    writers: o.Writers = MIGRATE_WRITERS,
     set_replica_identity: o.SetIdentity = False,
     reverse: o.Reverse = False,
     rehearse: o.Rehearse = False,
@@ -275,7 +276,7 @@ def migrate(
         )
 
     options |= {"reverse": reverse, "rehearse": rehearse, "set_replica_identity": set_replica_identity}
-    _move(subscriber.migrate, "target", as_json, confirm=confirm, jobs=jobs, **options)
+    _move(subscriber.migrate, "target", as_json, confirm=confirm, jobs=jobs, writers=writers, **options)
 
 
 @o.taking(o.SERVER, o.SWITCHING)

@@ -141,6 +141,7 @@ CARRYING: Group = {
     ),
 }
 Reverse = Annotated[bool, Option("--reverse", help="Keep the other database up to date afterwards, to return to it.")]
+Writers = Annotated[int, Option(metavar="N", help="Connections that write a backlog. Readers may see part of a batch.")]
 Rehearse = Annotated[bool, Option("--rehearse", help="Time the steps, and fence nothing.")]
 
 

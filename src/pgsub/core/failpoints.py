@@ -38,6 +38,7 @@ class Failpoint(StrEnum):
     SYNC_SLOT_DROPPED = auto()
     READY_STORED = auto()
     APPLY_WRITTEN = auto()
+    SHARE_COMMITTED = auto()
     APPLY_COMMITTED = auto()
     POSITION_FLUSHED = auto()
     SPOOL_WRITTEN = auto()

@@ -97,6 +97,13 @@ class ApplyWorker:
                 self._tablesyncs.cancel_overdue()
                 wake.wait(0.1)
                 continue
+            # Pauses and schema changes need a state that the source had. A request may be what lets the stream go on.
+            if self._engine.is_within_batch:
+                self._requests.run()
+                if not self._apply_batch():
+                    wake.wait(0.1)
+                self._notified = True
+                continue
             may_have_ended = self._pause_lsn < FOREVER and time.monotonic() - self._pause_read_at > _PAUSE_POLL_SECONDS
             if self._notified or may_have_ended:
                 self._pause_read_at = time.monotonic()

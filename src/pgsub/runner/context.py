@@ -79,6 +79,7 @@ class Context:
             position,
             self.channel.wake,
             self.gate,
+            self.options.writers,
         )
         self.errors = Errors()
         self.rels: dict[int, Rel] = {}

@@ -32,7 +32,7 @@ _BACKENDS = """
            nullif(concat({counters}), '') AS counters
     FROM pg_stat_activity a
     WHERE datname = current_database() AND backend_type = 'client backend' AND strpos(application_name, $1) = 1
-      AND split_part(application_name, ' ', 3) IN ('apply', 'sync', 'validate')"""
+      AND split_part(application_name, ' ', 3) IN ('apply', 'writer', 'sync', 'validate')"""
 _COUNTERS = "(SELECT p::text FROM pg_stat_progress_{} p WHERE p.pid = a.pid)"
 _COUNTED_SINCE = {"create_index": 12, "analyze": 13, "copy": 14}
 
@@ -125,7 +125,7 @@ class Hangs:
                 )
 
     def _apply(self, backends: list[_Backend], turned_at: float | None) -> Iterator[Error]:
-        own = [backend for backend in backends if backend.pid == self._apply_backend]
+        own = [backend for backend in backends if backend.pid == self._apply_backend or backend.worker == "writer"]
         if turned_at is not None and self._is_silent("apply", 0, turned_at, own, APPLY_SECONDS):
             yield _silence("the apply worker", APPLY_SECONDS)
 

@@ -12,6 +12,7 @@ from pgsub.pg.sessions import Endpoints
 from pgsub.source.selection import Definition
 
 DEFAULT_JOBS = 4
+MIGRATE_WRITERS = 4  # `run` has one unless it is asked for more, since its target may have readers.
 DEFAULT_SNAPSHOT_AGE = 900.0
 
 
@@ -29,6 +30,7 @@ class RunOptions:
     max_snapshot_age: float = DEFAULT_SNAPSHOT_AGE
     max_rate: float | None = None  # None leaves the stored one
     throttle: Throttle = field(default_factory=Throttle)  # which all workers share
+    writers: int = 1
     reports: bool = False  # whether the launcher is to be sent the status, to show it
     until_now: bool = False  # whether `endpos` was given as now
 

@@ -18,6 +18,16 @@ CREATE TABLE pgsub.sequence (              -- the values that a cutover has give
     PRIMARY KEY (subscription, oid)
 );
 
+CREATE TABLE pgsub.share (                 -- what several writers have committed of a batch, until its position is stored
+    subscription text,
+    lsn pg_lsn,                            -- the batch's end
+    number int,
+    writers int NOT NULL,
+    rules json NOT NULL,                   -- how each table's changes were dealt out
+    trace int8[] NOT NULL,
+    PRIMARY KEY (subscription, lsn, number)
+);
+
 CREATE TABLE pgsub.access (                -- who could read each of the source's tables at the last look
     subscription text,
     relid oid,

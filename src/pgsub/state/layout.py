@@ -19,6 +19,7 @@ _LOCK = "SELECT pg_catalog.pg_advisory_xact_lock(482771957090)"  # 'pgsub' in AS
 _MIGRATION_SECONDS = 30.0
 _BY_SUBSCRIPTION = (
     *("progress", "rel", "chunk", "todo", "shape", "large_object", "error", "conflict", "skipped", "request", "hold"),
+    "share",
     *("runner", "rel_trace", "unlogged", "canary", "object", "spelling", "comparison", "horizon", "truncation"),
     *("recopy", "role", "pause", "sequence", "access", "leaf", "changed_keys"),
 )

@@ -18,6 +18,7 @@ _HOLDER = f"{_HOLDERS} AND l.objid = pg_catalog.hashtext($1)::oid AND l.classid 
 _TRY = "SELECT pg_catalog.pg_try_advisory_lock($2, pg_catalog.hashtext($1))"
 _RUNNER = 1885827957  # 'pgsu' in ASCII, above every subscription's own keys
 _CUTOVER = _RUNNER + 1
+_NO_TABLE = 0  # The apply worker's further writers are marked as the helpers of this relid.
 
 
 def try_runner(state: State) -> bool:
@@ -59,7 +60,7 @@ def end_tables(target: Session, subscription_id: str, relids: Sequence[int]) -> 
     query = f"""SELECT pg_catalog.pg_terminate_backend(pid) {_HOLDERS}
                 AND l.classid = ANY ($1::oid[]) AND l.objid = ANY ($2::oid[])"""
     if not poll(lambda: not target.run(query, list(_keys(subscription_id)), list(relids)), 10):
-        raise Transient("an earlier tablesync worker's connection to the target has not ended yet")
+        raise Transient("an earlier worker's connection to the target has not ended yet")
 
 
 def take_tables(target: Session, subscription_id: str, relids: Sequence[int]) -> None:
@@ -70,6 +71,16 @@ def take_tables(target: Session, subscription_id: str, relids: Sequence[int]) ->
 def join_table(target: Session, subscription_id: str, relid: int) -> None:
     """Mark a further connection of a table's worker, so that its successor can find it."""
     _each(target, "pg_advisory_lock_shared", _keys(subscription_id)[1], [relid])
+
+
+def join_writers(target: Session, subscription_id: str) -> None:
+    """Mark a further writer of the apply worker, so that its successor can find it."""
+    join_table(target, subscription_id, _NO_TABLE)
+
+
+def end_writers(target: Session, subscription_id: str) -> None:
+    """End the further writers of earlier apply workers. Their last commits are visible afterwards."""
+    end_tables(target, subscription_id, [_NO_TABLE])
 
 
 def _each(target: Session, function: str, key: int, relids: Sequence[int]) -> None:

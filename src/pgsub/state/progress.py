@@ -52,7 +52,8 @@ def table_traces(state: State, relids: Sequence[int]) -> list[tuple[int, list[in
 def timeline_and_last_change(state: State) -> tuple[int | None, Lsn | None]:
     """Return the timeline, and the furthest position up to which any worker has written rows."""
     query = """SELECT timeline, greatest(changed, (SELECT lsn FROM pgsub.rel WHERE subscription = $1
-                   ORDER BY lsn DESC NULLS LAST LIMIT 1)) AS changed
+                   ORDER BY lsn DESC NULLS LAST LIMIT 1),
+                   (SELECT lsn FROM pgsub.share WHERE subscription = $1 ORDER BY lsn DESC LIMIT 1)) AS changed
                FROM pgsub.progress WHERE subscription = $1"""
     stored, changed = state.rows(query)[0]
     return stored, changed

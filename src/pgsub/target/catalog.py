@@ -69,6 +69,7 @@ class TargetTable:
     columns: dict[str, TargetColumn]
     unique_keys: list[dict[str, KeyEquality]]  # The immediate unique indexes over plain columns, primary key first.
     indexed: list[str]  # The columns that are part of any index.
+    contested: list[str]  # If it has several unique indexes or exclusion constraints, the columns that they may read.
     members: list[int]  # The table and its partitions.
     types: list[int]  # The user-defined types that its columns are made of.
     stamp: int  # This changes with anything here that a write depends on.

@@ -74,6 +74,13 @@ SELECT to_json(t)::text FROM (
               ORDER BY indisprimary DESC, indisreplident DESC, indexrelid) AS unique_keys,
         ARRAY(SELECT DISTINCT attname FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey)
               WHERE indrelid = ANY (c.members)) AS indexed,
+        ARRAY(WITH exclusive AS (  -- without the partitions of an index that is listed itself
+                  SELECT indrelid, indkey, num_nonnulls(indexprs, indpred) > 0 AS computes FROM pg_index
+                  WHERE indrelid = ANY (c.members) AND (indisunique OR indisexclusion)
+                    AND (indrelid = c.oid OR NOT (SELECT relispartition FROM pg_class WHERE oid = indexrelid)))
+              SELECT DISTINCT attname FROM exclusive JOIN pg_attribute ON attrelid = indrelid
+              WHERE (SELECT count(*) FROM exclusive) > 1 AND attnum > 0 AND NOT attisdropped
+                AND (computes OR attnum = ANY (indkey))) AS contested,
         c.members::int8[], c.types::int8[], {stamp} AS stamp,
         coalesce(fired.firing_triggers, '{{}}') AS firing_triggers, coalesce(fired.unsilenced, '{{}}') AS unsilenced,
         coalesce(fired.deferred, '{{}}') AS deferred,
