@@ -164,7 +164,8 @@ def many_indexes(count: int, remark: str = "", **more: object) -> Backlog:
                                  amount numeric(10, 2), token uuid, tags int[]);
             INSERT INTO orders SELECT n, {pick(0, 100_000)}, {pick(1, 10)}, at, at, {pick(2, 100_000)} / 100.0,
                                       md5(n::text)::uuid, ARRAY[{pick(3, 1000)}, {pick(4, 1000)}]
-            FROM generate_series(1, 1000000::int8) n, LATERAL (SELECT timestamptz '2030-01-01' + n * interval '1 s' AS at) t;
+            FROM generate_series(1, 1000000::int8) n,
+                 LATERAL (SELECT timestamptz '2030-01-01' + n * interval '1 s' AS at) t;
             ALTER TABLE orders ADD PRIMARY KEY (id); CREATE INDEX ON orders USING gin (tags);
             {"; ".join(f"CREATE INDEX ON orders ({columns})" for columns in btrees)}""",
         f"""UPDATE orders SET status = {pick(5, 10)}, updated = timestamptz '2031-01-01' + n * interval '1 s'

@@ -222,3 +222,16 @@ def test_any_committed_shares_and_then_the_rest_equal_ordered(lab, second_index)
 
         check()
         assert divided.count(True) > 15
+
+
+@pytest.mark.long
+def test_rows_that_swap_unique_values_are_written_in_small_batches(lab):
+    lab.both(
+        "CREATE TABLE t (k int PRIMARY KEY, code int UNIQUE); INSERT INTO t SELECT g, g FROM generate_series(1, 10000) g"
+    )
+    lab.cli("run", "--no-copy-data", "--endpos", "now")
+    swap = "UPDATE t SET code = 0 WHERE k = i; UPDATE t SET code = i WHERE k = i + 5000; UPDATE t SET code = i + 5000 WHERE k = i"
+    lab.source.sql(f"DO $$ BEGIN FOR i IN 1..5000 LOOP {swap}; COMMIT; END LOOP; END $$")
+    lab.cli("run", "--endpos", "now", "--writers", "2")
+    assert lab.source.digests() == lab.target.digests()
+    assert lab.target.value("SELECT count(DISTINCT xmin::text) FROM t") > 10

@@ -43,6 +43,10 @@ SEGMENT_BYTES = 8 << 20
 LINGER_PER_CHANGE = 20e-6
 LINGER_FROM = 50
 MOST_LINGER = 0.1
+# Where rows pass a unique value on to each other, each write of it checks all its versions in the same transaction.
+# So the time grows with the square of a batch's size, and batches stay small until folding is seen to work.
+_FIRST_TRANSACTIONS = 2000
+_TRANSACTIONS_AFTER_DUPLICATE = 200
 _ANY_NUMBER = 1 << 60
 
 
@@ -57,7 +61,7 @@ class Batcher:
         self._segment_bytes = 0
         self._before_commit = False  # A streamed transaction is being applied before its commit has arrived.
         self._at_mark: tuple[int, dict[int, Relation]] = start, {}  # the position and the relations
-        self._max_transactions = _ANY_NUMBER
+        self._max_transactions = _FIRST_TRANSACTIONS
 
         # These describe the batch that was run last.
         self.last_begin: Begin | None = None
@@ -119,11 +123,7 @@ class Batcher:
             tape.mark()
             self._at_mark = route.position, dict(self.writer.segments.relations)
         route.limit = self.stream.limit = limit
-        if alone:
-            route.room = 1
-        else:
-            route.room = self._max_transactions
-            self._max_transactions = min(2 * self._max_transactions, _ANY_NUMBER)
+        route.room = 1 if alone else self._max_transactions
         room = route.room  # While route.room still equals this, the batch has no transaction.
         deadline = time.monotonic() + linger
         moved = False
@@ -146,6 +146,11 @@ class Batcher:
                 self._flush(Ending.FULL)
         self._flush(Ending.BATCH)
         self.writer.end()
+        if self.writer.segments.has_met_duplicate:
+            self.writer.segments.has_met_duplicate = False
+            self._max_transactions = _TRANSACTIONS_AFTER_DUPLICATE
+        elif not alone and route.room == 0:
+            self._max_transactions = min(2 * self._max_transactions, _ANY_NUMBER)
         return moved
 
     def _may_begin_another(self) -> bool:

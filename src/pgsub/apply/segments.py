@@ -20,7 +20,7 @@ from pgsub.apply.ordered import OrderedWriter
 from pgsub.apply.pipeline import Pipeline, Statement
 from pgsub.apply.policy import Policy, Rejection
 from pgsub.apply.read_ahead import ReadAhead, Run
-from pgsub.core.errors import Blocked, Error, Transient
+from pgsub.core.errors import UNIQUE_VIOLATION, Blocked, Error, Transient
 from pgsub.pg.protocol import loop
 from pgsub.pg.protocol.pgoutput import Begin, Kind, Relation, Truncate, damaged
 from pgsub.state import xids
@@ -102,6 +102,7 @@ class SegmentWriter:
         self.rels = rels
         self.relations: dict[int, Relation] = {}
         self.binary = False
+        self.has_met_duplicate = False  # in a folded write. The batcher resets this.
         self._tables: dict[TableName, TargetTable] = self._writer.describe(rels.values())
         self._bindings: dict[int, Binding] = {}
         self._guards: dict[object, list[Statement]] = {}  # These hold for as long as `_tables` does.
@@ -214,6 +215,7 @@ class SegmentWriter:
         except Error as error:
             if self._writer.lost or error.sqlstate.startswith("57"):
                 raise
+            self.has_met_duplicate |= error.sqlstate == UNIQUE_VIOLATION
         log.debug("a folded write did not hold, so its %d changes are written in order", len(segment.log))
         return None
 
