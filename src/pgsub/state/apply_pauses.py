@@ -15,6 +15,7 @@ from pgsub.pg.sessions import State
 from pgsub.state import locks, requests, store
 
 _MINE = "WHERE subscription = $1 AND pid = pg_catalog.pg_backend_pid()"
+_REMINDER_SECONDS = 0.2
 
 
 def pause_lsn(state: State, position: Lsn) -> tuple[Lsn, Phase | None]:
@@ -56,15 +57,26 @@ class ApplyPause:
     def is_seen(self) -> bool:
         """Remind the apply worker of the pause, and return whether it has seen it. A new one looks before it starts."""
         requests.notify(self._state)
+        return self._is_held() or locks.runner(self._state) is None
+
+    def await_seen(self) -> None:
+        """Each reminder costs the worker a round and a commit, and wakes every database's. So the first gets time."""
+        if not self.is_seen() and not poll(self._is_held, _REMINDER_SECONDS):
+            poll(self.is_seen)
+
+    def _is_held(self) -> bool:
         held = self._state.value(f"SELECT held FROM pgsub.hold {_MINE} AND expires > now()")
         if held is None:
             raise Transient("the hold on the apply worker has run out")
-        return bool(held) or locks.runner(self._state) is None
+        return bool(held)
 
 
 @contextmanager
-def pausing(state: State, seconds: float) -> Iterator[ApplyPause]:
-    """The apply worker stands at a commit boundary until this ends, its connection does, or the time is over."""
+def pausing(state: State, seconds: float, *, wakes: bool = True) -> Iterator[ApplyPause]:
+    """The apply worker stands at a commit boundary until this ends, its connection does, or the time is over.
+
+    Unless this `wakes` the worker at the end, that notices by itself a moment later.
+    """
     state.run(
         """INSERT INTO pgsub.hold VALUES ($1, pg_catalog.pg_backend_pid(), now() + $2 * interval '1 s')
            ON CONFLICT (subscription, pid) DO UPDATE SET expires = excluded.expires, held = false, until = NULL""",
@@ -72,10 +84,11 @@ def pausing(state: State, seconds: float) -> Iterator[ApplyPause]:
     )
     try:
         pause = ApplyPause(state)
-        poll(pause.is_seen)
+        pause.await_seen()
         yield pause
     finally:
         with suppress(Error):
             state.session.rollback()
             state.run(f"DELETE FROM pgsub.hold {_MINE}")
-            requests.notify(state)
+            if wakes:
+                requests.notify(state)

@@ -316,7 +316,7 @@ class DatabaseCutover:
     def close_stream(self) -> None:
         """Step 4."""
         self._enter(Phase.CLOSED)
-        with apply_pauses.pausing(self.writer.state, self._options.max_pause):
+        with apply_pauses.pausing(self.writer.state, self._options.max_pause, wakes=False):
             pass  # once the apply worker has seen the pause, it has read the phase too, and that keeps it stopped
 
     def open_reverse(self) -> None:
