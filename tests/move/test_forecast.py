@@ -42,3 +42,16 @@ def test_only_what_is_still_to_be_copied_counts(lab):
     assert forecast.copy_bytes == 0
     lab.start()
     assert lab.api.check().forecast is None
+
+
+@pytest.mark.long
+def test_the_databases_of_a_server_have_one_forecast(make_lab, own_server):
+    lab = make_lab(own_server(), own_server())
+    other = lab.source.on(lab.source.server, "postgres")
+    for database in (lab.source, other):
+        database.sql(TABLES, "CREATE TABLE audit AS TABLE keyed")
+    options = "--max-rate", "10kB", "--max-snapshot-age", "60", "--exclude-table-data", "audit"
+    forecast = lab.json("check", "--all-databases", *options)["forecast"]
+    assert forecast["copy_bytes"] == 2 * (other.value(SIZES) - other.value("SELECT pg_table_size('audit')"))
+    tables = {each["table"] for each in forecast["long_snapshots"]}
+    assert tables == {"postgres.public.keyless", f"{lab.source.name}.public.keyless"}

@@ -72,6 +72,14 @@ def test_a_rollback_loses_no_row_that_has_stayed(lab, following):
     assert len(lab.source.rows(f"TABLE {name}")[0]) == (4 if following else 3)
 
 
+@pytest.mark.long
+def test_a_column_that_only_the_target_has_stays(lab):
+    lab.both("CREATE TABLE audit (id int); CREATE TABLE t (id int PRIMARY KEY)")
+    lab.target.sql("ALTER TABLE audit ADD note text")
+    lab.api.migrate(exclude_table_data=["audit"])
+    assert lab.target.rows("SELECT note FROM audit") == []
+
+
 def test_add_brings_the_rows_after_all(lab):
     lab.source.sql(TABLES)
     lab.start(*WITHOUT)

@@ -210,7 +210,7 @@ class SchemaComparison:
         alterable = [entry for entry, _ in differing.values() if entry.kind in alterations.KINDS]
         sides = (self._source, self.archive), (self._target, self._present)
         altered = dict(alterations.find(*sides, alterable, self._dumper.currency, self._checks))
-        for key in [key for key, each in altered.items() if each.extra and self._is_vacant(differing[key][1])]:
+        for key in [key for key, each in altered.items() if each.extra and self._is_outdated(*differing[key])]:
             del altered[key]  # No stream has told of a dropped or renamed column, so the table is made anew.
         undecided = [pair for key, pair in differing.items() if key not in altered or altered[key].differs]
         undumped = {address for address in self._facts.identities if address not in self.archive.addresses}
@@ -227,8 +227,11 @@ class SchemaComparison:
             bool(self._subscription.definition.left_tables),
         )
 
-    def _is_vacant(self, present: TocEntry) -> bool:
-        return present.kind == "TABLE" and present.table in self._scope.vacant and present.key in self._records
+    def _is_outdated(self, entry: TocEntry, present: TocEntry) -> bool:
+        """Whether this is an empty table that gets no rows, and that the source has changed since it was recorded."""
+        record = self._records.get(entry.key)
+        is_vacant = present.kind == "TABLE" and present.table in self._scope.vacant
+        return is_vacant and record is not None and record.digest != entry.digest
 
     def _sharing(self) -> sharing.Sharing:
         if not (self._subscription.reverses and self._subscription.definition.narrowed and self._purpose.converges):
