@@ -24,10 +24,11 @@ from pgsub.move.cutover import options as cutover_options
 from pgsub.move.cutover.options import Cutover, Database, Verified
 from pgsub.move.databases import AllDatabases, Databases
 from pgsub.move.forecast import Forecast, Limits, LongSnapshot
+from pgsub.move.pacing import Pacer
 from pgsub.move.queries.options import DEFAULT_BUDGET, DEFAULT_TIMEOUT, QueryOptions
 from pgsub.move.queries.verdicts import QueryCheck, StatementProblem, StatementVerdict
 from pgsub.move.servers.members import Server
-from pgsub.move.verify import TableVerdict, Verification
+from pgsub.move.verify import TableVerdict, Verification, VerifyOptions
 from pgsub.pg.narration import narrating
 from pgsub.pg.sessions import Endpoints, Session
 from pgsub.runner.options import DEFAULT_JOBS, DEFAULT_SNAPSHOT_AGE, MIGRATE_WRITERS, RunOptions
@@ -330,7 +331,7 @@ class Subscriber:
         for endpoints in self._databases().subscribed():
             with endpoints.naming_errors(), endpoints.target("command") as target:
                 store.require(target.state)
-                subscriptions.update(target.state, max_rate=rate)
+                subscriptions.throttle(target.state, rate)
 
     def status(self) -> Status:
         """Report on the subscription, or on the reservation if no target has been given yet."""
@@ -381,15 +382,30 @@ class Subscriber:
             return resolving.skip(target, subscription, position)
 
     def verify(
-        self, *, repair: bool = False, jobs: int = DEFAULT_JOBS, on_progress: Callable[[float], None] | None = None
+        self,
+        *,
+        tables: Sequence[str] = (),
+        repair: bool = False,
+        jobs: int = DEFAULT_JOBS,
+        max_rate: str | float | None = None,
+        max_snapshot_age: float = DEFAULT_SNAPSHOT_AGE,
+        on_progress: Callable[[float], None] | None = None,
     ) -> Verification:
-        """Compare every row, and the schemas. `on_progress` is told the share that is done, from several threads."""
+        """Compare every row and the schemas, or only the rows of `tables`. An interrupted call goes on where it was.
+
+        `repair` also replaces a slot that is lost. `on_progress` is told the share that is done, from several threads.
+        """
         _check_jobs(jobs)
+        _check_age(max_snapshot_age)
+        if isinstance(tables, str):
+            raise Usage("tables takes a list of patterns")
+        if tables and self._scope.all_databases:
+            raise Usage("--table is for one database", hint="Name that database, and leave --all-databases out.")
+        pacer = Pacer(None if max_rate is None else units.parse_rate(max_rate), max_snapshot_age)
+        return self._verify(VerifyOptions(jobs, repair, tables, pacer=pacer), on_progress)
 
-        def of_one(endpoints: Endpoints, progress: Callable[[float], None]) -> Verification:
-            return verify.verify(endpoints, jobs, repair, progress)
-
-        return self._databases().verify(of_one, on_progress or (lambda _: None))
+    def _verify(self, options: VerifyOptions, on_progress: Callable[[float], None] | None = None) -> Verification:
+        return self._databases().verify(partial(verify.verify, options), on_progress or (lambda _: None))
 
     def check_queries(
         self,
@@ -460,7 +476,8 @@ class Subscriber:
         running = _among(options, [*Running.__optional_keys__, "set_replica_identity"])
         choice = cast(Choice, _among(options, Choice.__optional_keys__))
         settings = cutover_options.CutoverOptions(**moving)
-        limits = _limits(jobs, options.get("max_rate"), options.get("max_snapshot_age", DEFAULT_SNAPSHOT_AGE))
+        max_age = options.get("max_snapshot_age", DEFAULT_SNAPSHOT_AGE)
+        limits = _limits(jobs, options.get("max_rate"), max_age)
         failover = bool(options.get("failover"))
         request = CheckRequest(settings.set_replica_identity, failover, settings.accepted, True, limits=limits)
         databases = self._databases()
@@ -469,13 +486,16 @@ class Subscriber:
             check=lambda: self._check(databases, choice, request, jobs),
             run=lambda stop, on_ready: self.run(jobs=jobs, stop=stop, on_ready=on_ready, **running),
             databases=databases.once_subscribed,
-            verify=partial(self.verify, jobs=jobs),
+            verify=partial(self._verify, VerifyOptions(jobs, trusts_finished=True, pacer=Pacer(max_age=max_age))),
             check_queries=self.check_queries,
             confirm=confirm,
             cut_over=lambda report: self.cutover(on_result=report, **moving),
             drop_command=f"pgsub drop --name {self._endpoints.name}{databases.flag}",
         )
         phases = [each.cutover for each in databases.subscriptions().values()]
+        # Its verify takes the stored rate. Its runner stores that too, but not while it stands by for another.
+        if (rate := options.get("max_rate")) is not None and phases and not any(phases):
+            self.throttle(rate)
         return whole_move.migrate(steps, settings, phases, on_result or (lambda _: None))
 
     def drop(self, *, target_only: bool = False, lift_fence: bool = False) -> Dropped | None:

@@ -170,17 +170,16 @@ def test_it_gives_up_when_the_runner_dies_under_it(lab):
         assert b"no runner is alive" in verify.communicate(timeout=90)[1] and verify.returncode == 3
 
 
-def test_a_hold_ends_with_its_requester(make_lab, own_server):
-    lab = make_lab(own_server())
+def test_a_hold_ends_with_its_requester(lab):
     lab.source.sql(TABLES)
     lab.start()
-    with lab.source.holding("UPDATE a SET n = 5 WHERE id = 1"):  # which the slot's creation waits for
-        verify = subprocess.Popen(processes.command("verify"), env=lab.environment())
-        until(lambda: lab.target.value("SELECT bool_or(held) FROM pgsub.hold"))
-        verify.send_signal(signal.SIGKILL)
-        verify.wait()
-        lab.source.sql("UPDATE a SET n = 5 WHERE id = 2")
-        lab.wait(25)  # sooner than the hold would run out
+    lab.arm("apply_paused", "pause")
+    verify = lab.spawn("verify")
+    lab.hit("apply_paused")
+    verify.send_signal(signal.SIGKILL)
+    verify.wait()
+    lab.source.sql("UPDATE a SET n = 5 WHERE id = 2")
+    lab.wait(25)  # sooner than the hold would run out
 
 
 def test_values_that_a_types_own_hash_would_confuse(lab):

@@ -19,7 +19,8 @@ LEDGER = "CREATE TABLE ledger (n int, pad text); ALTER TABLE ledger REPLICA IDEN
 KEYED = "CREATE TABLE keyed (id int PRIMARY KEY, up int REFERENCES keyed, v int); INSERT INTO keyed VALUES (1, 1, 0)"
 WRITE = "INSERT INTO ledger VALUES (1); UPDATE keyed SET v = v + 1"
 LARGE = "INSERT INTO ledger SELECT g, repeat('x', 200) FROM generate_series(1, 20000) g"
-ELSEWHERE = ("repair", "chunk_committed", "slice", "share", "cutover", "clone", "builtin")  # in the tests of those
+# These are in the tests of their features.
+ELSEWHERE = ("repair", "chunk_committed", "slice", "share", "cutover", "clone", "builtin", "slot", "apply_paused")
 
 
 def spools(pid):

@@ -80,6 +80,11 @@ def require_followed(source: Session, target: Session) -> None:
         raise error
 
 
+def require_no_former_primary(source: Session, target: Session) -> None:
+    if isinstance(error := _other_timeline(source, target), Blocked):
+        raise error
+
+
 def _former_primary(timeline: int, stored: int) -> Blocked:
     return Blocked(
         "the source is a former primary: the target has followed a failover away from it",

@@ -17,7 +17,7 @@ from pgsub.api import Check, Cutover, Subscriber, TableVerdict
 from pgsub.cli import options as o
 from pgsub.cli import output, report
 from pgsub.core.codes import Code
-from pgsub.core.errors import Blocked, Error, one_line
+from pgsub.core.errors import Blocked, Error, Usage, one_line
 from pgsub.core.findings import Finding, counted, how_to_accept, some, summarized
 from pgsub.move import forecast
 from pgsub.pg import conninfos
@@ -133,12 +133,14 @@ def _log_progress() -> Callable[[float], None]:
     return tell
 
 
-@o.taking(o.SERVER)
+@o.taking(o.SERVER, o.VERIFYING)
 def verify(
     source: o.Source,
     target: o.Target,
     name: o.Name = "default",
-    repair: Annotated[bool, Option("--repair", help="Give the target the source's rows where they differ.")] = False,
+    repair: Annotated[
+        bool, Option("--repair", help="Give the target the source's rows, and replace a lost slot.")
+    ] = False,
     as_sql: Annotated[bool, Option("--sql", help="Print one script that fixes the target's schema.")] = False,
     jobs: o.Jobs = DEFAULT_JOBS,
     yes: o.Yes = False,
@@ -147,6 +149,8 @@ def verify(
 ) -> None:
     """Compare every row and the schemas, exactly, while the application writes. Exits 3 on a difference."""
     subscriber = o.subscriber(source, target, name, options)
+    if as_sql and "tables" in options:
+        raise Usage("--sql is about the schemas, which --table leaves out")
     if repair:
         output.confirm("Overwrite and delete the target's rows where they differ from the source's?", yes)
     with ExitStack() as stack:
@@ -155,7 +159,7 @@ def verify(
             from pgsub.cli.display import share_done
 
             progress = stack.enter_context(share_done("comparing"))
-        found = subscriber.verify(repair=repair, jobs=jobs, on_progress=progress)
+        found = subscriber.verify(repair=repair, jobs=jobs, on_progress=progress, **options)
     differing = [table for table in found.tables if not table.equal or table.repaired]
     lines = [line for table in differing[: report.MOST_TABLES] for line in _verdict(table)]
     if rest := [table.name for table in differing[report.MOST_TABLES :]]:

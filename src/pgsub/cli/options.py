@@ -110,6 +110,10 @@ GENTLE: Group = {
         DEFAULT_SNAPSHOT_AGE,
     ),
 }
+VERIFYING: Group = {
+    "tables": _repeatable("--table", "-t", metavar="PATTERN", text="Compare only these tables' rows."),
+    **GENTLE,
+}
 RUNNING: Group = {
     **GENTLE,
     "on_conflict": Flag(OnConflict, Option(help="On a duplicate key: whose row stays."), OnConflict.STOP),

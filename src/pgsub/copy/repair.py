@@ -49,6 +49,10 @@ def delete_listed(writer: Writer, job: Job, batches: list[int]) -> None:
     writer.run(f"DROP TABLE {_LISTED}")
 
 
+def delete_all(writer: Writer, job: Job) -> None:
+    _delete(writer, job, sql.SQL("true"))
+
+
 def _delete(writer: Writer, job: Job, condition: sql.Composable) -> None:
     rel = job.rel
     delete = sql.SQL("DELETE FROM {} WHERE {} AND ({})").format(

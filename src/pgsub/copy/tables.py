@@ -134,7 +134,7 @@ class Copier:
                     raise occupied[rel.target]
                 job, progress = self._job(pipe, snapshot.name, rel, tables.get(rel.relid), targets.get(rel.target))
                 leaves = [Chunk(leaf, relid, size.get(relid, 0)) for leaf, relid in job.source.leaves.items()]
-                described = _as_copied(replace(rel, target_oid=job.target.oid), job.source)
+                described = as_copied(replace(rel, target_oid=job.target.oid), job.source)
                 self._require_no_doubling(described, job.target)
                 if sum(leaf.size for leaf in leaves) > self._chunk_bytes:
                     self._copy_large(pipe, snapshot, release, described, job, progress, leaves)
@@ -170,7 +170,7 @@ class Copier:
                 job = self._checked_job(pipe, snapshot.name, rel, tables.get(rel.relid), targets.get(rel.target))
                 if together.is_plain(writer, job, size.get(rel.relid, 0)):
                     jobs[rel.relid] = job
-                    described.append(_as_copied(replace(rel, target_oid=job.target.oid), job.source))
+                    described.append(as_copied(replace(rel, target_oid=job.target.oid), job.source))
         if not jobs:
             return set()
         self._supervisor.copying(described[0])
@@ -334,7 +334,7 @@ class Copier:
                 raise StartOver(fault.message)
             log.info("%s: the copy goes on, with %d of %d chunks kept", rel.label, finished, len(parts))
             table = pipe.reading(lambda source: self._subscription.published(source, [rel.relid]).get(rel.relid))
-            if not table or not rel.source.copies_like(_as_copied(rel, table).source):
+            if not table or not rel.source.copies_like(as_copied(rel, table).source):
                 raise StartOver("its definition has changed")
             job, progress = self._job(pipe, "", rel, table, writer.describe([rel]).get(rel.target))
             job.count(*stored_chunks.totals(writer.state, rel.relid))
@@ -363,7 +363,7 @@ class Copier:
     ) -> LongCopy:
         def require_same_definition(snapshot: str) -> None:
             table = self._as_of(pipe, snapshot, [rel.relid]).get(rel.relid)
-            if not table or not rel.source.copies_like(_as_copied(rel, table).source):
+            if not table or not rel.source.copies_like(as_copied(rel, table).source):
                 raise StartOver("its definition has changed")
 
         def finish(position: Lsn, copied: tuple[int, int]) -> None:
@@ -383,7 +383,7 @@ class Copier:
         )
 
 
-def _as_copied(rel: Rel, table: SourceTable) -> Rel:
+def as_copied(rel: Rel, table: SourceTable) -> Rel:
     """Return the table's new description, but with its earlier name and with any column that has been dropped since.
 
     The target still has that name and those columns, so the difference is reported as drift afterwards.

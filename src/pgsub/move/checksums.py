@@ -1,7 +1,8 @@
 """Finds the rows in which a table differs, by checksums that the servers compute.
 
 Each side is read in its own physical order, in short chunks, and rows are grouped by a hash of their key. So neither a
-collation nor an index matters. Groups that differ are split further until their rows are few enough to fetch.
+collation nor an index matters, unless only some ranges of the key are asked for. Groups that differ are split further
+until their rows are few enough to fetch.
 """
 
 import logging
@@ -12,21 +13,23 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from os import getpid
-from typing import Any
+from typing import Any, Self
 
 from psycopg import sql
 
 from pgsub.copy import chunks
-from pgsub.copy.chunks import CHUNK_BYTES, Chunk, in_snapshot
+from pgsub.copy.chunks import Chunk, Rewritten, in_snapshot
 from pgsub.copy.parallel import on_connections
 from pgsub.copy.pipe import Reader
 from pgsub.core.errors import Blocked
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import read_tables, sizes
-from pgsub.move import generated, hashes
+from pgsub.move import generated, hashes, key_ranges
 from pgsub.move.equality import SOURCE, TARGET, Catalog, Forms
 from pgsub.move.generated import Recomputation
 from pgsub.move.hashes import Hasher
+from pgsub.move.key_ranges import Bound, KeyOrder, RangeChunk, Ranges
+from pgsub.move.pacing import Pacer
 from pgsub.move.snapshots import Pair
 from pgsub.pg.sessions import Endpoints, Session, commas, wire_encoding
 from pgsub.source.guard import yielding_to_ddl
@@ -53,6 +56,7 @@ class Differences:
     different: list[Key] = field(default_factory=list)
     complete: bool = True  # else there are more than these
     recomputed: list[str] = field(default_factory=list)  # generated columns, if the versions compute one otherwise
+    is_remembered: bool = False  # whether an earlier comparison has found this
 
     @property
     def any(self) -> bool:
@@ -61,6 +65,32 @@ class Differences:
     @property
     def count(self) -> int:
         return len(self.missing) + len(self.extra) + len(self.different)
+
+    @property
+    def keys(self) -> list[Key]:
+        return [*self.missing, *self.extra, *self.different]
+
+    def joined(self, part: "Differences") -> "Differences":
+        """These together with those of a further part of the table. The lists stop growing at some point."""
+        both = replace(
+            self,
+            rows=self.rows + part.rows,
+            target_rows=self.target_rows + part.target_rows,
+            recomputed=self.recomputed or part.recomputed,
+        )
+        if self.count >= MOST_ROWS or not part.any:
+            return replace(both, complete=self.complete and not part.any)
+        missing, extra, different = (
+            earlier + sorted(set(later) - set(earlier), key=_in_order) if earlier else later
+            for earlier, later in (
+                (self.missing, part.missing),
+                (self.extra, part.extra),
+                (self.different, part.different),
+            )
+        )
+        return replace(
+            both, missing=missing, extra=extra, different=different, complete=self.complete and part.complete
+        )
 
     def unless_equal_in(self, other: "Differences") -> "Differences":
         """The differences that a second comparison of the same rows has found too."""
@@ -72,7 +102,7 @@ class Differences:
     @property
     def legible(self) -> bool:
         """Whether the keys are as the servers have them. In SQL_ASCII, one need not be UTF-8."""
-        return not any("\ufffd" in part for key in (*self.missing, *self.extra, *self.different) for part in key)
+        return not any("\ufffd" in part for key in self.keys for part in key)
 
 
 @dataclass(slots=True)
@@ -88,21 +118,22 @@ class _Side:
 
 
 class Comparer:
-    def __init__(self, endpoints: Endpoints, source: Session, target: Session, snapshots: Pair, jobs: int) -> None:
+    def __init__(self, endpoints: Endpoints, source: Session, target: Session, jobs: int, pacer: Pacer) -> None:
         self._endpoints = endpoints
         self._sessions = (source, target)
         self._jobs = jobs
-        self._snapshots = (snapshots.source, snapshots.target)
+        self._pacer = pacer
+        self._snapshots = ("", "")
         self._hasher = Hasher(source, target)
         self._forms = Forms((Catalog(source), Catalog(target)))
         self._sides: dict[int, tuple[_Side, _Side]] = {}
         self._idle: list[tuple[Reader, Reader]] = []
         self._opened = ExitStack()
         self._counting = threading.Lock()
-        self.rewritten: set[int] = set()  # tables that have to be compared again, under newer snapshots
+        self._rewritten: set[int] = set()
 
     @contextmanager
-    def connected(self) -> Iterator[None]:
+    def connected(self) -> Iterator[Self]:
         role = f"verify {getpid()}"
         sides = (self._endpoints.source, self._endpoints.target)
         connects = [
@@ -116,14 +147,17 @@ class Comparer:
             ]
             for _ in range(self._jobs):  # they connect when they are first used
                 here, there = (
-                    opened.enter_context(closing(Reader(*each))) for each in zip(connects, ended, strict=True)
+                    opened.enter_context(closing(Reader(*each, on_blocked=partial(self._pacer.take, 0))))
+                    for each in zip(connects, ended, strict=True)
                 )
                 self._idle.append((here, there))
-            yield
+            yield self
 
     def compare(
-        self, tables: Sequence[tuple[Rel, TargetTable]], progress: Callable[[float], None]
+        self, pair: Pair, tables: Sequence[tuple[Rel, TargetTable]], progress: Callable[[float], None] = lambda _: None
     ) -> dict[int, Differences]:
+        """The result lacks the tables that have been rewritten since the snapshots."""
+        self._begin(pair)
         members = [
             [n for rel, _ in tables for n in rel.source.leaves.values()],
             [n for _, t in tables for n in t.members],
@@ -138,14 +172,70 @@ class Comparer:
                     for side, relids in enumerate((rel.source.leaves.values(), table.members))
                 ]  # fmt: skip
                 self._sides[rel.relid] = self._describe(rel, table, parts, self._forms)
-            except chunks.Rewritten:
-                self.rewritten.add(rel.relid)
+            except Rewritten:
+                self._rewritten.add(rel.relid)
+        return self._compare_described(tables, progress)
+
+    def compare_ranges(
+        self,
+        pair: Pair,
+        rel: Rel,
+        table: TargetTable,
+        ranges: Ranges,
+        progress: Callable[[float], None] = lambda _: None,
+    ) -> Differences:
+        """Raises Rewritten."""
+        self._begin(pair)
+        parts: list[list[Chunk]] = [
+            [
+                RangeChunk(leaf.leaf, leaf.relid, ranges.size // len(leaves), where=condition)
+                for condition in ranges.conditions
+                for leaf in leaves
+            ]
+            for leaves in (self._leaves(side, rel, table) for side in (SOURCE, TARGET))
+        ]
+        self._sides[rel.relid] = self._describe(rel, table, parts, self._forms)
+        if found := self._compare_described([(rel, table)], progress).get(rel.relid):
+            return found
+        raise Rewritten(f"{rel.label} was rewritten, truncated or replaced while it was being read")
+
+    def key_after(
+        self,
+        pair: Pair,
+        side: int,
+        twins: tuple[Rel, TargetTable],
+        order: KeyOrder,
+        span: tuple[Bound, Bound],
+        rows: int,
+    ) -> Bound:
+        snapshot = (pair.source, pair.target)[side]
+        leaves = self._leaves(side, *twins)
+        return self._idle[0][side].reading(lambda on: key_ranges.key_after(on, snapshot, leaves, order, span, rows))
+
+    def estimated_rows(self, rel: Rel) -> float:
+        return self._idle[0][SOURCE].reading(
+            partial(key_ranges.estimated_rows, relids=list(rel.source.leaves.values()))
+        )
+
+    def _leaves(self, side: int, rel: Rel, table: TargetTable) -> list[Chunk]:
+        query = "SELECT oid::regclass::text AS label, oid FROM pg_class WHERE oid = ANY ($1::oid[]) AND relkind = 'r'"
+        relids = list(rel.source.leaves.values()) if side == SOURCE else table.members
+        return [Chunk(label, relid, 0) for label, relid in self._sessions[side].rows(query, relids)]
+
+    def _begin(self, pair: Pair) -> None:
+        self._snapshots = (pair.source, pair.target)
+        self._sides.clear()
+        self._rewritten.clear()
+
+    def _compare_described(
+        self, tables: Sequence[tuple[Rel, TargetTable]], progress: Callable[[float], None]
+    ) -> dict[int, Differences]:
         groups = self._groups(list(self._sides), FIRST_BITS, "true", progress)
-        found = {relid: self._narrow(relid, each) for relid, each in groups.items() if relid not in self.rewritten}
+        found = {relid: self._narrow(relid, each) for relid, each in groups.items() if relid not in self._rewritten}
         for rel, table in tables:
             if rel.relid in found and found[rel.relid].any:
                 found[rel.relid] = self._look_again(rel, table, found[rel.relid])
-        return {relid: each for relid, each in found.items() if relid not in self.rewritten}
+        return {relid: each for relid, each in found.items() if relid not in self._rewritten}
 
     def _look_again(self, rel: Rel, table: TargetTable, found: Differences) -> Differences:
         """Leave out the rows that differ only because the two servers run different software versions."""
@@ -178,8 +268,9 @@ class Comparer:
 
     def _split(self, side: int, leaf: SourceTable, size: int) -> list[Chunk]:
         whole = Chunk(leaf.label, leaf.relid, size)
-        split = partial(chunks.split, snapshot=self._snapshots[side], table=leaf, whole=whole)
-        return self._idle[0][side].reading(split) if size > CHUNK_BYTES else [whole]
+        most = self._pacer.chunk_bytes if side == SOURCE else chunks.CHUNK_BYTES
+        split = partial(chunks.split, snapshot=self._snapshots[side], table=leaf, whole=whole, size=most)
+        return self._idle[0][side].reading(split) if size > most else [whole]
 
     def _describe(
         self,
@@ -243,12 +334,15 @@ class Comparer:
                 prepare = how.preparation + ([side.recomputation.prepare] if side.recomputation else [])
                 with in_snapshot(session, self._snapshots[number], chunk, *prepare):
                     session.set_local(enable_sort="off")  # the planner cannot tell that the groups are few
+                    if isinstance(chunk, RangeChunk):
+                        session.set_local(enable_seqscan="off")
                     return session.rows(how.wrap(composed, types))
 
+            self._pacer.take(chunk.size if number == SOURCE else 0)
             try:
                 found = readers[number].reading(read)
-            except chunks.Rewritten:
-                self.rewritten.add(relid)
+            except Rewritten:
+                self._rewritten.add(relid)
                 return
             with self._counting:
                 take(relid, number, found)

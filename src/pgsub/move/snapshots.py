@@ -2,26 +2,38 @@
 
 A temporary slot gives a snapshot of the source together with its LSN. The apply worker is paused before the slot is
 created, so it cannot be past that LSN. It then advances exactly to it, and the target's snapshot is taken there.
+
+Creating the slot waits for the source's open transactions, and its LSN will lie behind their ends. So for as long as
+the slot is seen to wait, the pause moves along with the source, and the stream goes on.
 """
 
+import logging
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from secrets import token_hex
 
 from pgsub.apply import timeline
-from pgsub.core.errors import Blocked, Transient
+from pgsub.core.errors import Blocked
 from pgsub.core.lsn import Lsn
 from pgsub.core.phases import Phase
+from pgsub.core.polling import attempts
 from pgsub.pg.sessions import Endpoints, Session
 from pgsub.source import server, slots
 from pgsub.source.slots import Snapshot
 from pgsub.state import apply_pauses, locks, overview, store
-from pgsub.state.apply_pauses import ApplyPause
+from pgsub.state.apply_pauses import ApplyPause, PauseEnded
 from pgsub.state.store import Subscription
 from pgsub.subscription import waiting
 
+log = logging.getLogger(__name__)
+
 PAUSE_SECONDS = 30.0
+_ATTEMPTS = 4
+_PATIENCE_SECONDS = 2.0  # A longer wait is worth a line in the log.
+_FOLLOW_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -38,11 +50,60 @@ def paused_at_snapshot(
     endpoints: Endpoints, target: Session, subscription: Subscription, keep: ExitStack
 ) -> Iterator[tuple[Snapshot, ApplyPause]]:
     """Yield a snapshot of the source, with the apply worker paused at its LSN. It lasts as long as `keep`."""
-    replication = keep.enter_context(slots.connect(endpoints, "verify"))
-    with apply_pauses.pausing(target.state, PAUSE_SECONDS) as pause:
-        snapshot = slots.create(replication, f"{subscription.slot}_verify_{token_hex(3)}", temporary=True)
-        pause.advance(snapshot.position)
-        yield snapshot, pause
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        with ExitStack() as pausing, ExitStack() as attempt:
+            try:
+                with endpoints.source("verify") as source:
+                    _await_writers(source)
+                    waiting.catch_up(endpoints)  # so that the pause is short
+                    replication = attempt.enter_context(slots.connect(endpoints, "verify"))
+                    pause = pausing.enter_context(apply_pauses.pausing(target.state, PAUSE_SECONDS))
+                    snapshot = _create_slot(source, replication, f"{subscription.slot}_verify_{token_hex(3)}", pause)
+                pause.advance(snapshot.position)
+            except PauseEnded:
+                if attempts_left:
+                    continue
+                raise
+            keep.enter_context(attempt.pop_all())
+            yield snapshot, pause
+            return
+
+
+def _await_writers(source: Session) -> None:
+    """A slot would have to decode all the WAL that is written while it waits. So wait beforehand, with none."""
+    earlier = server.writing_transactions(source)
+    told = None
+    for waited in attempts(longest_pause=0.25):
+        left = [who for xid, who in server.writing_transactions(source).items() if xid in earlier]
+        if not left:
+            return
+        if waited > _PATIENCE_SECONDS and told not in left:
+            _tell_of(told := left[0])
+
+
+def _tell_of(transaction: str) -> None:
+    log.info("the snapshot waits for %s on the source. The stream goes on meanwhile.", transaction)
+
+
+def _create_slot(source: Session, replication: Session, name: str, pause: ApplyPause) -> Snapshot:
+    is_waiting = "SELECT cardinality(pg_blocking_pids($1)) > 0"
+    began = time.monotonic()
+    told = None
+    with ThreadPoolExecutor(1) as pool:
+        creating = pool.submit(slots.create, replication, name, temporary=True)
+        try:
+            while wait([creating], _FOLLOW_SECONDS).not_done:
+                position = server.position(source)  # first, so that the slot is known to have waited beyond it
+                if not source.value(is_waiting, replication.backend):
+                    continue
+                pause.move(position, PAUSE_SECONDS)
+                slot = slots.read(source, name).get(name) if time.monotonic() - began > _PATIENCE_SECONDS else None
+                if slot and slot.waiting_for and slot.waiting_for != told:
+                    _tell_of(told := slot.waiting_for)
+        except BaseException:
+            replication.hang_up()
+            raise
+        return creating.result()
 
 
 @contextmanager
@@ -55,11 +116,10 @@ def pair(endpoints: Endpoints, source: Session, target: Session, subscription: S
         if not found:
             require_ready(target)
             waiting.require_runner(target, subscription, "the source has gone on")
-            waiting.catch_up(endpoints)  # so that the pause is short
             with paused_at_snapshot(endpoints, target, subscription, keep) as (snapshot, _):
                 found = Pair(snapshot.position, snapshot.name, keep.enter_context(exporter.snapshot()))
             if store.applied(exporter.state) != found.position:
-                raise Transient("the hold on the apply worker has run out")
+                raise PauseEnded
         require_ready(exporter)
         yield found
 

@@ -1,45 +1,47 @@
 """The command `verify`, which compares every row while the application writes, and can fix what differs.
 
 Both sides are read under snapshots of the same position, so a difference is never just lag. snapshots.py takes the
-snapshots, and checksums.py compares the tables.
+snapshots, table_by_table.py decides what is read under each pair, and checksums.py compares.
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from psycopg import sql
 
 from pgsub.copy import repair
-from pgsub.copy.chunks import Chunk, in_snapshot
+from pgsub.copy.chunks import Chunk
 from pgsub.copy.pipe import CopyPipe, Job
 from pgsub.core.codes import Code
-from pgsub.core.errors import Blocked, Error, Refused, Transient
+from pgsub.core.errors import Blocked, Error, Refused, Usage
 from pgsub.core.findings import Finding, blocker, some, warning
 from pgsub.core.phases import Phase
-from pgsub.move import snapshots
-from pgsub.move.checksums import Comparer, Differences
+from pgsub.move import lost_slot, snapshots
+from pgsub.move.checksums import Differences
+from pgsub.move.pacing import Pacer
+from pgsub.move.table_by_table import Report, Setting, TableByTable, units_of
 from pgsub.pg.narration import narrating
 from pgsub.pg.sessions import Endpoints, Session
 from pgsub.pg.versions import with_ancestors, with_partitions
+from pgsub.runner.options import DEFAULT_JOBS
 from pgsub.schema import roles
 from pgsub.schema.archive import report
 from pgsub.state import requests, shapes, store, subscriptions
 from pgsub.state.store import IN_REVERSE, Rel, Subscription
-from pgsub.subscription import drift, waiting
+from pgsub.subscription import drift, tables, waiting
 from pgsub.subscription.connecting import connected
 from pgsub.subscription.extension_data import ExtensionData
 from pgsub.subscription.planning import plan, scope
 from pgsub.target import reads
-from pgsub.target.catalog import describe
+from pgsub.target.catalog import TableName
 from pgsub.write import sharing
 from pgsub.write.writer import Writer
 
 log = logging.getLogger(__name__)
 
-ATTEMPTS = 4
 MOST_KEYS_SHOWN = 1000
 
 
@@ -55,6 +57,7 @@ class TableVerdict:
     different: list[list[str]]
     complete: bool  # else more rows differ than are listed
     repaired: bool = False  # then the lists say what was found, and `equal` what a second comparison found
+    remembered: bool = False  # whether an earlier comparison has found it equal, and it was not read again
 
 
 @dataclass(frozen=True)
@@ -65,16 +68,31 @@ class Verification:
     schema: list[Finding]  # a blocker is a difference, and a warning is one that may be meant
 
 
-def verify(endpoints: Endpoints, jobs: int, repairs: bool, progress: Callable[[float], None]) -> Verification:
+@dataclass(frozen=True)
+class VerifyOptions:
+    jobs: int = DEFAULT_JOBS
+    repairs: bool = False
+    patterns: Sequence[str] = ()  # With these, only the rows of the matching tables are compared.
+    trusts_finished: bool = False  # whether what a finished comparison has found equal counts too
+    pacer: Pacer = field(default_factory=Pacer)
+
+
+def verify(options: VerifyOptions, endpoints: Endpoints, progress: Callable[[float], None]) -> Verification:
     """After a cutover with --reverse, it is the reverse subscription that is verified."""
-    with connected(endpoints) as (source, target, subscription):
-        if subscription.cutover is Phase.DONE and store.find_reverse(source, subscription):
-            try:
-                return verify(endpoints.reversed, jobs, repairs, progress)
-            except Error as error:
-                raise error.within(IN_REVERSE) from None
-        with narrating(endpoints, "comparing"):
-            return Verifier(endpoints, source, target, subscription, jobs, progress).run(repairs)
+    with connected(endpoints) as (source, target, subscription), options.pacer.following(endpoints):
+        if not (subscription.cutover is Phase.DONE and store.find_reverse(source, subscription)):
+            return Verifier(endpoints, source, target, subscription, options, progress).run()
+        try:
+            with connected(endpoints.reversed) as reverse:
+                return Verifier(endpoints.reversed, *reverse, options, progress).run()
+        except Error as error:
+            raise error.within(IN_REVERSE) from None
+
+
+def compare_rows(endpoints: Endpoints) -> list[TableVerdict]:
+    options = VerifyOptions()
+    with connected(endpoints) as sides, options.pacer.following(endpoints):
+        return Verifier(endpoints, *sides, options, lambda _: None).compare_rows()
 
 
 class Verifier:
@@ -84,51 +102,90 @@ class Verifier:
         source: Session,
         target: Session,
         subscription: Subscription,
-        jobs: int,
+        options: VerifyOptions,
         progress: Callable[[float], None],
     ) -> None:
         self._endpoints = endpoints
         self._source = source
         self._target = target
         self._subscription = subscription
-        self._name = subscription.name
-        self._jobs = jobs
-        self._progress = progress
+        self._options = options
+        self._setting = Setting(endpoints, source, target, subscription, options.jobs, options.pacer, progress)
         self._lsn = ""
+        self._verdicts: dict[int, TableVerdict] = {}
+        self._damaged: list[tuple[Rel, Differences]] = []
+        self._remarks: list[Finding] = []
+
+    def run(self) -> Verification:
+        throttle = self._options.pacer.throttle
+        with narrating(self._endpoints, lambda: "paused" if throttle.is_paused else "comparing"):
+            verdicts = self.compare_rows()
+            schema = ([] if self._options.patterns else self._compare_schemas()) + self._remarks
+        equal = all(each.equal for each in verdicts) and all(each.level != "blocker" for each in schema)
+        return Verification(equal, self._lsn, verdicts, schema)
 
     def compare_rows(self) -> list[TableVerdict]:
-        return self._noted([_verdict(*each) for each in self._compare(None).values()])
+        subscription = self._subscription
+        is_whole = not self._options.patterns
+        if fault := lost_slot.fault(self._source, self._target, subscription):
+            self._replace_slot(fault)
+        else:
+            self._compare_and_repair()
+        if is_whole and not (subscription.partial or subscription.definition.leaves_rows):
+            self._remarks += self._unsubscribed_partitions()
+        is_equal = all(each.equal for each in self._verdicts.values())
+        # A cutover asks whether a clone has been found equal.
+        if subscription.definition.from_clone and (is_whole or not is_equal):
+            subscriptions.update(self._target.state, verified=is_equal)
+        return sorted(self._verdicts.values(), key=lambda each: each.name)
 
-    def _noted(self, verdicts: list[TableVerdict]) -> list[TableVerdict]:
-        """A cutover asks whether a clone has been found equal."""
-        if self._subscription.definition.from_clone:
-            subscriptions.update(self._target.state, verified=all(each.equal for each in verdicts))
-        return sorted(verdicts, key=lambda each: each.name)
+    def _compare_and_repair(self) -> None:
+        self._compare(self._chosen(), self._note)
+        if not self._damaged:
+            return
+        self._repair(self._damaged)
 
-    def run(self, repairs: bool) -> Verification:
-        verdicts, remarks = self._compare_and_repair(repairs)
-        schema = self._compare_schemas() + remarks
-        equal = all(each.equal for each in verdicts) and all(each.level != "blocker" for each in schema)
-        return Verification(equal, self._lsn, self._noted(verdicts), schema)
+        def note_again(rel: Rel, after: Differences) -> None:
+            self._verdicts[rel.relid] = replace(self._verdicts[rel.relid], equal=not after.any, repaired=True)
 
-    def _compare_and_repair(self, repairs: bool) -> tuple[list[TableVerdict], list[Finding]]:
-        found = self._compare(None)
-        verdicts = {relid: _verdict(*each) for relid, each in found.items()}
-        if repairs and (damaged := [found[relid] for relid, verdict in verdicts.items() if not verdict.equal]):
-            self._repair(damaged)
-            for relid, after in self._compare([rel.relid for rel, _ in damaged]).items():
-                verdicts[relid] = replace(verdicts[relid], equal=_verdict(*after).equal, repaired=True)
-        remarks = [
-            warning(
-                Code.COLUMN,
-                f"the two versions compute other values for a generated column of {rel.label}: {some(columns)}",
-            )
-            for rel, differences in found.values()
-            if (columns := differences.recomputed)
-        ]
-        if not (self._subscription.partial or self._subscription.definition.leaves_rows):
-            remarks += self._unsubscribed_partitions([rel for rel, _ in found.values()])
-        return list(verdicts.values()), remarks
+        self._compare({rel.target for rel, _ in self._damaged}, note_again)
+
+    def _chosen(self) -> set[TableName] | None:
+        if not (patterns := self._options.patterns):
+            return None
+        return {rel.target for rel in tables.subscribed(self._source, self._target, self._subscription, patterns)[0]}
+
+    def _compare(self, targets: set[TableName] | None, report: Report) -> None:
+        """Compare the tables that go to these of the target, or all."""
+        state = self._target.state
+        units = units_of(
+            self._source, (rel for rel in store.read_rels(state).values() if targets is None or rel.target in targets)
+        )
+        self._lsn = TableByTable(self._setting, units, report).run(trusts_finished=self._options.trusts_finished)
+
+    def _note(self, rel: Rel, found: Differences) -> None:
+        self._verdicts[rel.relid] = _verdict(rel, found)
+        if found.any and self._options.repairs:
+            self._damaged.append((rel, found))
+        if columns := found.recomputed:
+            message = f"the two versions compute other values for a generated column of {rel.label}: {some(columns)}"
+            self._remarks.append(warning(Code.COLUMN, message))
+
+    def _replace_slot(self, fault: Refused) -> None:
+        if not self._options.repairs or self._subscription.reverses:
+            raise fault
+        if self._options.patterns:
+            raise Usage(f"{fault.message}, so every table needs the repair", hint="Leave --table out.")
+        log.info("%s. A new one is created, and the rows that differ are repaired.", fault.message)
+
+        def note(rel: Rel, found: Differences) -> None:
+            self._verdicts[rel.relid] = replace(_verdict(rel, found), equal=True, repaired=found.any)
+
+        replacement = lost_slot.Replacement(self._setting, note)
+        self._lsn = str(replacement.run())
+        if labels := replacement.left_to_copy:
+            hint = f"The runner copies them again: {self._subscription.command('run')}"
+            self._remarks.append(blocker(Code.ROWS_DIFFER, f"tables could not be repaired: {some(labels)}", hint))
 
     def _compare_schemas(self) -> list[Finding]:
         source = self._source
@@ -157,7 +214,7 @@ class Verifier:
             )
         return schema
 
-    def _unsubscribed_partitions(self, rels: list[Rel]) -> Iterator[Finding]:
+    def _unsubscribed_partitions(self) -> Iterator[Finding]:
         """Report rows in a partition that only the target has, since queries of its root show them."""
         for label in self._target.column(
             f"""WITH mine AS (SELECT to_regclass(unnest($1::text[])) AS own),
@@ -166,49 +223,12 @@ class Verifier:
                           EXCEPT SELECT unnest({with_partitions("own")}) FROM mine)
                SELECT oid::regclass::text FROM pg_class
                WHERE oid IN (TABLE family) AND relkind = 'r' AND relpersistence <> 'u' ORDER BY 1""",
-            [sql.Identifier(*rel.target).as_string() for rel in rels],
+            [sql.Identifier(*rel.target).as_string() for rel in store.read_rels(self._target.state).values()],
         ):
             if reads.has_rows(self._target, label):
                 yield blocker(
                     Code.ROWS_DIFFER, f"the target has rows in the partition {label}, which is not subscribed"
                 )
-
-    def _compare(self, relids: list[int] | None) -> dict[int, tuple[Rel, Differences]]:
-        """Compare these tables, or all. One that is rewritten meanwhile is compared again under new snapshots."""
-        found: dict[int, tuple[Rel, Differences]] = {}
-        for _ in range(ATTEMPTS):
-            with snapshots.pair(self._endpoints, self._source, self._target, self._subscription) as pair:
-                rels = self._as_of(pair.source, relids)
-                targets = describe(self._target, (rel.target for rel in rels.values()), replica=True)
-                for rel in rels.values():
-                    if rel.target not in targets or set(rel.source.published) - set(targets[rel.target].columns):
-                        message = f"the target lacks {rel.label}, or one of its columns"
-                        raise Blocked(message, hint=f"See: {self._subscription.command('status')}")
-                comparer = Comparer(self._endpoints, self._source, self._target, pair, self._jobs)
-                with comparer.connected():
-                    compared = comparer.compare(
-                        [(rel, targets[rel.target]) for rel in _by_target(rels)], self._progress
-                    )
-            found |= {rel.relid: (rel, compared[rel.relid]) for rel in _by_target(rels) if rel.relid in compared}
-            self._lsn = str(pair.position)
-            if not comparer.rewritten:
-                return found
-            relids = [
-                relid for relid, rel in rels.items() if any(rels[r].target == rel.target for r in comparer.rewritten)
-            ]
-        raise Transient(f"{rels[min(comparer.rewritten)].label} is truncated or rewritten too often to be compared")
-
-    def _as_of(self, snapshot: str, relids: list[int] | None) -> dict[int, Rel]:
-        """Describe the tables as the snapshot shows them, with any others that share their target tables."""
-        rels = store.read_rels(self._target.state)
-        targets = {rels[relid].target for relid in relids or rels if relid in rels}
-        rels = {relid: rel for relid, rel in rels.items() if rel.target in targets}
-        with in_snapshot(self._source, snapshot):
-            tables = self._subscription.published(self._source, list(rels))
-        if gone := rels.keys() - tables.keys():
-            message = f"the source no longer has or publishes {rels[min(gone)].label}"
-            raise Blocked(message, hint=f"Run: {self._subscription.command('refresh')}")
-        return {relid: replace(rel, source=tables[relid]) for relid, rel in rels.items()}
 
     def _repair(self, damaged: list[tuple[Rel, Differences]]) -> None:
         """Copy the differing rows again by key. Where that is impossible, resync their tables."""
@@ -219,8 +239,8 @@ class Verifier:
             rel.require_copyable()
         waiting.require_runner(target, self._subscription, "a repair needs one")
         rels = store.read_rels(target.state).values()
-        tables = {rel.target for rel, _ in damaged}
-        for table in tables:  # a repair takes every row of the table for this subscription's
+        # A repair takes every row of a table for this subscription's.
+        for table in {rel.target for rel, _ in damaged}:
             sharing.require_separable(target, [replace(rel, scope=None) for rel in rels if rel.target == table])
         by_key = [(rel, found) for rel, found in damaged if rel.source.row_key and found.complete and found.legible]
         try:
@@ -250,19 +270,9 @@ class Verifier:
                 snapshots.require_ready(writer)
                 for rel, found in damaged:
                     table = writer.require(rel, targets.get(rel.target))
-                    keys = {tuple(map(str.encode, key)) for key in (*found.missing, *found.extra, *found.different)}
+                    keys = {tuple(map(str.encode, key)) for key in found.keys}
                     job = Job(snapshot.name, rel, table)
                     repair.recopy(pipe, job, [Chunk(leaf, n, 0) for leaf, n in rel.source.leaves.items()], keys)
-
-
-def _by_target(rels: dict[int, Rel]) -> list[Rel]:
-    """Leaves that go through one root of the target are compared with it together."""
-    merged: dict[object, Rel] = {}
-    for rel in rels.values():
-        first = merged.get(rel.target, rel)
-        leaves = {**first.source.leaves, **rel.source.leaves}
-        merged[rel.target] = replace(first, source=replace(first.source, leaves=leaves), scope=None)
-    return list(merged.values())
 
 
 def _verdict(rel: Rel, found: Differences) -> TableVerdict:
@@ -270,6 +280,5 @@ def _verdict(rel: Rel, found: Differences) -> TableVerdict:
     missing, extra, different = ([list(key) for key in keys[:MOST_KEYS_SHOWN]] for keys in lists)
     complete = found.complete and max(map(len, lists)) <= MOST_KEYS_SHOWN
     name = rel.label if rel.target == (rel.source.schema, rel.source.name) else ".".join(rel.target)
-    return TableVerdict(
-        name, not found.any, found.rows, found.target_rows, rel.source.row_key, missing, extra, different, complete
-    )
+    listed = (rel.source.row_key, missing, extra, different, complete)
+    return TableVerdict(name, not found.any, found.rows, found.target_rows, *listed, remembered=found.is_remembered)

@@ -32,6 +32,7 @@ from pgsub.runner.options import RunOptions
 from pgsub.runner.tablesync_workers import TablesyncWorkers
 from pgsub.runner.tasks import RetryingTask, copy_truncated, create_post_data, serve_requests
 from pgsub.schema.archive import restore
+from pgsub.source.slots import SlotFault
 from pgsub.state import apply_pauses, dumper, problems, requests, step_queue, store, subscriptions
 from pgsub.state.problems import OPENING, REQUESTS, SCHEMA, STREAM, TRUNCATIONS
 from pgsub.state.step_queue import Stage
@@ -209,7 +210,8 @@ class ApplyWorker:
             if apply_pauses.pause_lsn(context.writer.state, engine.position)[1] is Phase.DONE:
                 self._notified = True  # the cutover has dropped the slot
                 return True
-            error = Refused(error.message, error.detail, error.hint or drift.start_again(context.subscription))
+            way_out = drift.replace_slot if isinstance(error, SlotFault) else drift.start_again
+            error = Refused(error.message, error.detail, error.hint or way_out(context.subscription))
             problems.record_error(context.writer.state, STREAM, error, time.monotonic())
             raise error from None
         except Error as error:

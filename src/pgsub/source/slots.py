@@ -17,6 +17,7 @@ from pgsub.pg.sessions import Endpoints, Session
 from pgsub.source.server import POSITION
 
 SPARE = 2  # This many slots and walsenders are left to others.
+REPLACING = Lsn(1)  # The stored position while a new slot takes the place of one that cannot go on.
 _MISSING = "42704"
 _IN_USE = "55006"
 _DROP_SECONDS = 1.0
@@ -25,6 +26,10 @@ _CAUSES = {
     "idle_timeout": "It was not read for longer than idle_replication_slot_timeout.",
     "rows_removed": "The primary has removed catalog rows that it needs. Set hot_standby_feedback = on.",
 }
+
+
+class SlotFault(Refused):
+    """A slot cannot go on from the stored position."""
 
 
 @dataclass(frozen=True)
@@ -77,15 +82,19 @@ def read(source: Session, prefix: str) -> dict[str, Slot]:
 
 def fault(name: str, slot: Slot | None, stored: Lsn) -> Refused | None:
     """Why the slot cannot continue from a stored position, if it cannot."""
+    if stored == REPLACING:
+        return SlotFault(
+            f"the replacement of the replication slot {name} is unfinished", "The target's rows may differ."
+        )
     if slot is None:
-        return Refused(f"the replication slot {name} is missing on the source")
+        return SlotFault(f"the replication slot {name} is missing on the source")
     if slot.lost:
-        return Refused(
+        return SlotFault(
             f"the replication slot {name} is lost: the source has invalidated it",
             _CAUSES.get(slot.cause or "wal_removed", f"The source gives the reason {slot.cause}."),
         )
     if slot.confirmed is not None and slot.confirmed > stored:
-        return Refused(
+        return SlotFault(
             f"the replication slot {name} was moved: it is at {slot.confirmed}, ahead of the target's {stored}",
             "Something else has read, advanced or recreated it, or the target was restored from a backup.",
         )

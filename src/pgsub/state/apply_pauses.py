@@ -6,8 +6,10 @@ whose backend is gone, so a requester that crashes cannot stop the stream for go
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from pgsub.core.errors import Error, Transient
+from pgsub.core.failpoints import Failpoint
 from pgsub.core.lsn import FOREVER, Lsn
 from pgsub.core.phases import Phase
 from pgsub.core.polling import poll
@@ -16,6 +18,11 @@ from pgsub.state import locks, requests, store
 
 _MINE = "WHERE subscription = $1 AND pid = pg_catalog.pg_backend_pid()"
 _REMINDER_SECONDS = 0.2
+
+
+class PauseEnded(Transient):
+    def __init__(self, message: str = "the hold on the apply worker has run out", *more: Any, **named: Any) -> None:
+        super().__init__(message, *more, **named)
 
 
 def pause_lsn(state: State, position: Lsn) -> tuple[Lsn, Phase | None]:
@@ -47,12 +54,20 @@ class ApplyPause:
     def advance(self, position: Lsn) -> None:
         """Let the apply worker go on to a position, and wait until it stands there."""
         self._state.run(f"UPDATE pgsub.hold SET until = $2 {_MINE}", position)
-        poll(lambda: self.is_seen() and store.applied(self._state) == position)
+        poll(lambda: self.is_seen() and (store.applied(self._state) or 0) >= position)
+        if store.applied(self._state) != position:
+            raise PauseEnded
+
+    def move(self, position: Lsn, seconds: float) -> None:
+        """Let the apply worker go on to a position, and have the pause last for so many seconds from now."""
+        query = f"UPDATE pgsub.hold SET until = $2, expires = now() + $3 * interval '1 s' {_MINE}"
+        self._state.run(query, position, seconds)
+        requests.notify(self._state)
 
     def pin(self) -> None:
         """Keep the pause from ending before the current transaction does."""
         if not self._state.run(f"SELECT FROM pgsub.hold {_MINE} FOR UPDATE"):
-            raise Transient("the hold on the apply worker has run out")
+            raise PauseEnded
 
     def is_seen(self) -> bool:
         """Remind the apply worker of the pause, and return whether it has seen it. A new one looks before it starts."""
@@ -67,7 +82,7 @@ class ApplyPause:
     def _is_held(self) -> bool:
         held = self._state.value(f"SELECT held FROM pgsub.hold {_MINE} AND expires > now()")
         if held is None:
-            raise Transient("the hold on the apply worker has run out")
+            raise PauseEnded
         return bool(held)
 
 
@@ -85,6 +100,7 @@ def pausing(state: State, seconds: float, *, wakes: bool = True) -> Iterator[App
     try:
         pause = ApplyPause(state)
         pause.await_seen()
+        Failpoint.APPLY_PAUSED.reach()
         yield pause
     finally:
         with suppress(Error):

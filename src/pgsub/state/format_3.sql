@@ -46,7 +46,20 @@ CREATE TABLE pgsub.changed_keys (          -- those whose rows a long copy must 
 
 ALTER TABLE pgsub.subscription
     ADD max_rate float8 NOT NULL DEFAULT 'Infinity',  -- bytes a second, for the copy and verify
+    ADD throttled_at timestamptz,          -- when `pgsub throttle` has last set it
     ADD rate_from_run text;                -- the last run that has stored its --max-rate
+
+CREATE TABLE pgsub.verified (              -- what verify has found equal
+    subscription text,
+    relid oid,
+    stamp text NOT NULL,                   -- of the table's copy, conflicts and definitions at that time
+    through json,                          -- the last key that has been compared, or NULL for the whole table
+    rows int8 NOT NULL,
+    recomputed json NOT NULL,              -- generated columns that the two versions compute differently
+    finished bool NOT NULL DEFAULT false,  -- whether that verify has come to its end
+    at timestamptz NOT NULL DEFAULT now(),
+    PRIMARY KEY (subscription, relid)
+);
 
 CREATE TABLE pgsub.leaf (                  -- the partitions that have sent rows through a published root
     subscription text,

@@ -26,3 +26,7 @@ class Share:
 def beyond(state: State, position: Lsn) -> list[Share]:
     query = "SELECT number, writers, rules, trace FROM pgsub.share WHERE subscription = $1 AND lsn > $2"
     return state.records(Share, query, position)
+
+
+def clear(state: State) -> None:
+    state.run(CLEAR.decode())

@@ -62,6 +62,16 @@ def max_rate(state: State) -> float:
     return float(state.value("SELECT coalesce(min(max_rate), 'Infinity') FROM pgsub.subscription WHERE name = $1"))
 
 
+def throttle(state: State, rate: float) -> None:
+    state.run("UPDATE pgsub.subscription SET max_rate = $2, throttled_at = now() WHERE name = $1", rate)
+
+
+def last_throttle(state: State) -> tuple[float, object]:
+    """The rate, and a value that changes with each `pgsub throttle`, even one that repeats the rate."""
+    at = state.value("SELECT throttled_at FROM pgsub.subscription WHERE name = $1")
+    return max_rate(state), at
+
+
 def store_rate_of_run(state: State, rate: float, run: str) -> None:
     """Once for each run, so that the restart of a worker does not undo `pgsub throttle`."""
     query = """UPDATE pgsub.subscription SET max_rate = $2, rate_from_run = $3

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pgsub.core.errors import Refused
 from pgsub.core.lsn import Lsn
 from pgsub.pg.sessions import Session
-from pgsub.state import locks, problems, requests
+from pgsub.state import locks, problems, requests, verified
 from pgsub.state.problems import Conflict, ConflictKind, Resolution
 from pgsub.state.store import Subscription
 
@@ -45,6 +45,7 @@ def skip(target: Session, subscription: Subscription, lsn: Lsn) -> Decision:
 
 
 def _decide(target: Session, conflicts: list[Conflict], resolution: Resolution) -> Decision:
+    verified.forget_all(target.state)  # The transaction may have changed any table.
     for conflict in conflicts:
         problems.decide(target.state, conflict, resolution)
     requests.notify(target.state, retry=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from pgsub.apply import timeline
 from pgsub.core.errors import LOCK_NOT_AVAILABLE, Error
-from pgsub.core.lsn import Lsn
+from pgsub.core.lsn import FOREVER, Lsn
 from pgsub.core.phases import Fence, Phase
 from pgsub.core.sync import TableState
 from pgsub.pg.sessions import Session
@@ -331,15 +331,20 @@ def _read_source(source: Session, target: Session, subscription: Subscription, s
     status.source_lsn = str(position)
     if mismatch := timeline.mismatch(source, target):
         status.problems.append(Problem(mismatch.message, mismatch.detail, mismatch.hint))
+    elif progress.lsn == slots.REPLACING:
+        status.applied_lsn = None
     elif progress.lsn is not None:
         status.applied_lsn = str(progress.lsn)
         status.lag_bytes = max(0, position - progress.lsn)
         status.lag_seconds = 0.0
         if status.lag_bytes and progress.as_of:
             status.lag_seconds = round(max(0.0, (clock - progress.as_of).total_seconds()), 3)
+    if progress.lsn is not None:
         main = found.get(subscription.slot) or slots.read(source, subscription.slot).get(subscription.slot)
-        if fault := slots.fault(subscription.slot, main, progress.lsn):
-            status.problems.append(Problem(fault.message, fault.detail, drift.start_again(subscription)))
+        # A position of another timeline says nothing about the slot.
+        stored = FOREVER if mismatch and progress.lsn != slots.REPLACING else progress.lsn
+        if fault := slots.fault(subscription.slot, main, stored):
+            status.problems.append(Problem(fault.message, fault.detail, drift.replace_slot(subscription)))
     status.problems += [
         Problem(f"the replication slot {slot.name} is lost: the source has invalidated it")
         for slot in found.values()

@@ -194,7 +194,7 @@ class _Waiter:
             main = slots.read(source, subscription.slot).get(subscription.slot)
             applied = store.applied(target.state)
             if abandoned and applied and (fault := slots.fault(subscription.slot, main, applied)):
-                raise fault
+                raise Refused(fault.message, fault.detail, drift.replace_slot(subscription))
             if time.monotonic() - self.runner_seen > self._absence:
                 raise _no_runner(subscription, "the target is behind")
         if errors:

@@ -20,7 +20,6 @@ from pgsub.move.cutover.options import CutoverOptions
 from pgsub.move.cutover.pause import Pause
 from pgsub.move.reverse import checks as reverse_checks
 from pgsub.pg.sessions import Endpoints, Session, wire_encoding
-from pgsub.runner.options import DEFAULT_JOBS
 from pgsub.source import fingerprint, revoked, server, slots, writers
 from pgsub.source.fence_triggers import Cover
 from pgsub.state import apply_pauses, pauses, store, subscriptions
@@ -204,10 +203,7 @@ class DatabaseCutover:
         """A clone that has started from a wrong position lacks rows, and nothing else would show that."""
         if self.subscription.definition.from_clone and not subscriptions.is_verified(self.target.state):
             log.info("%s", self.endpoints.about("comparing every row, since no verify has passed on this clone"))
-            verifier = verify.Verifier(
-                self.endpoints, self.source, self.target, self.subscription, DEFAULT_JOBS, lambda _: None
-            )
-            whole_move.require_equal_rows(verifier.compare_rows())
+            whole_move.require_equal_rows(verify.compare_rows(self.endpoints))
             waiting.catch_up(self.endpoints)
 
     def await_target_writers(self) -> None:

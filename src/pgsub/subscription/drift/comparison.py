@@ -194,3 +194,11 @@ def start_again(subscription: Subscription) -> str:
         intact = "The new database is intact, so keep the application there"
         return f"The reverse subscription is lost. {intact}, and run: {drop}"
     return f"Changes are lost, so the target must be copied again: {drop}, empty the target's tables, and {run}."
+
+
+def replace_slot(subscription: Subscription) -> str:
+    """The hint for a main slot that cannot go on."""
+    if subscription.reverses:
+        return start_again(subscription)
+    repair = subscription.command("verify --repair") + " --all-databases" * subscription.definition.all_databases
+    return f"To make a new slot and repair the rows that differ: {repair}. Then: {subscription.command('run')}"
