@@ -53,6 +53,8 @@ def run(arena: Arena, work: Backlog, rounds: int, quick: bool) -> dict[str, list
             port = proxy.port if work.round_trip else None
             drain = partial(arena.pgsub, database, "run", "--endpos", end, "--writers", writers.get(name), port=port)
             samples[name].append(measure(source, target, partial(builtin, database) if name in BUILTIN else drain))
+            if work.before_check:
+                arena.sql(target, database, work.before_check)
             arena.check_and_drop(database)
     if work.bare and not quick:
         samples["floor: decoding alone"].append(measure(source, target, partial(decode, arena, Lsn.parse(start))))

@@ -14,6 +14,7 @@ class Backlog:
     goal: float | None = None
     round_trip: float = 0.0  # between pgsub and the target
     target_only: str = ""
+    before_check: str = ""  # gives the target's tables the source's shape, so that they can be compared
     peers: bool = True
     slow_disk: bool = False  # under the target, which then has 128 MB of shared buffers
     writers: tuple[int, ...] = (1,)  # pgsub competes once with each
@@ -178,7 +179,14 @@ def many_indexes(count: int, remark: str = "", **more: object) -> Backlog:
 MAIN: dict[str, Backlog | Copy] = {
     "disk-updates": DISK_UPDATES,
     "disk-partitions": replace(
-        DISK_UPDATES, title=f"{DISK_UPDATES.title}, in 200 partitions there", target_only=PARTITIONS, goal=5
+        DISK_UPDATES, title=f"{DISK_UPDATES.title}, in 200 partitions", schema=f"{SHUFFLED}; {PARTITIONS}", goal=5
+    ),
+    "disk-root": replace(
+        DISK_UPDATES,
+        title=f"{DISK_UPDATES.title}, in 200 partitions that only the target has",
+        target_only=PARTITIONS,
+        before_check="CREATE TABLE whole AS TABLE items; DROP TABLE items; ALTER TABLE whole RENAME TO items",
+        goal=5,
     ),
     "disk-owner": replace(
         DISK_UPDATES, title=f"{DISK_UPDATES.title}, written as the table's owner", target_only=OWNERS_CHECK, goal=5

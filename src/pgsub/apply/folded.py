@@ -49,8 +49,7 @@ class _Phase:
         self, binding: Binding, query: bytes, fields: Sequence[Field], messages: list[bytes], *, finds: bool = True
     ) -> None:
         """Each row must be found, or with `finds` off, none."""
-        size = len(messages) if binding.context.owner else _SLICE_ROWS
-        for part in (messages[at : at + size] for at in range(0, len(messages), size)):
+        for part in (messages[at : at + _SLICE_ROWS] for at in range(0, len(messages), _SLICE_ROWS)):
             self.steps.append((with_arrays(binding, query, fields, part), len(part) if finds else 0))
         self.runs.append((binding, messages))
 
@@ -107,7 +106,7 @@ class FoldedWrite:
 
     def _update(self, binding: Binding, net: Net) -> None:
         for fields, messages in _by_columns_sent(binding, net):
-            size = len(messages) if binding.context.owner else lookups.SCANNED_ROWS
+            size = lookups.SCANNED_ROWS
             for part in (messages[at : at + size] for at in range(0, len(messages), size)):
                 lookup, ends = lookups.choose(binding, part)
                 query = binding.cached(("UPDATE", lookup, *places(fields)), partial(_update, binding, fields, lookup))

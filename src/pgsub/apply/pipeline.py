@@ -132,7 +132,7 @@ class Pipeline:
                 self._trigger_context = to
             return to
 
-        unflushed = 0
+        unflushed = unreported = 0
         for statement in statements:
             text, params, types, formats, wanted, prepare, changes = statement
             if unflushed >= _CHANGES_AT_ONCE:
@@ -140,7 +140,9 @@ class Pipeline:
                 self._flush(trip)
                 if trip.error:
                     return
-            if changes >= _MANY_CHANGES:
+            unreported += changes if changes > 1 else 0  # The results of single changes soon fill the server's buffer.
+            if unreported >= _MANY_CHANGES:
+                unreported = 0
                 pgconn.send_flush_request()  # for the results so far, which would otherwise wait in the server
             if wanted is not context:
                 context = switch(wanted)

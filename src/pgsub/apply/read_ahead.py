@@ -19,15 +19,20 @@ from contextlib import contextmanager, suppress
 from pgsub.apply import probes
 from pgsub.apply.binding import Binding
 from pgsub.apply.pipeline import Pipeline
+from pgsub.apply.probes import Group
 from pgsub.core.errors import Error
 from pgsub.pg.sessions import Session
 from pgsub.source import server
+from pgsub.target import owners
+from pgsub.write.writer import Writer
 
 log = logging.getLogger(__name__)
 
 DEFAULT_READERS = 16
 FEWEST_CHANGES = 100  # A smaller segment is not watched.
 PIECE = 64  # A reader looks up this many rows in one statement.
+_PIECE_TO_SORT = 1000  # So many rows are sorted by partition together, so that each statement still gets several.
+_PARTITIONS_AT_ONCE = 8
 _FIRST_LOOK_SECONDS = 0.02
 _LOOKS = 8  # The writer counts as stalled if it waits for a read in all of so many looks but one.
 _IDLE_SECONDS = 30.0  # After this long, unused connections are closed, and refused ones are asked for again.
@@ -44,13 +49,39 @@ _SETTINGS = {
 Run = tuple[Binding, list[bytes]]  # Some changes of one table.
 
 
+def _pieces(runs: Iterable[Run]) -> Iterator[Run]:
+    for binding, rows in runs:
+        size = _PIECE_TO_SORT if probes.has_many_partitions(binding) else PIECE
+        yield from ((binding, rows[at : at + size]) for at in range(0, len(rows), size))
+
+
+class _Reader:
+    """One connection. Its lookups run in the write context of their table, though in read-only transactions."""
+
+    def __init__(self, beside: Writer) -> None:
+        self.session = Writer(beside.endpoints, "read-ahead", beside.encoding)
+        self.session.set(**_SETTINGS)
+        self._pipeline = Pipeline(self.session)
+        self._owners = {0}  # It is ready to act as these roles.
+
+    def probe(self, groups: list[Group]) -> None:
+        session = self.session
+        if (owner := groups[0].binding.context.owner) not in self._owners:
+            with session.atomic():  # The first call for a role creates temporary objects.
+                session.run("SET TRANSACTION READ WRITE; SET LOCAL lock_timeout = '100ms'")
+                owners.run_as(session, owner, "SELECT", ())
+            self._owners.add(owner)
+        self._pipeline.execute([probe for group in groups if (probe := probes.for_changes(session, group))])
+
+
 class _Job:
     """One segment's changes in the order of their writing, which the readers take piece by piece."""
 
     def __init__(self, pipeline: Pipeline, runs: Iterable[Run], is_guarded: bool) -> None:
         self._pipeline = pipeline
         self._start = pipeline.changes_done + (0 if is_guarded else 1)
-        self._pieces = ((binding, rows[at : at + PIECE]) for binding, rows in runs for at in range(0, len(rows), PIECE))
+        self._pieces = _pieces(runs)
+        self._sorted: list[Group] = []  # what is left of a piece that has been sorted by partition
         self._taken = 0
         self._taking = threading.Lock()
         self.over = threading.Event()
@@ -61,18 +92,28 @@ class _Job:
         """How many changes the writer has finished. It is negative until the guard has passed."""
         return self._pipeline.changes_done - self._start
 
-    def take(self, lead: int) -> Run | None:
+    def take(self, lead: int, session: Session) -> list[Group] | None:
         """The next piece, once it is at most `lead` changes ahead. Further on, its pages might be evicted again."""
         with self._taking:
-            for binding, rows in self._pieces:
-                self._taken += len(rows)
-                while self._taken > self.written + lead and not self.over.wait(0.002):
-                    pass
-                if self.over.is_set():
-                    break
-                if self._taken > self.written and probes.can_probe(binding):
-                    return binding, rows
-            return None
+            while not self._sorted:
+                if not (run := self._next(lead)):
+                    return None
+                if not probes.has_many_partitions(run[0]):
+                    return [Group(*run)]
+                self._sorted = probes.by_partition(session, *run)
+            taken, self._sorted = self._sorted[:_PARTITIONS_AT_ONCE], self._sorted[_PARTITIONS_AT_ONCE:]
+            return None if self.over.is_set() else taken
+
+    def _next(self, lead: int) -> Run | None:
+        for binding, rows in self._pieces:
+            self._taken += len(rows)
+            while self._taken > self.written + lead and not self.over.wait(0.002):
+                pass
+            if self.over.is_set():
+                break
+            if self._taken > self.written and probes.can_probe(binding):
+                return binding, rows
+        return None
 
     def start(self, work: Callable[["_Job"], None]) -> None:
         thread = threading.Thread(target=work, args=[self], name="read-ahead", daemon=True)
@@ -85,7 +126,7 @@ class ReadAhead:
         self._pipeline = pipeline
         self._writer = pipeline.writer
         self._most = readers
-        self._idle: list[Session] = []
+        self._idle: list[_Reader] = []
         self._allowed = readers  # How many readers the target has room for.
         self._lead = 0
         self._used_at = 0.0
@@ -117,33 +158,32 @@ class ReadAhead:
     def close(self) -> None:
         with suppress(IndexError):
             while True:
-                self._idle.pop().close()
+                self._idle.pop().session.close()
         self._lead = 0
 
     @contextmanager
-    def _connection(self) -> Iterator[Session]:
+    def _connection(self) -> Iterator[_Reader]:
         try:
-            session = self._idle.pop()
+            reader = self._idle.pop()
         except IndexError:
-            session = self._writer.endpoints.target("read-ahead", client_encoding=self._writer.encoding)
-            session.set(**_SETTINGS)
+            reader = _Reader(self._writer)
         try:
-            yield session
+            yield reader
         finally:
             self._used_at = time.monotonic()
-            if not session.lost:
-                self._idle.append(session)
+            if not reader.session.lost:
+                self._idle.append(reader)
 
     def _watch(self, job: _Job) -> None:
         pause = _FIRST_LOOK_SECONDS
         try:
             while not job.over.wait(pause):
                 pause = min(2 * pause, 0.25)
-                with self._connection() as session:
+                with self._connection() as reader:
                     if not self._lead:
-                        self._measure(session)
+                        self._measure(reader.session)
                     # Until the guard has passed, the tables are not locked, and may have code that is not known.
-                    is_needed = job.written >= 0 and self._is_stalled(session)
+                    is_needed = job.written >= 0 and self._is_stalled(reader.session)
                 if not self._allowed:
                     self._give_up("the target has few free connections")
                     return
@@ -176,19 +216,13 @@ class ReadAhead:
         return True
 
     def _read(self, job: _Job) -> None:
-        with suppress(Error), self._connection() as session:
-            while piece := job.take(self._lead):
+        with suppress(Error), self._connection() as reader:
+            while True:
                 try:
-                    _probe(session, *piece)
-                except Error as error:
-                    log.debug("cannot read ahead in %s: %s", piece[0].table.label, error.message)
-                    if session.lost:
+                    if (groups := job.take(self._lead, reader.session)) is None:
                         return
-
-
-def _probe(session: Session, binding: Binding, messages: list[bytes]) -> None:
-    if probe := probes.for_changes(session, binding, messages):
-        with session.errors():
-            session.pgconn.send_query_params(probe.sql, probe.params, probe.types, probe.formats)
-            session.flush()
-            session.finish()
+                    reader.probe(groups)
+                except Error as error:
+                    log.debug("cannot read ahead: %s", error.message)
+                    if reader.session.lost:
+                        return
