@@ -99,6 +99,7 @@ def test_what_a_repeated_migrate_trusts(lab, event):
         lab.target.sql("TRUNCATE a")
     elif event == "a day":
         lab.target.sql("UPDATE pgsub.verified SET at = at - interval '25 h'")
+        lab.cli("verify", "--table", "b")  # which renews no other table
     lab.wait()
     lab.target.sql("UPDATE a SET n = 1 WHERE id = 1")
     done = lab.cli("migrate", "--rehearse", "--accept-differences", code=0 if event == "nothing" else 3)

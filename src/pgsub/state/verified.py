@@ -19,10 +19,12 @@ class Equal:
 
 
 def begin(state: State, relids: Sequence[int], *, trusts_finished: bool) -> None:
-    """Forget what a new comparison must not rely on. That is everything, if nothing has been added for a day."""
+    """Forget what a new comparison must not rely on. A comparison counts for a day from its last sign of life."""
     state.run(
-        """DELETE FROM pgsub.verified WHERE subscription = $1 AND (finished AND relid = ANY ($2::oid[]) OR (
-               SELECT max(at) FROM pgsub.verified WHERE subscription = $1) < now() - interval '1 day')""",
+        """DELETE FROM pgsub.verified WHERE subscription = $1 AND CASE
+               WHEN finished THEN relid = ANY ($2::oid[]) OR at < now() - interval '1 day'
+               ELSE (SELECT max(at) FROM pgsub.verified WHERE subscription = $1 AND NOT finished)
+                    < now() - interval '1 day' END""",
         [] if trusts_finished else list(relids),
     )
 
@@ -45,7 +47,8 @@ def store(state: State, found: Iterable[Equal]) -> None:
 
 
 def finish(state: State, relids: Sequence[int]) -> None:
-    query = "UPDATE pgsub.verified SET finished = true WHERE subscription = $1 AND relid = ANY ($2::oid[])"
+    query = """UPDATE pgsub.verified SET finished = true, at = now()
+               WHERE subscription = $1 AND relid = ANY ($2::oid[]) AND NOT finished"""
     state.run(query, list(relids))
 
 
