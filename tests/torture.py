@@ -58,6 +58,7 @@ class Torture:
         self.over = threading.Event()
         self.transfers = self.balanced_reads = self.interrupted_batches = 0
         self.violations = []
+        self.writers = "1"  # of the last runner
         self.addresses = [
             f"{db.conninfo} port={proxy.port}" for db, proxy in zip((lab.source, lab.target), proxies, strict=True)
         ]
@@ -92,7 +93,7 @@ class Torture:
         time.sleep(0.3)
 
     def run_pgsub(self):
-        writers = self.random.choice("1234")
+        writers = self.writers = self.random.choice("1234")
         return self.lab.run("--source", self.addresses[0], "--target", self.addresses[1], "--writers", writers)
 
     def revive(self):
@@ -164,10 +165,15 @@ class Torture:
     def fail_between_shares(self):
         lab = self.lab
         fault = self.random.choice([self.kill_everything, self.crash_target, self.end_backend, self.cut, self.resync])
+        while self.writers == "1":
+            self.kill_everything()
+            self.run_pgsub()
+        with suppress(pgsub.Transient, pgsub.Blocked):
+            lab.wait(self.patience)  # Only ready tables have several writers.
         lab.arm("share_committed", "pause")
         self.large_batch()
-        with suppress(TimeoutError):  # The runner may have one writer.
-            self.until((lab.folder / "share_committed.hit").exists)
+        with suppress(TimeoutError):  # The runner may not be at work.
+            until((lab.folder / "share_committed.hit").exists, seconds=3)
             fault()
             self.interrupted_batches += 1
         lab.release("share_committed")

@@ -192,6 +192,28 @@ def test_a_lock_is_waited_for_by_one_writer(lab):
     lab.assert_equal()
 
 
+@pytest.mark.long
+def test_migrate_has_several_writers_by_default(make_lab):
+    lab = subscribed(make_lab(13, 13))
+    lab.source.sql(WORK)
+    lab.arm("share_committed", "kill")
+    lab.cli("migrate", "--yes", "--no-copy-data", "--accept-differences")
+    assert (lab.folder / "share_committed.hit").exists()
+    assert lab.source.digests() == lab.target.digests()
+
+
+@pytest.mark.long
+def test_schema_changes_are_followed_behind_an_interrupted_batch(lab):
+    lab.source.sql(TABLES)
+    lab.cli("run", "--follow-ddl", "--endpos", "now")
+    interrupted(lab)
+    lab.source.sql(
+        "ALTER TABLE items DROP code", "UPDATE items SET n = 5", "ALTER TABLE items ADD m int; UPDATE items SET m = id"
+    )
+    lab.cli("run", "--endpos", "now", "--writers", "2")
+    lab.assert_same_database()
+
+
 @pytest.mark.parametrize("command", [["run"], ["migrate", "--yes"]])
 def test_a_wrong_number_of_writers(lab, command):
     assert "--writers must be from 1 to 64" in lab.cli(*command, "--writers", "0", code=2).stderr

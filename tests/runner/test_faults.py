@@ -182,6 +182,12 @@ def test_a_short_torture(make_lab, own_server):
     torture.run(make_lab(own_server(**torture.SETTINGS), own_server(**torture.SETTINGS)), faults=30, seed=1)
 
 
+@pytest.mark.long
+def test_a_torture_between_the_commits_of_several_writers(make_lab, own_server):
+    lab = make_lab(own_server(**torture.SETTINGS), own_server(**torture.SETTINGS))
+    print(torture.run(lab, faults=10, seed=1, only=["fail_between_shares"], patience=10))
+
+
 def test_the_torture_notices_a_broken_handover(make_lab, own_server, tmp_path):
     """A copy of pgsub whose apply worker disregards S must not get through."""
     broken = shutil.copytree(Path(pgsub.__file__).parent, tmp_path / "broken" / "pgsub") / "pg" / "protocol" / "rows.py"

@@ -18,7 +18,6 @@ from pgsub.pg.protocol import loop
 from pgsub.pg.protocol.pgoutput import (
     Begin,
     Keepalive,
-    Kind,
     Message,
     Origin,
     Relation,
@@ -242,7 +241,7 @@ class Batcher:
         """Write the changes that have been collected as one segment, and start the next."""
         route = self._route
         segment = Segment(route.log, {relid: rows for relid, (_, rows) in route.owned.items() if rows})
-        begin_message = next((message for message in reversed(route.log) if message[0] == Kind.BEGIN), None)
+        begin_message = segment.last_begin_message()
         if begin_message:
             self.last_begin = as_begin(begin_message)
         may_be_left_out = self._maybe_streamed and begin_message and route.log[-1] is begin_message

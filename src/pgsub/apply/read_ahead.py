@@ -188,6 +188,7 @@ class ReadAhead:
                     self._give_up("the target has few free connections")
                     return
                 if is_needed:
+                    log.debug("reading ahead, after %d changes of a segment", job.written)
                     for _ in range(self._allowed):
                         job.start(self._read)
                     return

@@ -55,6 +55,11 @@ class Segment:
         before = self.log[: self.log.index(self.tables[relid][0])]
         return as_begin(next(message for message in reversed(before) if message[0] == Kind.BEGIN))
 
+    def last_begin_message(self) -> bytes | None:
+        is_one_transaction = len(self.log) == 1 + sum(map(len, self.tables.values()))
+        candidates = self.log if is_one_transaction else reversed(self.log)
+        return next((message for message in candidates if message[0] == Kind.BEGIN), None)
+
     def last_with_changes(self) -> Begin:
         backwards = dropwhile(lambda message: message[0] == Kind.BEGIN, reversed(self.log))
         return as_begin(next(message for message in backwards if message[0] == Kind.BEGIN))
