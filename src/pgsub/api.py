@@ -98,6 +98,7 @@ class Choice(TypedDict, total=False):
     exclude_tables: Sequence[str]
     exclude_table_data: Sequence[str]
     publications: Sequence[str]
+    tenants: Sequence[str]
     no_copy_data: bool
     follow_ddl: bool
     map_schemas: Sequence[str]

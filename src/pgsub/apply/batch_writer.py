@@ -145,6 +145,10 @@ class BatchWriter:
             if relation and self.expects and not self.expects(relation):
                 self._require_alone(segment, relid, early)
                 self._describe(as_description(relation, self._pipeline.writer.codec))
+        try:
+            segment = segment if self.reading_only else self.segments.of_the_tenant(segment, early)
+        except Rejection as rejection:
+            self._reject(rejection, early)
         self.written.update(segment.tables)
         for relid, census in segment.census.items():
             counts = zip(OPERATIONS, census, strict=False)

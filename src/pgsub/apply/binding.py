@@ -14,6 +14,7 @@ from pgsub.core.errors import Blocked
 from pgsub.model.forms import PORTABLE, TEXT
 from pgsub.pg.protocol.pgoutput import Identity, Relation, decode_change
 from pgsub.pg.sessions import identifiers
+from pgsub.source import tenants
 from pgsub.state.store import Rel
 from pgsub.target.catalog import KeyEquality, TargetColumn, TargetTable, from_text
 from pgsub.target.fit import Loss, exact_up_to, loss
@@ -83,6 +84,10 @@ class Binding:
             if binary and (form is None or form != column.stream_form):
                 raise NeedsText
             fields.append(Field(place, column))
+        if binary and rel.is_filtered_here:
+            raise NeedsText
+        tenants.require_kept(rel.source, [field.column.name for field in fields])
+        self.fields = fields
         self.written = [field for field in fields if not field.column.generated]
         self.identities = [field for field in self.written if field.column.always_identity]
         self.has_own_columns = len(self.written) < sum(not column.generated for column in table.columns.values())
@@ -150,7 +155,7 @@ class Binding:
         return sql.SQL("INSERT INTO {} {} {}").format(self.table.identifier, columns, source)
 
     def within_scope(self, conditions: Sequence[sql.Composable]) -> sql.Composable:
-        scope = [sql.SQL(f"({self.rel.scope})")] if self.rel.scope else []
+        scope = [sql.SQL(self.rel.bounds)] if self.rel.bounds else []
         return sql.SQL(" AND ").join([*conditions, *scope] or [sql.SQL("true")])
 
     def element_type(self, field: Field) -> int:

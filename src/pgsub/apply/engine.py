@@ -245,6 +245,7 @@ class Engine:
         self._pipeline.rollback()
         if self._batcher:
             self._batcher.stream.close()
+            self._batcher.writer.segments.tenant_rows.close()
         self._batcher = None
         self._positions.go_back()
 
@@ -398,4 +399,4 @@ class Engine:
 
 def _binding_inputs(rel: Rel) -> object:
     """Return the facts about a table from which the stream's format and the table's binding were chosen."""
-    return rel.target, rel.scope, rel.source.leaf_key, rel.label
+    return rel.target, rel.bounds, rel.source.leaf_key, rel.label

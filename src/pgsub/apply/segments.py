@@ -21,6 +21,7 @@ from pgsub.apply.pipeline import Pipeline, Statement
 from pgsub.apply.policy import Policy, Rejection
 from pgsub.apply.read_ahead import ReadAhead, Run
 from pgsub.core.errors import UNIQUE_VIOLATION, Blocked, Error, Transient
+from pgsub.apply.tenant_rows import TenantRows
 from pgsub.pg.protocol import loop
 from pgsub.pg.protocol.pgoutput import Begin, Kind, Relation, Truncate, damaged
 from pgsub.state import xids
@@ -63,6 +64,29 @@ class Segment:
     def last_with_changes(self) -> Begin:
         backwards = dropwhile(lambda message: message[0] == Kind.BEGIN, reversed(self.log))
         return as_begin(next(message for message in backwards if message[0] == Kind.BEGIN))
+
+    def xids(self) -> dict[int, list[int]]:
+        """The transaction of each of the messages in `tables`."""
+        found = defaultdict(list)
+        xid = 0
+        for message in self.log:
+            if message[0] == Kind.BEGIN:
+                xid = as_begin(message).xid
+            else:
+                found[int.from_bytes(message[1:5])].append(xid)
+        return found
+
+    def replaced(self, outcomes: Mapping[int, list[bytes | None]]) -> "Segment":
+        """With other messages, or none, in the places of some tables' messages."""
+        upcoming = {relid: iter(outcomes.get(relid, messages)) for relid, messages in self.tables.items()}
+        result = Segment([], {})
+        for message in self.log:
+            if message[0] == Kind.BEGIN:
+                result.log.append(message)
+            elif outcome := next(upcoming[relid := int.from_bytes(message[1:5])]):
+                result.log.append(outcome)
+                result.tables.setdefault(relid, []).append(outcome)
+        return result
 
     def runs(self, bindings: Mapping[int, Binding]) -> Iterator[Run]:
         """The changes of these tables in about the source's order, with neighbours of one table together."""
@@ -108,18 +132,33 @@ class SegmentWriter:
         self.relations: dict[int, Relation] = {}
         self.binary = False
         self.has_met_duplicate = False  # in a folded write. The batcher resets this.
+        self.tenant_rows = TenantRows(self._writer)
         self._tables: dict[TableName, TargetTable] = self._writer.describe(rels.values())
         self._bindings: dict[int, Binding] = {}
         self._guards: dict[object, list[Statement]] = {}  # These hold for as long as `_tables` does.
 
     def binary_fits(self) -> bool:
         """Whether the binary format is safe for every table, as far as is known before the stream describes them."""
-        return all(
+        return not any(rel.is_filtered_here for rel in self.rels.values()) and all(
             (found := table.columns.get(column.name)) and column.stream_form and column.stream_form == found.stream_form
             for rel in self.rels.values()
             if (table := self._tables.get(rel.target))
             for column in rel.source.published_columns
         )
+
+    def of_the_tenant(self, segment: Segment, early: bool) -> Segment:
+        """Leave out the changes of other tenants' rows."""
+        if not (filtered := [relid for relid in segment.tables if self.rels[relid].is_filtered_here]):
+            return segment
+        self._pipeline.execute()
+        xids = segment.xids()
+        outcomes = {}
+        for relid in filtered:
+            transactions = [None if early else xid for xid in xids[relid]]
+            outcomes[relid] = self.tenant_rows.select(
+                self._binding(relid, segment), segment.tables[relid], transactions
+            )
+        return segment.replaced(outcomes)
 
     def forget(self) -> None:
         """Drop the cached descriptions, after the target's tables have been altered."""
@@ -232,6 +271,8 @@ class SegmentWriter:
         # A partition's bounds matter only where other tables write to its target. Any other is truncated whole.
         rels = [rel if rel.target in shared else replace(rel, scope=None) for rel in rels]
         try:
+            for rel in (rel for rel in rels if rel.merges):
+                raise Blocked(f"{rel.label} is shared, and the target's other tenants may need its rows")
             tables = [(rel, self._table_of(rel)) for rel in rels]
             self._writer.empty(tables, truncate=True, restart=truncate.restart_identity)
         except Blocked as error:

@@ -225,6 +225,7 @@ def delete_colliding(binding: Binding, change: RowChange, index: Index) -> State
         or_null = f" OR (({expression}) IS NULL AND {value} IS NULL)" if index.nulls_collide else ""
         conditions.append(sql.SQL(f"(({expression}) {comparison} {value}{or_null})"))
     conditions.append(sql.SQL(f"({index.predicate})"))
+    conditions.append(sql.SQL(binding.rel.source.tenant_filter or "true"))  # Another tenant's row stops the stream.
     if change.kind is Kind.UPDATE:
         conditions.append(sql.SQL("({}) IS NOT TRUE").format(compose.finds([])))
     query = sql.SQL("WITH wanted AS (SELECT {} FROM {}) DELETE FROM {} t WHERE {}").format(

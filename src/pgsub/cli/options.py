@@ -83,6 +83,7 @@ SELECTION: Group = {
     "skip_objects": _repeatable(
         "--skip-object", metavar="PATTERN", text="Leave out any object, with what depends on it."
     ),
+    "tenants": _repeatable("--tenant", metavar="COLUMN=VALUE", text="Take only this tenant's rows, and shared tables."),
     "publications": _repeatable("--publication", metavar="NAME", text="Follow a publication of yours instead."),
     "no_copy_data": _switch("--no-copy-data", "Copy nothing, and stream only new changes."),
     "follow_ddl": _switch("--follow-ddl", "Follow schema changes. It can be turned on later."),

@@ -8,7 +8,7 @@ import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 
 from psycopg import sql
@@ -121,6 +121,23 @@ def access(session: Session, chunk: Chunk) -> AccessPath:
 def require_intact(session: Session, snapshot: str, chunk: Chunk) -> None:
     with in_snapshot(session, snapshot, chunk):
         pass
+
+
+def of_tenant(source: Session, snapshot: str, table: SourceTable, whole: Chunk) -> Chunk:
+    """Give a leaf the size of the tenant's rows, if an index leads to them. Each chunk walks their entries in it."""
+    query = """SELECT reltuples FROM pg_class c WHERE oid = $1 AND reltuples > 0 AND EXISTS (
+                   SELECT FROM pg_index JOIN pg_attribute ON (attrelid, attnum) = (indrelid, indkey[0])
+                   WHERE indrelid = c.oid AND indisvalid AND indpred IS NULL AND attname = ANY ($2))"""
+    if not (all_rows := source.value(query, whole.relid, list(table.tenant))):
+        return whole
+    leaf_access = access(source, whole)
+    most = math.ceil(all_rows / 10)  # From here on, reading every page is as quick.
+    count = sql.SQL(
+        f"SELECT count(*) FROM (SELECT FROM ONLY {whole.leaf} WHERE {table.tenant_filter} LIMIT {most}) rows"
+    )
+    with in_snapshot(source, snapshot, whole, *leaf_access.preparation):
+        rows = source.value(leaf_access.wrap(count, ["int8"]))
+    return whole if rows >= most else replace(whole, size=math.ceil(whole.size * rows / all_rows))
 
 
 def split(source: Session, snapshot: str, table: SourceTable, whole: Chunk, size: int = CHUNK_BYTES) -> list[Chunk]:

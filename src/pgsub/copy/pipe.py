@@ -194,7 +194,7 @@ class CopyPipe(Reader):
             query = sql.SQL("INSERT INTO {} SELECT FROM pg_catalog.generate_series(1, {})")
             count = source.value(rows)
             return writer.write(context, query.format(job.target.identifier, count)), 0
-        if context.owner:
+        if context.owner or job.rel.merges:
             with _staged(writer, job, context) as stage:
                 return self._relay(source, job, rows, stage)
         with writer.within(context):
@@ -247,7 +247,7 @@ def _copy_source(job: Job, chunk: Chunk, rows: sql.Composable, leaf_access: Acce
 
 @contextmanager
 def _staged(writer: Writer, job: Job, context: WriteContext) -> Iterator[sql.Composable]:
-    """A temporary table to copy into, from which the owner then inserts. COPY itself cannot run as another role."""
+    """A temporary table to copy into and then insert from. COPY can neither run as the owner, nor pass over a row."""
     stage = sql.SQL("pg_temp.pgsub_stage")
     table = job.target
     definitions = []
@@ -259,10 +259,33 @@ def _staged(writer: Writer, job: Job, context: WriteContext) -> Iterator[sql.Com
         name = sql.Identifier(column.name)
         # As text, a value meets no domain's check before the owner reads it. The binary types have none.
         definitions.append(sql.SQL("{} {}").format(name, sql.SQL(column.base_type if job.binary else "text")))
-        values.append(name if job.binary else from_text(column, name))
+        staged = sql.Identifier("s", column.name)
+        values.append(staged if job.binary else from_text(column, staged))
     create = sql.SQL("CREATE TABLE {0} ({1}); GRANT SELECT ON {0} TO {2}")
     writer.run(create.format(stage, commas(definitions), sql.SQL(table.owner.label)))
     yield stage
-    insert = sql.SQL("INSERT INTO {} ({}) OVERRIDING SYSTEM VALUE SELECT {} FROM {}")
-    writer.write(context, insert.format(table.identifier, identifiers(job.columns), commas(values), stage))
+    is_new = _merging(writer, job, context, stage, values) if job.rel.merges else sql.SQL("true")
+    insert = sql.SQL("INSERT INTO {} ({}) OVERRIDING SYSTEM VALUE SELECT {} FROM {} s WHERE {}")
+    writer.write(context, insert.format(table.identifier, identifiers(job.columns), commas(values), stage, is_new))
     writer.run(sql.SQL("DROP TABLE {}").format(stage))
+
+
+def _merging(
+    writer: Writer, job: Job, context: WriteContext, stage: sql.Composable, values: list[sql.Composable]
+) -> sql.Composable:
+    """Compose the condition that the target lacks a staged row. One that differs then fails on its key.
+
+    A resync first deletes the rows that have a staged row's key.
+    """
+    table = job.target
+    staged = dict(zip(job.columns, values, strict=True))
+
+    def are_equal(names: Collection[str]) -> sql.Composable:
+        stored = commas(sql.Identifier("t", name) for name in names)
+        given = commas(sql.SQL("({})::{}").format(staged[name], sql.SQL(table.columns[name].type)) for name in names)
+        return sql.SQL("ROW({})::pg_catalog.text OPERATOR(pg_catalog.=) ROW({})::pg_catalog.text").format(stored, given)
+
+    writer.run(sql.SQL("ANALYZE {}").format(stage))
+    if job.rel.replace and (key := job.source.row_key):
+        writer.write(context, sql.SQL("DELETE FROM {} t USING {} s WHERE {}").format(table.only, stage, are_equal(key)))
+    return sql.SQL("NOT EXISTS (SELECT FROM {} t WHERE {})").format(table.only, are_equal(job.columns))

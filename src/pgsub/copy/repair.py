@@ -14,11 +14,9 @@ from pgsub.pg.sessions import commas
 from pgsub.state import changed_keys
 from pgsub.state.changed_keys import Key
 from pgsub.write.write_context import PLAIN
-from pgsub.write.writer import Writer
+from pgsub.write.writer import Writer, as_text
 
 _LISTED = "pg_temp.pgsub_listed"
-# convert_from takes a collation from the encoding's name. The way through cstring drops it, so the key's own holds.
-_READ = "pg_catalog.textin(pg_catalog.textout(pg_catalog.convert_from({}, {})))::{}"
 
 
 def recopy(pipe: CopyPipe, job: Job, leaves: Sequence[Chunk], keys: Collection[Key]) -> None:
@@ -56,10 +54,10 @@ def delete_all(writer: Writer, job: Job) -> None:
 def _delete(writer: Writer, job: Job, condition: sql.Composable) -> None:
     rel = job.rel
     delete = sql.SQL("DELETE FROM {} WHERE {} AND ({})").format(
-        job.target.only, condition, sql.SQL(rel.scope or "true")
+        job.target.only, condition, sql.SQL(rel.bounds or "true")
     )
     target = writer.lock(rel, job.target)
-    writer.write(writer.context(rel, target) if target.has_code or rel.scope else PLAIN, delete)
+    writer.write(writer.context(rel, target) if target.has_code or rel.bounds else PLAIN, delete)
 
 
 def _among(
@@ -76,7 +74,7 @@ def _among(
         typed = types[name] in PORTABLE
         stored.append(sql.SQL("{}" if typed else "pg_catalog.concat({})").format(sql.Identifier(name)))
         base_type = sql.Identifier("pg_catalog", builtin[types[name]].name if typed else "text")
-        given.append(sql.SQL(_READ).format(part, encoding, base_type))
+        given.append(sql.SQL("{}::{}").format(as_text(part, encoding), base_type))
     return sql.SQL("({}) OPERATOR(pg_catalog.=) ANY (SELECT {} {})").format(
         commas(stored), commas(given), sql.SQL(origin)
     )

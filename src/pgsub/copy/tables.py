@@ -29,7 +29,7 @@ from pgsub.core.sync import TableState
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import sizes
 from pgsub.pg.sessions import Endpoints, Session
-from pgsub.source import server, slots
+from pgsub.source import publication, server, slots, tenants
 from pgsub.source.guard import yielding_to_ddl
 from pgsub.source.slots import Snapshot
 from pgsub.state import chunks as stored_chunks
@@ -134,6 +134,9 @@ class Copier:
                     raise occupied[rel.target]
                 job, progress = self._job(pipe, snapshot.name, rel, tables.get(rel.relid), targets.get(rel.target))
                 leaves = [Chunk(leaf, relid, size.get(relid, 0)) for leaf, relid in job.source.leaves.items()]
+                if job.source.tenant and sum(leaf.size for leaf in leaves) > self._chunk_bytes:
+                    of_tenant = partial(chunks.of_tenant, snapshot=job.snapshot, table=job.source)
+                    leaves = [pipe.reading(partial(of_tenant, whole=leaf)) for leaf in leaves]
                 described = as_copied(replace(rel, target_oid=job.target.oid), job.source)
                 self._require_no_doubling(described, job.target)
                 if sum(leaf.size for leaf in leaves) > self._chunk_bytes:
@@ -211,6 +214,7 @@ class Copier:
             raise Blocked(
                 "the source no longer has or publishes it", hint=f"Run: {self._subscription.command('refresh')}"
             )
+        tenants.require_kept(rel.source, table.tenant)
         found = self._writer.require(rel, target)
         raise_blockers(pipe.reading(lambda source: list(check_columns(source, table, found))), Blocked)
         raise_blockers(pipe.reading(lambda source: list(too_large(source, table, found))), Blocked)
@@ -279,14 +283,14 @@ class Copier:
 
     def _has_rows(self, rel: Rel, table: TargetTable) -> bool:
         writer = self._writer
-        if not rel.scope:
+        if not rel.bounds:
             return reads.has_rows(writer, table.label)
         with writer.atomic():
             return bool(writer.write(writer.context(rel, writer.lock(rel, table)), doubling.any_row(rel, table)))
 
     def _owns_every_row(self, rel: Rel, table: TargetTable) -> bool:
         """Whether a row that has a changed key can be deleted unseen, and is sure to have come from this copy."""
-        if table.firing_triggers:
+        if table.firing_triggers or rel.merges:
             return False
         try:
             sharing.require_separable(self._writer, [rel])
@@ -296,7 +300,7 @@ class Copier:
 
     def _require_no_doubling(self, rel: Rel, table: TargetTable) -> None:
         writer = self._writer
-        if rel.replace or doubling.has_key(rel, table):
+        if rel.replace or rel.merges or doubling.has_key(rel, table):
             return
         if not self._has_rows(rel, table):
             doubling.note_empty(writer, self._subscription, rel, table)
@@ -305,7 +309,7 @@ class Copier:
 
     def _may_commit_chunks(self, rel: Rel, target: TargetTable) -> bool:
         """Chunks may commit one by one only if emptying the table to start over loses no row and repeats no trigger."""
-        if target.firing_triggers or self._writer.context(rel, target).exclusive:
+        if target.firing_triggers or rel.merges or self._writer.context(rel, target).exclusive:
             return False
         return not (sharing.shared(self._writer, [rel]) or reads.has_rows(self._writer, target.label))
 

@@ -30,7 +30,7 @@ def is_plain(writer: Writer, job: Job, size: int) -> bool:
     """Whether one bare COPY fills the table, and runs no code of a user's."""
     rel = job.rel
     target = job.target
-    is_one_table = job.source.kind == "r" and not target.partitioned and rel.scope is None
+    is_one_table = job.source.kind == "r" and not target.partitioned and rel.scope is None and not rel.merges
     is_bare = not (rel.replace or target.has_code or target.firing_triggers or needs_query(job.source, job.columns))
     return size < MOST_BYTES and is_one_table and is_bare and not writer.context(rel, target).owner
 

@@ -32,6 +32,7 @@ class Code(StrEnum):
     SYNCHRONOUS_STANDBY = auto()
     TARGET_ROWS = auto()
     TARGET_TABLE = auto()
+    TENANT = auto()
     UNSUBSCRIBED = auto()
     VERSION = auto()
 

@@ -241,7 +241,9 @@ class SourceTable(Table):
     # source/publication.py fills in the rest.
     published: Sequence[str] = ()
     ignored: Sequence[str] = ()  # Columns that the stream carries, and that are not written.
-    row_filter: str | None = None
+    row_filter: str | None = None  # The publication's and the tenant's together.
+    tenant: Mapping[str, list[str]] = field(default_factory=dict)  # The values that --tenant allows for each column.
+    is_shared: bool = False  # It moves with a tenant, and has no column for that.
     memberships: Sequence[int] = ()  # The catalog rows that publish it.
     by_parent: bool = False  # It is published only as a partition.
     leaves: Mapping[str, int] = field(default_factory=dict)  # The label and relid of each table that holds its rows.
@@ -255,6 +257,15 @@ class SourceTable(Table):
     @property
     def definition(self) -> Table:
         return Table(**{each.name: getattr(self, each.name) for each in fields(Table)})
+
+    @property
+    def tenant_filter(self) -> str | None:
+        """A condition that the tenant's rows meet, on either side."""
+        conditions = (
+            sql.SQL("{} IN ({})").format(sql.Identifier(name), sql.SQL(", ").join(values)).as_string()
+            for name, values in self.tenant.items()
+        )
+        return " AND ".join(conditions) or None
 
     @property
     def has_identity(self) -> bool:

@@ -303,7 +303,7 @@ class Comparer:
             key_hash = self._hasher.of(key or compared, forms, side)
             return _Side(parts[side], condition or "true", _flat(row_hash), _flat(key_hash), _flat(texts), called)
 
-        return describe(SOURCE, rel.source.row_filter), describe(TARGET, rel.scope)
+        return describe(SOURCE, rel.source.row_filter), describe(TARGET, rel.bounds)
 
     def _read(
         self,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from psycopg import sql
 
 from pgsub.pg.sessions import Session
-from pgsub.source.selection import parse_pattern
+from pgsub.source.patterns import parse_pattern
 
 # Left out are pgsub's scratch databases, and those of managed services, which let no customer in.
 _OF_USERS = """datconnlimit <> -2

@@ -12,7 +12,9 @@ from pgsub.core.errors import Usage
 from pgsub.core.lsn import Lsn
 from pgsub.model.objects import SourceTable
 from pgsub.pg.sessions import Session
+from pgsub.source import tenants
 from pgsub.source.mapping import Mapping, parse
+from pgsub.source.patterns import parse_pattern
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Definition:
     from_clone: bool = False
     clone_lsn: str = ""
     adopt: str = ""
+    tenants: Sequence[str] = ()
     # A reverse subscription leaves alone the columns that have not moved. Each is a relid, a dot and an attnum.
     left_columns: Sequence[str] = ()
     exclude_table_data: Sequence[str] = ()
@@ -61,6 +64,10 @@ class Definition:
             parse_pattern(pattern, 2)
         for pattern in self.schemas:
             parse_pattern(pattern, 1)
+        for option in self.tenants:
+            tenants.parse(option)
+        if self.tenants and (self.from_clone or self.adopt or self.all_databases):
+            raise Usage("--tenant cannot be combined with --from-clone, --adopt or --all-databases")
         for pattern in self.skip_objects:
             parse_pattern(pattern, 3)
 
@@ -88,6 +95,7 @@ class Definition:
             "--exclude-table": self.exclude_tables,
             "--exclude-table-data": self.exclude_table_data,
             "--skip-object": self.skip_objects,
+            "--tenant": self.tenants,
             "--publication": self.publications,
             "--map-schema": self.map_schemas,
             "--map-table": self.map_tables,
@@ -100,27 +108,6 @@ class Definition:
             "--follow-ddl": ("",) * self.follow_ddl,
             "--no-copy-data": ("",) * self.no_copy_data,
         }
-
-
-def parse_pattern(pattern: str, most: int) -> list[re.Pattern[str]]:
-    """One expression for each dotted part. Outside double quotes, letters fold and * and ? are wildcards."""
-    parts = [""]
-    for token in re.findall(r'"(?:[^"]|"")*"|\[\]|.', pattern, re.DOTALL):
-        if token == ".":
-            parts.append("")
-        elif token == '"':
-            raise Usage(f"the pattern {pattern} has an unclosed quote")
-        elif token.startswith('"'):
-            parts[-1] += re.escape(token[1:-1].replace('""', '"'))
-        else:
-            folded = token.lower() if token.isascii() else token
-            parts[-1] += {"*": ".*", "?": ".", "$": r"\$", "[]": r"\[\]"}.get(token, folded)
-    if len(parts) > most:
-        raise Usage(f"the pattern {pattern} has too many dots", hint="Put a name that holds a dot in double quotes.")
-    try:
-        return [re.compile(part, re.DOTALL) for part in parts]
-    except re.error as error:
-        raise Usage(f"{pattern} is not a valid pattern: {error.msg}", hint="Put the name in double quotes.") from None
 
 
 def search_path(source: Session) -> list[str]:

@@ -18,7 +18,7 @@ from pgsub.model import wire
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import read_tables
 from pgsub.pg.sessions import Session, State, assignments
-from pgsub.source import ddl_triggers, publication
+from pgsub.source import ddl_triggers, publication, tenants
 from pgsub.source.selection import Definition
 from pgsub.source.server import Identity
 from pgsub.state import layout
@@ -79,7 +79,8 @@ class Subscription:
     @property
     def partial(self) -> bool:
         """Whether tables may stay behind, and stay in use, when it is cut over."""
-        return bool(self.definition.narrowed or self.definition.exclude_tables or self.removed)
+        definition = self.definition
+        return bool(definition.narrowed or definition.exclude_tables or definition.tenants or self.removed)
 
     @property
     def own_publication(self) -> str | None:
@@ -102,8 +103,13 @@ class Subscription:
         """Describe these tables as the source would send them, leaving out any that it no longer has or publishes."""
         if self.own_publication:
             return self.as_own(source, read_tables(source, list(relids)).values())
-        tables = publication.as_defined(source, self.publications, read_tables(source))
+        tables = self.as_defined(source, read_tables(source))
         return {relid: tables[relid] for relid in relids if relid in tables}
+
+    def as_defined(self, source: Session, catalog: dict[int, SourceTable]) -> dict[int, SourceTable]:
+        """Describe the tables that this subscription takes from the user's publications."""
+        tables = publication.as_defined(source, self.publications, catalog)
+        return tenants.restricted(source, self.definition.tenants, tables)
 
     def as_own(self, source: Session, tables: Iterable[SourceTable]) -> dict[int, SourceTable]:
         """Describe tables as this subscription takes them from its own publication."""
@@ -113,7 +119,7 @@ class Subscription:
             ignored = [column.name for column in table.columns if f"{relid}.{column.attnum}" in left]
             published = [name for name in table.published if name not in ignored]
             described[relid] = replace(table, published=tuple(published), ignored=tuple(ignored))
-        return described
+        return tenants.restricted(source, self.definition.tenants, described)
 
     def target_of(self, table: SourceTable) -> TableName:
         return TableName(*self.definition.mapping.of(table.schema, table.name))
@@ -155,6 +161,20 @@ class Rel:
     @property
     def label(self) -> str:
         return self.source.label
+
+    @property
+    def bounds(self) -> str | None:
+        """A condition for the rows of the target's table that are this table's. No other row may be touched."""
+        return " AND ".join(f"({each})" for each in (self.scope, self.source.tenant_filter) if each) or None
+
+    @property
+    def merges(self) -> bool:
+        """Whether it is a shared table that the target had already, for its other tenants. Their rows stay."""
+        return self.source.is_shared and not self.created
+
+    @property
+    def is_filtered_here(self) -> bool:
+        return bool(self.source.tenant) or self.merges
 
     @property
     def argument(self) -> str:
@@ -300,12 +320,16 @@ def insert_rels(state: State, rels: Sequence[Rel]) -> None:
 
 
 def store_table_definitions(state: State, rels: Sequence[Rel]) -> None:
-    """Store what is known of each table now, unless another attempt to copy it has begun meanwhile."""
+    """Store what is known of each table now, unless another attempt to copy it has begun meanwhile.
+
+    A table that has lost the tenant's column keeps its old description, by which the stream and the copy refuse it.
+    """
     _with_rows(
         state,
         """UPDATE pgsub.rel SET (table_name, description, target_schema, target_table, scope, target_oid)
                = (new.table_name, new.description, new.target_schema, new.target_table, new.scope, new.target_oid)
-           FROM new WHERE rel.subscription = $1 AND rel.relid = new.relid AND rel.attempt = new.attempt""",
+           FROM new WHERE rel.subscription = $1 AND rel.relid = new.relid AND rel.attempt = new.attempt
+             AND (rel.description -> 'tenant' IS NULL OR new.description -> 'tenant' IS NOT NULL)""",
         rels,
     )
 

@@ -26,15 +26,15 @@ def has_key(rel: Rel, table: TargetTable) -> bool:
 
 
 def any_row(rel: Rel, table: TargetTable) -> sql.Composable:
-    """Compose a query that returns a row if the target has any within the table's partition constraint.
+    """Compose a query that returns a row if the target has any within the table's bounds.
 
-    That constraint may call the code of the table's owner, so the query needs the table's write context.
+    Those may call the code of the table's owner, so the query needs the table's write context.
     """
-    return sql.SQL("SELECT FROM {} WHERE {} LIMIT 1").format(table.only, sql.SQL(rel.scope or "true"))
+    return sql.SQL("SELECT FROM {} WHERE {} LIMIT 1").format(table.only, sql.SQL(rel.bounds or "true"))
 
 
 def removal(rel: Rel, table: TargetTable) -> str:
-    within = f" WHERE {rel.scope}" if rel.scope else ""
+    within = f" WHERE {rel.bounds}" if rel.bounds else ""
     return f"DELETE FROM {'' if table.partitioned else 'ONLY '}{table.label}{within};"
 
 
@@ -54,7 +54,7 @@ def obstacle(target: Session, subscription: Subscription, rel: Rel, table: Targe
 
 def note_empty(target: Session, subscription: Subscription, rel: Rel, table: TargetTable) -> None:
     """Record that no rows of an earlier copy are left in the part of the target's table that this table fills."""
-    if rel.scope:
+    if rel.bounds:
         left_behind.forget(target, subscription.source, rel.label, table.oid)
     else:
         left_behind.forget_all(target, table.oid)

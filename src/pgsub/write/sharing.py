@@ -21,8 +21,10 @@ def shared(target: Session, rels: Sequence[Rel]) -> set[TableName]:
 def filled_by_others(target: Session, rel: Rel) -> bool:
     """Return whether the rows that this table finds on the target may have come from another table.
 
-    Rows within a partition's bounds cannot have come from its siblings.
+    Rows within a partition's bounds cannot have come from its siblings, nor a tenant's from another subscription.
     """
+    if rel.source.tenant and not rel.scope:
+        return any(other.subscription == target.state.name for other in other_tables(target.state, [rel]))
     filling = [
         other for other in other_tables(target.state, [rel]) if other.copied or other.in_chunks or other.replacing
     ]
@@ -49,10 +51,12 @@ def require_unshared(target: Session, rels: Sequence[Rel]) -> None:
 def require_separable(target: Session, rels: Sequence[Rel], *, chunks: bool = False) -> None:
     """Raise unless the rows of these tables can be removed without those of any other.
 
-    A partition's rows are known by its bounds. `chunks` says that the rows are those of an unfinished copy. Other
-    copies have waited for that one, so only tables that are already copied count.
+    A partition's rows are known by its bounds, and a tenant's by its column. `chunks` says that the rows are those of an
+    unfinished copy. Other copies have waited for that one, so only tables that are already copied count.
     """
     others = [other for other in other_tables(target.state, rels) if other.copied or not chunks]
+    of_tenants = {rel.target for rel in rels if rel.source.tenant}
+    others = [other for other in others if other.subscription == target.state.name or other.target not in of_tenants]
     _refuse_subscriptions(target.state.name, others)
     unbounded = {rel.target: rel for rel in rels if not rel.scope}
     for other in others:

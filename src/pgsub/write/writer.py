@@ -143,11 +143,12 @@ class Writer(Session):
         self, tables: Sequence[tuple[Rel, TargetTable]], *, truncate: bool, restart: bool = False, chunks: bool = False
     ) -> None:
         """Remove the rows that come from these source tables, and never those of any other."""
+        tables = [(rel, table) for rel, table in tables if not rel.merges]
         require_separable(self, [rel for rel, _ in tables], chunks=chunks)
         tables = [(rel, self.lock(rel, table)) for rel, table in tables]
         by_context: defaultdict[WriteContext, list[TargetTable]] = defaultdict(list)
         for rel, table in tables:
-            if truncate and rel.scope is None:  # TRUNCATE runs no code unless a trigger fires.
+            if truncate and rel.scope is None and not rel.bounds:  # TRUNCATE runs no code unless a trigger fires.
                 by_context[self.context(rel, table) if table.firing_triggers else PLAIN].append(table)
         truncated: set[int] = set()
         for context, whole in by_context.items():
@@ -158,9 +159,9 @@ class Writer(Session):
                 truncated.update(free)
         for rel, table in tables:
             if table.oid not in truncated:
-                delete = sql.SQL("DELETE FROM {} WHERE {}").format(table.only, sql.SQL(rel.scope or "true"))
-                self.write(self.context(rel, table) if table.has_code or rel.scope else PLAIN, delete)
-                if restart and rel.scope is None:
+                delete = sql.SQL("DELETE FROM {} WHERE {}").format(table.only, sql.SQL(rel.bounds or "true"))
+                self.write(self.context(rel, table) if table.has_code or rel.bounds else PLAIN, delete)
+                if restart and rel.scope is None and not rel.bounds:
                     self._restart_sequences(table)
 
     def _restart_sequences(self, table: TargetTable) -> None:
@@ -175,6 +176,11 @@ class Writer(Session):
 
 def lock_tables(tables: Iterable[TargetTable]) -> sql.Composable:
     return sql.SQL("LOCK TABLE {} IN ROW EXCLUSIVE MODE").format(commas(table.only for table in tables))
+
+
+def as_text(data: sql.Composable, encoding: str) -> sql.Composable:
+    """SQL for a bytea of the stream as text. The way through cstring drops the collation of the encoding's name."""
+    return sql.SQL("pg_catalog.textin(pg_catalog.textout(pg_catalog.convert_from({}, {})))").format(data, encoding)
 
 
 def copy_from(table: sql.Composable, columns: Sequence[str], binary: bool) -> sql.Composable:

@@ -7,7 +7,8 @@ from pgsub.model.objects import SourceTable
 from pgsub.model.statements import quoted
 from pgsub.pg.sessions import Session
 from pgsub.source import publication
-from pgsub.source.selection import Definition, match, parse_pattern, search_path, with_partitions
+from pgsub.source.patterns import parse_pattern
+from pgsub.source.selection import Definition, match, search_path, with_partitions
 from pgsub.state.store import Rel, Subscription
 from pgsub.subscription.planning.scope import Selection
 

@@ -10,7 +10,8 @@ from pgsub.model.reading import USER_SCHEMA
 from pgsub.pg.sessions import Session
 from pgsub.schema.archive import catalog
 from pgsub.schema.archive.toc import Address
-from pgsub.source.selection import Definition, parse_pattern, search_path
+from pgsub.source.patterns import parse_pattern
+from pgsub.source.selection import Definition, search_path
 from pgsub.state.step_queue import OBJECTS
 
 PG_CLASS = 1259

@@ -13,7 +13,7 @@ from pgsub.core.findings import Finding, blocker, some
 from pgsub.core.sync import TableState
 from pgsub.model.objects import SourceTable
 from pgsub.pg.sessions import Session
-from pgsub.source import ddl_triggers, publication
+from pgsub.source import ddl_triggers, publication, tenants
 from pgsub.state import followed, store
 from pgsub.state.store import Rel, Subscription
 from pgsub.subscription.drift.rewrites import UNSENT_TRUNCATE, Rewrites
@@ -61,6 +61,9 @@ def compare(source: Session, target: Session, subscription: Subscription) -> Dri
                 blocker(Code.DRIFT, f"the publication {absent[0]} is missing on the source", start_again(subscription))
             )
         return result
+    result.drift += tenants.obstacles(
+        source, subscription.definition.tenants, selected.published_tables.values(), catalog
+    )
     result.drift += unlogged.faults(target, subscription, rels)
     follows = subscription.follows
     if subscription.has_ddl_triggers and not ddl_triggers.are_enabled(source, subscription.name):

@@ -65,7 +65,7 @@ class Rewrites:
         was = rel.source
         if table.is_partitioned or (was.toast and table.toast == was.toast):
             return True  # A root's leaves are judged one by one, and ALTER TABLE makes a new TOAST table too.
-        return self._has_older_row(rel, table.label) or bool(target and self._is_empty(target, rel.scope))
+        return self._has_older_row(rel, table.label) or bool(target and self._is_empty(target, rel.bounds))
 
     def truncated(self, subscription: Subscription, rels: Iterable[Rel]) -> list[Rel]:
         """The tables that a source of version 10 has truncated, unless its publication sends no deletes either."""

@@ -75,6 +75,10 @@ class TableComparison:
                 f"{rel.label} has been taken out of the publication, so changes may be missing",
                 self._resync,
             )
+        if lost := sorted(was.tenant.keys() - table.tenant.keys()):
+            message = f"{rel.label} no longer has the tenant's column {lost[0]}"
+            yield blocker(Code.TENANT, message, "Give the column its name again, or remove the table.")
+            return
         if table.row_filter != was.row_filter:
             yield blocker(Code.DRIFT, f"the row filter of {rel.label} has changed", self._resync)
         if self._subscription.own_publication and not table.has_identity:

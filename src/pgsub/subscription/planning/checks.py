@@ -369,10 +369,10 @@ def lacking_privileges(target: Session, table: TargetTable) -> Finding:
 
 
 def has_rows(target: Session, rel: Rel, table: TargetTable) -> bool:
-    if rel.scope and table.has_code:
+    if rel.merges or (rel.bounds and table.has_code):
         return False  # the copy looks, with the owner's rights
     try:
-        if not rel.scope:
+        if not rel.bounds:
             return reads.has_rows(target, table.label, lock_timeout="50ms")
         with target.atomic():
             target.set_local(lock_timeout="50ms")

@@ -13,7 +13,7 @@ from pgsub.schema import gate
 from pgsub.schema.archive import comparison, running, skipping
 from pgsub.schema.archive.comparison import Purpose
 from pgsub.schema.archive.toc import Archive
-from pgsub.source import publication, selection
+from pgsub.source import patterns, publication, selection, tenants
 from pgsub.source.access import Access
 from pgsub.state.store import Rel, Subscription
 from pgsub.subscription.planning import checks, feeds, scope
@@ -32,7 +32,7 @@ def select(source: Session, subscription: Subscription, strict: bool = False) ->
     skipped = skipping.read(source, definition)
     mapped = {relid for relid, table in catalog.items() if subscription.target_of(table) != (table.schema, table.name)}
     if not subscription.own_publication:
-        published_tables = publication.as_defined(source, subscription.publications, catalog)
+        published_tables = subscription.as_defined(source, catalog)
         published_tables = {relid: table for relid, table in published_tables.items() if relid not in skipped.relids}
         if publication.takes_all(source, subscription.publications):
             taken, whole = catalog.keys() - skipped.relids, not definition.mapping
@@ -54,8 +54,8 @@ def select(source: Session, subscription: Subscription, strict: bool = False) ->
     with_rows = (table for table in catalog.values() if table.relid in taken and table.relid not in rowless)
     streamed = [table for table in with_rows if table.kind == "r" and not selection.why_not_streamed(table)]
     published_tables = subscription.as_own(source, streamed)
-    patterns = [selection.parse_pattern(each, 1)[0] for each in definition.schemas]
-    named = {name: oid for name, oid in schemas.items() if any(pattern.fullmatch(name) for pattern in patterns)}
+    wanted = [patterns.parse_pattern(each, 1)[0] for each in definition.schemas]
+    named = {name: oid for name, oid in schemas.items() if any(pattern.fullmatch(name) for pattern in wanted)}
     anchors = [*(relid for relid in taken if definition.narrowed and catalog[relid].kind == "p"), *named.values()]
     whole = not definition.narrowed
     return Selection(catalog, taken, published_tables, whole, anchors, skipped, list(named), mapped, rowless)
@@ -119,6 +119,10 @@ def route(
     plan.rerouted = router.rerouted()
     plan.access = gate.first_look(source, plan.rels)
     plan.findings += checks.source_tables(source, subscription, tables, catalog, set_identity)
+    plan.findings += tenants.obstacles(
+        source, subscription.definition.tenants, selected.published_tables.values(), catalog
+    )
+    plan.findings += tenants.unmatched(subscription.definition.tenants, selected.published_tables.values())
     plan.findings += feeds.circles(source, target, subscription, plan.rels)
     plan.findings += checks.target_tables(source, target, subscription, [(r, found.get(r.target)) for r in plan.rels])
     return plan

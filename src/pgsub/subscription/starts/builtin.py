@@ -26,7 +26,8 @@ from pgsub.pg.sessions import Session
 from pgsub.pg.versions import PUBLISHES_TRUNCATE
 from pgsub.source import server, slots
 from pgsub.source.event_triggers import run_ddl
-from pgsub.source.selection import Definition, parse_pattern
+from pgsub.source.patterns import parse_pattern
+from pgsub.source.selection import Definition
 from pgsub.state import store, subscriptions
 from pgsub.state.store import Rel, Subscription
 from pgsub.target.catalog import TableName
