@@ -70,7 +70,7 @@ def test_rows_join_and_leave_beside_the_targets_own_tenants(make_lab, major, own
     assert rows(lab.target, "org IS DISTINCT FROM 9") == rows(lab.source, "org = 1")
     assert lab.target.column("SELECT name FROM plan ORDER BY id") == ["free", "theirs"]
     lab.target.sql("DELETE FROM project WHERE id = (SELECT min(id) FROM project WHERE org = 1)")
-    assert lab.api.verify(repair=True).equal
+    assert all(table.equal for table in lab.api.verify(repair=True).tables)
     assert rows(lab.target, "org = 9") == others
     assert lab.target.value("SELECT count(*) FROM plan") == 2
 

@@ -63,6 +63,7 @@ class Binding:
         self.width = len(relation.attributes)
         self._cache: dict[tuple[object, ...], object] = {}
 
+        tenants.require_kept(rel.source, [each.name.decode(writer.codec, "replace") for each in relation.attributes])
         forms = {column.type_oid: column.stream_form for column in rel.source.columns}
         bases = {column.type_oid: column.base_oid for column in rel.source.columns}
         self._limits: dict[Field, int] = {}
@@ -86,7 +87,6 @@ class Binding:
             fields.append(Field(place, column))
         if binary and rel.is_filtered_here:
             raise NeedsText
-        tenants.require_kept(rel.source, [field.column.name for field in fields])
         self.fields = fields
         self.written = [field for field in fields if not field.column.generated]
         self.identities = [field for field in self.written if field.column.always_identity]

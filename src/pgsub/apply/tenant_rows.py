@@ -114,9 +114,9 @@ class TenantRows:
         }
         conditions = [binding.matches(field, values[field], probing=True) for field in binding.key if field in values]
         conditions += same_row(values, []) if binding.rel.merges else ()
-        query = sql.SQL("SELECT u.pgsub_n FROM ROWS FROM ({}) WITH ORDINALITY u ({}, pgsub_n), {} t WHERE {}").format(
-            arrays, identifiers(names), binding.table.only, binding.within_scope(conditions)
-        )
+        query: sql.Composable = sql.SQL(
+            "SELECT u.pgsub_n FROM ROWS FROM ({}) WITH ORDINALITY u ({}, pgsub_n), {} t WHERE {}"
+        ).format(arrays, identifiers(names), binding.table.only, binding.within_scope(conditions))
         with writer.atomic(keep=False):
             table = writer.lock(binding.rel, binding.table)
             context = writer.context(binding.rel, table)

@@ -29,7 +29,7 @@ from pgsub.core.sync import TableState
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import sizes
 from pgsub.pg.sessions import Endpoints, Session
-from pgsub.source import publication, server, slots, tenants
+from pgsub.source import server, slots, tenants
 from pgsub.source.guard import yielding_to_ddl
 from pgsub.source.slots import Snapshot
 from pgsub.state import chunks as stored_chunks

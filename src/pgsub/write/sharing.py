@@ -51,8 +51,8 @@ def require_unshared(target: Session, rels: Sequence[Rel]) -> None:
 def require_separable(target: Session, rels: Sequence[Rel], *, chunks: bool = False) -> None:
     """Raise unless the rows of these tables can be removed without those of any other.
 
-    A partition's rows are known by its bounds, and a tenant's by its column. `chunks` says that the rows are those of an
-    unfinished copy. Other copies have waited for that one, so only tables that are already copied count.
+    A partition's rows are known by its bounds, and a tenant's by its column. `chunks` says that the rows are those of
+    an unfinished copy. Other copies have waited for that one, so only tables that are already copied count.
     """
     others = [other for other in other_tables(target.state, rels) if other.copied or not chunks]
     of_tenants = {rel.target for rel in rels if rel.source.tenant}
