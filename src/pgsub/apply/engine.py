@@ -95,7 +95,8 @@ class Engine:
         self._pipeline = Pipeline(writer)
         self._read_ahead = ReadAhead(self._pipeline, readers)
         self._positions = Positions(self._pipeline, subscription, start, is_main=slot == subscription.slot)
-        self._crew = Crew(self._pipeline, subscription, writers, readers)
+        # Whose row a change is about is looked up on the target, so one connection must see all earlier changes.
+        self._crew = Crew(self._pipeline, subscription, 1 if subscription.definition.tenants else writers, readers)
         self._modes = Modes()
         self._batcher: Batcher | None = None
         self._rels: dict[int, Rel] = {}

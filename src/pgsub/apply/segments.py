@@ -20,8 +20,8 @@ from pgsub.apply.ordered import OrderedWriter
 from pgsub.apply.pipeline import Pipeline, Statement
 from pgsub.apply.policy import Policy, Rejection
 from pgsub.apply.read_ahead import ReadAhead, Run
-from pgsub.core.errors import UNIQUE_VIOLATION, Blocked, Error, Transient
 from pgsub.apply.tenant_rows import TenantRows
+from pgsub.core.errors import UNIQUE_VIOLATION, Blocked, Error, Transient
 from pgsub.pg.protocol import loop
 from pgsub.pg.protocol.pgoutput import Begin, Kind, Relation, Truncate, damaged
 from pgsub.state import xids

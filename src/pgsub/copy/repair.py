@@ -27,7 +27,10 @@ def recopy(pipe: CopyPipe, job: Job, leaves: Sequence[Chunk], keys: Collection[K
     parts = [
         sql.SQL("pg_catalog.unnest({}::pg_catalog.bytea[])").format(list(each)) for each in zip(*keys, strict=True)
     ]
-    _delete(writer, job, _among(job, job.target.columns.values(), writer.encoding, parts))
+    if job.rel.merges:  # A row that the source lacks may be another tenant's, so only those that it has are replaced.
+        job = replace(job, rel=replace(job.rel, replace=True))
+    else:
+        _delete(writer, job, _among(job, job.target.columns.values(), writer.encoding, parts))
     condition = _among(job, job.source.columns, writer.encoding, parts)
     for leaf in leaves:
         pipe.copy(replace(job, count=lambda *_: None), leaf, condition)

@@ -235,6 +235,8 @@ class Comparer:
         for rel, table in tables:
             if rel.relid in found and found[rel.relid].any:
                 found[rel.relid] = self._look_again(rel, table, found[rel.relid])
+                if rel.merges and found[rel.relid].complete:  # Further rows are those of the target's other tenants.
+                    found[rel.relid].extra = []
         return {relid: each for relid, each in found.items() if relid not in self._rewritten}
 
     def _look_again(self, rel: Rel, table: TargetTable, found: Differences) -> Differences:

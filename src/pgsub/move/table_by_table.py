@@ -25,6 +25,7 @@ from pgsub.move.key_ranges import Bound, KeyOrder, Ranges
 from pgsub.move.pacing import Overdue, Pacer
 from pgsub.move.snapshots import Pair
 from pgsub.pg.sessions import Endpoints, Session
+from pgsub.source import tenants
 from pgsub.state import store, verified
 from pgsub.state.store import Rel, Subscription
 from pgsub.state.verified import Equal
@@ -80,6 +81,7 @@ def units_of(source: Session, rels: Iterable[Rel]) -> list[Unit]:
 def as_one(rels: Sequence[Rel], tables: dict[int, SourceTable]) -> Rel:
     """Leaves that go through one root of the target are compared with it together."""
     leaves = {label: n for rel in rels for label, n in tables[rel.relid].leaves.items()}
+    tenants.require_kept(rels[0].source, tables[rels[0].relid].tenant)
     return replace(rels[0], source=replace(tables[rels[0].relid], leaves=leaves), scope=None)
 
 
