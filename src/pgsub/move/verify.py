@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
+from sys import intern
+from typing import NamedTuple
 
 from psycopg import sql
 
@@ -60,6 +62,20 @@ class TableVerdict:
     remembered: bool = False  # whether an earlier comparison has found it equal, and it was not read again
 
 
+class _EqualTable(NamedTuple):
+    """A verdict with nothing to list. It takes a third of the memory, while the schemas need the most."""
+
+    name: str
+    rows: int
+    key: tuple[str, ...]
+    remembered: bool
+
+    def verdict(self) -> TableVerdict:
+        return TableVerdict(
+            self.name, True, self.rows, self.rows, list(self.key), [], [], [], True, False, self.remembered
+        )
+
+
 @dataclass(frozen=True)
 class Verification:
     equal: bool
@@ -92,7 +108,9 @@ def verify(options: VerifyOptions, endpoints: Endpoints, progress: Callable[[flo
 def compare_rows(endpoints: Endpoints) -> list[TableVerdict]:
     options = VerifyOptions()
     with connected(endpoints) as sides, options.pacer.following(endpoints):
-        return Verifier(endpoints, *sides, options, lambda _: None).compare_rows()
+        verifier = Verifier(endpoints, *sides, options, lambda _: None)
+        verifier.compare_rows()
+        return verifier.verdicts()
 
 
 class Verifier:
@@ -112,19 +130,24 @@ class Verifier:
         self._options = options
         self._setting = Setting(endpoints, source, target, subscription, options.jobs, options.pacer, progress)
         self._lsn = ""
-        self._verdicts: dict[int, TableVerdict] = {}
+        self._equal: list[_EqualTable] = []
+        self._verdicts: dict[int, TableVerdict] = {}  # of the tables that have differed
         self._damaged: list[tuple[Rel, Differences]] = []
         self._remarks: list[Finding] = []
 
     def run(self) -> Verification:
         throttle = self._options.pacer.throttle
         with narrating(self._endpoints, lambda: "paused" if throttle.is_paused else "comparing"):
-            verdicts = self.compare_rows()
+            self.compare_rows()
             schema = ([] if self._options.patterns else self._compare_schemas()) + self._remarks
+        verdicts = self.verdicts()
         equal = all(each.equal for each in verdicts) and all(each.level != "blocker" for each in schema)
         return Verification(equal, self._lsn, verdicts, schema)
 
-    def compare_rows(self) -> list[TableVerdict]:
+    def verdicts(self) -> list[TableVerdict]:
+        return sorted([*(each.verdict() for each in self._equal), *self._verdicts.values()], key=lambda each: each.name)
+
+    def compare_rows(self) -> None:
         subscription = self._subscription
         is_whole = not self._options.patterns
         if fault := lost_slot.fault(self._source, self._target, subscription):
@@ -137,7 +160,6 @@ class Verifier:
         # A cutover asks whether a clone has been found equal.
         if subscription.definition.from_clone and (is_whole or not is_equal):
             subscriptions.update(self._target.state, verified=is_equal)
-        return sorted(self._verdicts.values(), key=lambda each: each.name)
 
     def _compare_and_repair(self) -> None:
         self._compare(self._chosen(), self._note)
@@ -164,7 +186,11 @@ class Verifier:
         self._lsn = TableByTable(self._setting, units, report).run(trusts_finished=self._options.trusts_finished)
 
     def _note(self, rel: Rel, found: Differences) -> None:
-        self._verdicts[rel.relid] = _verdict(rel, found)
+        if found.any:
+            self._verdicts[rel.relid] = _verdict(rel, found)
+        else:
+            key = tuple(map(intern, rel.source.row_key))
+            self._equal.append(_EqualTable(_name(rel), found.rows, key, found.is_remembered))
         if found.any and self._options.repairs:
             self._damaged.append((rel, found))
         if columns := found.recomputed:
@@ -275,10 +301,13 @@ class Verifier:
                     repair.recopy(pipe, job, [Chunk(leaf, n, 0) for leaf, n in rel.source.leaves.items()], keys)
 
 
+def _name(rel: Rel) -> str:
+    return rel.label if rel.target == (rel.source.schema, rel.source.name) else ".".join(rel.target)
+
+
 def _verdict(rel: Rel, found: Differences) -> TableVerdict:
     lists = (found.missing, found.extra, found.different)
     missing, extra, different = ([list(key) for key in keys[:MOST_KEYS_SHOWN]] for keys in lists)
     complete = found.complete and max(map(len, lists)) <= MOST_KEYS_SHOWN
-    name = rel.label if rel.target == (rel.source.schema, rel.source.name) else ".".join(rel.target)
     listed = (rel.source.row_key, missing, extra, different, complete)
-    return TableVerdict(name, not found.any, found.rows, found.target_rows, *listed, remembered=found.is_remembered)
+    return TableVerdict(_name(rel), not found.any, found.rows, found.target_rows, *listed)
