@@ -145,3 +145,74 @@ def test_status_says_what_a_table_does_after_its_last_chunk(lab):
         assert (status.tables[0].state, status.tables[0].seconds_left) == ("d", None)
         assert (status.progress.phase, status.progress.copy_seconds_left) == ("indexing", None)
     lab.assert_equal()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("major", [18, 13])
+def test_the_last_chunk_does_not_grow_with_what_is_appended(make_lab, major):
+    lab = make_lab(major, 18)
+    create(lab)
+    lab.arm("chunk_committed", "pause")
+    lab.arm("index_built", "pause")
+    lab.run("--jobs", "1", "--max-rate", "8MB", "--max-snapshot-age", "1")
+    lab.hit("chunk_committed")
+    lab.stop(signal.SIGKILL)
+    lab.release("chunk_committed")
+    lab.source.sql("INSERT INTO big SELECT g, g, g, repeat('x', 400) FROM generate_series(20001, 30000) g")
+    lab.run()
+    lab.hit("index_built")
+    assert lab.target.value("SELECT sum(copied_rows) FROM pgsub.chunk") < 24000  # Some fill gaps in the old pages.
+    lab.release("index_built")
+    lab.assert_equal()
+
+
+@pytest.mark.long
+def test_one_bulk_update_during_the_rounds_does_not_lift_the_bound(lab):
+    create(lab)
+    lab.arm("index_built", "pause")
+    lab.run("--max-rate", "20MB", "--max-snapshot-age", "1")
+    lab.hit("index_built")
+    lab.source.sql("UPDATE big SET pad = 'first' WHERE id = 1")
+    until(lambda: lab.target.value("SELECT count(*) FROM pgsub.changed_keys"))
+    lab.api.throttle("0")
+    until(lambda: "paused" in lab.log)
+    lab.release("index_built")
+    until(lambda: "1 changed row again" in lab.log)
+    lab.source.sql("UPDATE big SET code = -code")
+    lab.api.throttle("3MB")  # so that each of the four batches of keys outlasts a snapshot
+    lab.assert_equal()
+    assert lab.log.count("changed rows again") > 1
+
+
+@pytest.mark.long
+def test_a_table_that_must_not_be_queried_is_copied_under_one_snapshot(lab):
+    writes = create(lab)
+    owner = f"{lab.source.name}_owner"
+    lab.both(f"CREATE ROLE {owner}")
+    lab.source.sql(
+        f"""CREATE FUNCTION twice(n int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN 2 * n; END';
+            CREATE INDEX ON big (n) WHERE n > twice(1); ALTER FUNCTION twice OWNER TO {owner}; ALTER TABLE big OWNER TO {owner};
+            REVOKE SELECT ON big FROM {owner}"""
+    )
+    with lab.source.writing(*writes, pause=0.05):
+        lab.run("--max-rate", "4MB", "--max-snapshot-age", "1")
+        lab.wait()
+    lab.assert_equal()
+    assert "one snapshot serves the whole copy" in lab.log
+
+
+@pytest.mark.long
+def test_finished_chunks_outlast_a_moment_without_a_free_slot(make_lab, own_server):
+    lab = make_lab(own_server(max_replication_slots=5), 18)
+    create(lab)
+    lab.arm("chunk_committed", "pause")
+    lab.run("--max-rate", "1MB", "--max-snapshot-age", "60")
+    lab.hit("chunk_committed")
+    lab.stop(signal.SIGKILL)
+    lab.release("chunk_committed")
+    lab.source.sql("SELECT pg_create_physical_replication_slot('other' || n) FROM generate_series(1, 3) n")
+    lab.run("--max-rate", "none")
+    until(lambda: lab.source.column("SELECT pid FROM pg_stat_activity WHERE query ~ '^SELECT current_setting..max_rep' AND application_name ~ ' copy '"))  # fmt: skip
+    lab.source.sql("SELECT pg_drop_replication_slot('other1')")
+    lab.assert_equal()
+    assert "starts over" not in lab.log

@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 
 from psycopg import sql
+from psycopg.postgres import types as builtin
 
 from pgsub.core.errors import Error, Transient
 from pgsub.model.forms import PORTABLE
@@ -24,6 +25,8 @@ from pgsub.target.reads import AccessPath
 from pgsub.write.writer import Writer
 
 CHUNK_BYTES = 32 << 20
+_PAGES = "pg_relation_size($1::oid) / current_setting('block_size')::int"
+_LARGEST = {builtin["int4"].oid: 2**31 - 1, builtin["int8"].oid: 2**63 - 1}
 _IMPORTING = ("ImportSnapshot", "SetTransactionSnapshot")  # These server functions report a vanished snapshot.
 
 
@@ -146,11 +149,7 @@ def split(source: Session, snapshot: str, table: SourceTable, whole: Chunk, size
     # A leaf that must not be queried stays whole, since a plain COPY of it needs no query.
     count = 1 if leaf_access.refusal else math.ceil(whole.size / size)
     with in_snapshot(source, snapshot, whole, *leaf_access.preparation):
-        filenode, pages = source.rows(
-            """SELECT pg_relation_filenode($1::oid) AS filenode,
-                      pg_relation_size($1::oid) / current_setting('block_size')::int AS pages""",
-            whole.relid,
-        )[0]
+        filenode, pages = source.rows(f"SELECT pg_relation_filenode($1::oid), {_PAGES} AS pages", whole.relid)[0]
         column = None
         cuts = []
         if source.major >= 14:
@@ -172,6 +171,25 @@ def split(source: Session, snapshot: str, table: SourceTable, whole: Chunk, size
         Chunk(whole.leaf, whole.relid, whole.size // (len(cuts) + 1), filenode, column, low, high)
         for low, high in pairwise([None, *cuts, None])
     ]
+
+
+def up_to_present_end(source: Session, snapshot: str, table: SourceTable, chunks: list[Chunk]) -> list[Chunk]:
+    """Close the open end of a leaf's chunks, for a copy that reads the changed rows again.
+
+    Under a later snapshot, the last chunk would otherwise hold all that has been appended since, however much that is.
+    """
+    *others, last = chunks
+    if source.major >= 14:
+        pages = source.value(f"SELECT {_PAGES}", last.relid)
+        return [*others, replace(last, high=f"({pages},0)")]
+    largest = next((_LARGEST.get(each.base_oid) for each in table.columns if each.name == last.column), None)
+    if not (last.column and largest):
+        return chunks
+    leaf_access = access(source, last)
+    query = sql.SQL("SELECT max({})::int8 FROM ONLY {}").format(sql.Identifier(last.column), sql.SQL(last.leaf))
+    with in_snapshot(source, snapshot, last, *leaf_access.preparation):
+        highest = source.value(leaf_access.wrap(query, ["int8"]))
+    return [*others, replace(last, high=str(highest + 1))] if highest < largest else chunks
 
 
 def store(target: Session, relid: int, chunks: list[Chunk]) -> None:

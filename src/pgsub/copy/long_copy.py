@@ -43,6 +43,7 @@ from pgsub.write.writer import Writer
 
 log = logging.getLogger(__name__)
 
+_MOST_SETBACKS = 3
 _HAS_UNIQUE_INDEX = "SELECT true FROM pg_index WHERE indrelid = ANY ($1::oid[]) AND (indisunique OR indisexclusion)"
 
 
@@ -157,23 +158,28 @@ class LongCopy:
             Failpoint.CHUNK_COMMITTED.reach()
 
     def _make_exact(self) -> None:
-        state, relid, supervisor = self._writer.state, self._rel.relid, self._worker.supervisor
+        state, relid, label, supervisor = self._writer.state, self._rel.relid, self._rel.label, self._worker.supervisor
         self._release()
         with self._draining():
             self._delete_changed()
             if self._commits:
                 supervisor.build_indexes(self._rel)
         earlier = math.inf
+        setbacks = 0  # So many rounds in a row have not shortened the list. A pause or a bulk update causes one.
         while left := changed_keys.count(state, relid):
+            setbacks = 0 if left < earlier else setbacks + 1
             supervisor.doing = "copying the rows that have changed"
-            log.info("%s: copying %s again", self._rel.label, counted(left, "changed row"))
+            log.info("%s: copying %s again", label, counted(left, "changed row"))
             with self._draining():
                 self._delete_changed()
                 self._pipe.throttle.wait()
             self._change_snapshot()
             self._delete_changed()
             # Where rows change faster than they are copied again, only one snapshot for all of them leads to an end.
-            self._round(time.monotonic() + (self._period or 0) if left < earlier else math.inf)
+            deadline = time.monotonic() + (self._period or 0) if setbacks < _MOST_SETBACKS else math.inf
+            if deadline == math.inf:
+                log.warning("%s: rows change faster than they are copied, so one snapshot serves the rest", label)
+            self._round(deadline)
             earlier = left
             self._release()
 
@@ -230,7 +236,7 @@ class LongCopy:
                 register(replication)
                 timeline.require_followed(replication, writer)
 
-            held = snapshots.take(writer.endpoints, f"{self._worker.slot}_t", connected)
+            held = snapshots.take(writer.endpoints, snapshots.temporary_slot(self._worker.slot), connected)
             unless_drained.callback(held.close)
             if held.position < self._position:
                 raise StartOver("the source has gone back to an earlier state")

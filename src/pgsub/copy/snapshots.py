@@ -44,6 +44,11 @@ class Held:
         self._session.close()
 
 
+def temporary_slot(slot: str) -> str:
+    """The name of the slot that gives the next snapshot to the copy that has `slot`."""
+    return f"{slot}_t"
+
+
 def take(endpoints: Endpoints, slot: str, on_connected: Callable[[Session], None]) -> Held:
     """Waits for the source's open transactions. `slot` is a name for the temporary slot."""
     with endpoints.source("sync") as source:

@@ -21,10 +21,12 @@ from pgsub.copy.pipe import CopyPipe, Job
 from pgsub.copy.snapshots import Held
 from pgsub.copy.supervisor import CopyProgress, Supervisor
 from pgsub.copy.throttle import Paused, Throttle
+from pgsub.core import units
 from pgsub.core.errors import Blocked, Error, Transient
 from pgsub.core.failpoints import Failpoint
 from pgsub.core.findings import counted, raise_blockers, some
 from pgsub.core.lsn import Lsn
+from pgsub.core.polling import poll
 from pgsub.core.sync import TableState
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import sizes
@@ -45,6 +47,8 @@ log = logging.getLogger(__name__)
 
 
 _CHUNKS_IN_AN_AGE = 32  # Several chunks share the rate, and each must end well before its snapshot is too old.
+_OVERSIZED = 8  # A chunk of so many times the intended size is worth a word.
+_SLOT_SECONDS = 30.0
 
 
 class Copier:
@@ -258,8 +262,6 @@ class Copier:
         leaves: list[Chunk],
     ) -> None:
         writer = self._writer
-        split = partial(chunks.split, snapshot=job.snapshot, table=job.source, size=self._chunk_bytes)
-        parts = [chunk for leaf in leaves for chunk in pipe.reading(partial(split, whole=leaf))]
         commits = self._may_commit_chunks(rel, job.target)
         may_delete = commits or self._owns_every_row(rel, job.target)
         obstacle = self._obstacle_to_new_snapshots(pipe, job.source)
@@ -267,6 +269,9 @@ class Copier:
         if obstacle:
             log.info("%s: one snapshot serves the whole copy, since %s", rel.label, obstacle)
         renews = bool(release) and not obstacle
+        parts = [chunk for leaf in leaves for chunk in pipe.reading(partial(self._cut, job, leaf, renews))]
+        if renews and (largest := max(chunk.size for chunk in parts)) > _OVERSIZED * self._chunk_bytes:
+            log.info("%s: one snapshot serves a part of %s, which its key cannot cut", rel.label, units.size(largest))
         if commits:
             with writer.atomic():
                 chunks.store(writer, rel.relid, parts)
@@ -280,6 +285,10 @@ class Copier:
             release()
         undone = [(chunk, False) for chunk in parts]
         self._long_copy(pipe, rel, job, progress, undone, held.position, commits=commits, renews=renews).run(held)
+
+    def _cut(self, job: Job, leaf: Chunk, renews: bool, source: Session) -> list[Chunk]:
+        parts = chunks.split(source, job.snapshot, job.source, leaf, self._chunk_bytes)
+        return chunks.up_to_present_end(source, job.snapshot, job.source, parts) if renews else parts
 
     def _has_rows(self, rel: Rel, table: TargetTable) -> bool:
         writer = self._writer
@@ -331,15 +340,17 @@ class Copier:
         # From here on, no chunk of an earlier worker can commit.
         store.update_rels(writer.state, [rel.relid], attempt=rel.attempt)
         try:
-            if obstacle := self._obstacle_to_new_snapshots(pipe, rel.source):
-                raise StartOver(obstacle)
             main = pipe.reading(lambda source: slots.read(source, self._slot).get(self._slot))
             if fault := slots.fault(self._slot, main, rel.lsn):
                 raise StartOver(fault.message)
-            log.info("%s: the copy goes on, with %d of %d chunks kept", rel.label, finished, len(parts))
             table = pipe.reading(lambda source: self._subscription.published(source, [rel.relid]).get(rel.relid))
             if not table or not rel.source.copies_like(as_copied(rel, table).source):
                 raise StartOver("its definition has changed")
+            if table.row_key:
+                pipe.reading(self._wait_for_a_free_slot)
+            if obstacle := self._obstacle_to_new_snapshots(pipe, table):
+                raise StartOver(obstacle)
+            log.info("%s: the copy goes on, with %d of %d chunks kept", rel.label, finished, len(parts))
             job, progress = self._job(pipe, "", rel, table, writer.describe([rel]).get(rel.target))
             job.count(*stored_chunks.totals(writer.state, rel.relid))
             self._long_copy(pipe, rel, job, progress, parts, rel.lsn, commits=True, renews=True).run(None)
@@ -351,7 +362,18 @@ class Copier:
         return True
 
     def _obstacle_to_new_snapshots(self, pipe: CopyPipe, table: SourceTable) -> str | None:
-        return pipe.reading(lambda source: snapshots.obstacle(source, self._subscription.publications, table))
+        def find(source: Session) -> str | None:
+            # Changed rows are read by a query.
+            if any(chunks.access(source, Chunk(leaf, relid, 0)).refusal for leaf, relid in table.leaves.items()):
+                return "a query on it could run its owner's code"
+            return snapshots.obstacle(source, self._subscription.publications, table)
+
+        return pipe.reading(find)
+
+    def _wait_for_a_free_slot(self, source: Session) -> None:
+        """Finished chunks are worth a wait. The earlier worker's own walsender may still occupy the last slot."""
+        slots.drop(source, snapshots.temporary_slot(self._slot))
+        poll(lambda: server.room(source).slots > 0, min(self._max_age, _SLOT_SECONDS))
 
     def _long_copy(
         self,
