@@ -156,3 +156,16 @@ def test_followed_tables_are_filtered_too(lab):
     lab.wait()
     tables = ("project", "note", "late")
     assert rows(lab.target, tables=tables) == rows(lab.source, "org = 1", tables)
+
+
+def test_keys_that_look_like_syntax_are_streamed_and_repaired(lab):
+    lab.source.sql(
+        r"""CREATE TABLE person (name text PRIMARY KEY, org int, n int);
+            INSERT INTO person SELECT name || n, 1, n FROM unnest(ARRAY['O''Brien', '\"{ä,%s']) name, generate_series(1, 3) n"""
+    )
+    lab.start(*ONE)
+    lab.source.sql("DELETE FROM person WHERE n = 1", "UPDATE person SET n = 9 WHERE n = 2")
+    lab.assert_equal()
+    lab.target.sql("UPDATE person SET n = 0")
+    lab.cli("verify", "--repair", "--yes")
+    lab.assert_equal()

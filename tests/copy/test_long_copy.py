@@ -11,7 +11,7 @@ from pgsub.core.units import parse_rate
 
 KEYS = {
     "integer": ("id int PRIMARY KEY", "g", "id = -id"),
-    "two columns": ("""a text COLLATE "en-x-icu", id numeric, PRIMARY KEY (a, id)""", """'"ä,{' || g / 10, g""", "id = -id"),
+    "two columns": ("""a text COLLATE "en-x-icu", id numeric, PRIMARY KEY (a, id)""", """'"ä'',\\{' || g / 10, g""", "id = -id"),
     "enum": ("a mood, id int, PRIMARY KEY (id, a)", "'ok', g", "a = 'so so'"),
 }  # fmt: skip
 SLOWLY = "--max-rate", "2MB", "--max-snapshot-age", "1"
@@ -216,3 +216,27 @@ def test_finished_chunks_outlast_a_moment_without_a_free_slot(make_lab, own_serv
     lab.source.sql("SELECT pg_drop_replication_slot('other1')")
     lab.assert_equal()
     assert "starts over" not in lab.log
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("columns", "values"),
+    [
+        ("id citext PRIMARY KEY", """'Ä"''\\,{%s $1 ' || g"""),
+        ("a mood, id varchar, PRIMARY KEY (a, id)", "'NULL', g"),
+    ],
+)
+def test_changed_rows_are_found_by_the_index_of_a_key_of_a_users_type(make_lab, columns, values):
+    lab = make_lab(14, 18)
+    lab.source.sql(
+        f"""CREATE EXTENSION citext; CREATE TYPE mood AS ENUM ('NULL'); CREATE TABLE big ({columns}, n int UNIQUE, pad text);
+            INSERT INTO big SELECT {values}, g, repeat('x', 200) FROM generate_series(1, 20000) g; ANALYZE big"""
+    )
+    lab.arm("index_built", "pause")
+    lab.run("--max-rate", "20MB", "--max-snapshot-age", "1")
+    lab.hit("index_built")
+    lab.source.sql("UPDATE big SET id = lower(id), pad = '' WHERE n = 7")
+    until(lambda: lab.target.value("SELECT count(*) FROM pgsub.changed_keys"))
+    lab.release("index_built")
+    lab.assert_equal()
+    until(lambda: lab.source.value("SELECT idx_scan FROM pg_stat_user_indexes WHERE indexrelname = 'big_pkey'"))

@@ -24,7 +24,7 @@ from pgsub.pg.sessions import Reconnecting, Session, commas, identifiers
 from pgsub.source import server
 from pgsub.stream.sequencer import TooEarly
 from pgsub.target import reads
-from pgsub.write.writer import Writer, as_text
+from pgsub.write.writer import Writer, as_text, unnested
 
 _VISIBLE_SECONDS = 10.0
 _FOUND = "pg_temp.pgsub_found"
@@ -104,9 +104,7 @@ class TenantRows:
         if not (rows := list(wanted)):
             return set()
         writer = self._writer
-        arrays = commas(
-            sql.SQL("pg_catalog.unnest({}::pg_catalog.bytea[])").format(list(each)) for each in zip(*rows, strict=True)
-        )
+        arrays = commas(map(unnested, zip(*rows, strict=True)))
         names = [f"pgsub_{field.place}" for field in fields]
         values = {
             field: binding.from_element(field, as_text(sql.Identifier("u", name), writer.encoding))

@@ -2,19 +2,21 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from psycopg import sql
 from psycopg.postgres import types as builtin
 
+from pgsub.copy import key_lookup
 from pgsub.copy.chunks import Chunk
 from pgsub.copy.pipe import CopyPipe, Job
 from pgsub.model.forms import PORTABLE
 from pgsub.model.objects import BasicColumn
-from pgsub.pg.sessions import commas
+from pgsub.pg.sessions import Session, commas
 from pgsub.state import changed_keys
 from pgsub.state.changed_keys import Key
 from pgsub.write.write_context import PLAIN
-from pgsub.write.writer import Writer, as_text
+from pgsub.write.writer import Writer, as_text, unnested
 
 _LISTED = "pg_temp.pgsub_listed"
 
@@ -24,14 +26,17 @@ def recopy(pipe: CopyPipe, job: Job, leaves: Sequence[Chunk], keys: Collection[K
     if not keys:
         return
     writer = pipe.writer
-    parts = [
-        sql.SQL("pg_catalog.unnest({}::pg_catalog.bytea[])").format(list(each)) for each in zip(*keys, strict=True)
-    ]
+    parts = [unnested(values) for values in zip(*keys, strict=True)]
+
+    def has_key(described: Collection[BasicColumn], session: Session) -> sql.Composable:
+        lookup = key_lookup.condition(described, job.source.row_key, keys, writer.codec, session)
+        return sql.SQL("{} AND {}").format(lookup, _among(job, described, writer.encoding, parts))
+
     if job.rel.merges:  # A row that the source lacks may be another tenant's, so only those that it has are replaced.
         job = replace(job, rel=replace(job.rel, replace=True))
     else:
-        _delete(writer, job, _among(job, job.target.columns.values(), writer.encoding, parts))
-    condition = _among(job, job.source.columns, writer.encoding, parts)
+        _delete(writer, job, has_key(job.target.columns.values(), writer))
+    condition = pipe.reading(partial(has_key, job.source.columns))
     for leaf in leaves:
         pipe.copy(replace(job, count=lambda *_: None), leaf, condition)
 

@@ -178,6 +178,12 @@ def lock_tables(tables: Iterable[TargetTable]) -> sql.Composable:
     return sql.SQL("LOCK TABLE {} IN ROW EXCLUSIVE MODE").format(commas(table.only for table in tables))
 
 
+def unnested(values: Iterable[object]) -> sql.Composable:
+    """SQL for a set of bytea. All but bytes is NULL. psycopg's own literal would double each apostrophe in them."""
+    in_hex = [rf"\x{value.hex()}" if isinstance(value, bytes) else None for value in values]
+    return sql.SQL("pg_catalog.unnest({}::pg_catalog.bytea[])").format(in_hex)
+
+
 def as_text(data: sql.Composable, encoding: str) -> sql.Composable:
     """SQL for a bytea of the stream as text. The way through cstring drops the collation of the encoding's name."""
     return sql.SQL("pg_catalog.textin(pg_catalog.textout(pg_catalog.convert_from({}, {})))").format(data, encoding)
