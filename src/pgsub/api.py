@@ -101,6 +101,7 @@ class Choice(TypedDict, total=False):
     tenants: Sequence[str]
     no_copy_data: bool
     follow_ddl: bool
+    widen_keys: bool
     map_schemas: Sequence[str]
     map_tables: Sequence[str]
     skip_objects: Sequence[str]

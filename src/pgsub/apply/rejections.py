@@ -23,6 +23,7 @@ from pgsub.state.store import Rel, Subscription
 from pgsub.target import fit
 
 OPERATIONS = ("insert", "update", "delete", "truncate")
+_OUT_OF_RANGE = "22003"
 Tally = Counter[tuple[str, str]]  # Counts changes by table and operation.
 
 
@@ -37,6 +38,11 @@ def report(source: Session, subscription: Subscription, rejection: Rejection, co
     )
     if isinstance(error, MissingColumn):
         hint = _missing_column_hint(source, subscription, rel, error)
+    elif error.sqlstate == _OUT_OF_RANGE and subscription.reverses and subscription.definition.widen_keys:
+        hint = (  # A resync would empty the old table, and then fail on the same value.
+            "The new database has a value that does not fit the old one, whose keys --widen-keys has left narrow. "
+            f"Keep the application on the new database. To give up the way back: {subscription.command('drop')}"
+        )
     else:
         advice = [error.hint] if error.hint else []
         if rejection.kind is not ConflictKind.REJECTED:

@@ -78,8 +78,9 @@ SELECT description::text FROM (
     --[settings
     UNION ALL SELECT 2, c.oid, json_build_object(
         'class', 'NumberSequence', 'oid', c.oid::int8, 'label', c.oid::regclass::text,
-        'options', format('AS %s INCREMENT %s MINVALUE %s MAXVALUE %s START %s CACHE %s %s', seqtypid::regtype,
-            seqincrement, seqmin, seqmax, seqstart, seqcache, CASE WHEN seqcycle THEN 'CYCLE' ELSE 'NO CYCLE' END),
+        'type', seqtypid::regtype, 'least', seqmin, 'most', seqmax,
+        'steps', format('INCREMENT %s START %s CACHE %s %s',
+            seqincrement, seqstart, seqcache, CASE WHEN seqcycle THEN 'CYCLE' ELSE 'NO CYCLE' END),
         'identity_clause', (
             SELECT format('%s ALTER COLUMN %I SET GENERATED %s', attrelid::regclass, attname,
                           CASE attidentity WHEN 'a' THEN 'ALWAYS' ELSE 'BY DEFAULT' END)

@@ -203,9 +203,17 @@ class NumberSequence:
 
     oid: int
     label: str
-    options: str  # as ALTER SEQUENCE takes them
+    type: str
+    least: int
+    most: int
+    steps: str  # its other options
     identity_clause: str = ""  # For an identity column's, the statement that says ALWAYS or BY DEFAULT.
     settings: Settings = NO_SETTINGS
+
+    @property
+    def options(self) -> str:
+        """As ALTER SEQUENCE takes them."""
+        return f"AS {self.type} MINVALUE {self.least} MAXVALUE {self.most} {self.steps}"
 
 
 class Link(NamedTuple):

@@ -13,7 +13,7 @@ from pgsub.core.findings import Finding, accepting, blocker, blocking, warning
 from pgsub.core.phases import Phase
 from pgsub.core.sync import TableState
 from pgsub.model.objects import SourceTable
-from pgsub.move import forecast, readiness
+from pgsub.move import forecast, key_listing, readiness
 from pgsub.move.cutover import fencing
 from pgsub.move.forecast import Forecast, Limits
 from pgsub.move.reverse.checks import crossing_keys, foresee
@@ -80,6 +80,7 @@ def check(
     findings += checks.failover(source) if request.failover else ()
     if request.only_for_run:
         return result(findings, len(rels))
+    findings += key_listing.findings(source, subscription, rels)
     findings += refreshable.foresee(source, target)
     findings += readable.findings(source, target, rels)
     findings += foresee(source, target, rels)

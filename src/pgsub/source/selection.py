@@ -42,6 +42,7 @@ class Definition:
     exclude_table_data: Sequence[str] = ()
     # It also leaves alone the tables whose rows have not moved, under whatever name. Each is a relid.
     left_tables: Sequence[str] = ()
+    widen_keys: bool = False  # On a reverse subscription, it keeps the old database's keys narrow.
 
     def __post_init__(self) -> None:
         for name in (each.name for each in fields(self) if each.type == Sequence[str]):
@@ -52,6 +53,8 @@ class Definition:
             raise Usage("--publication cannot be combined with --table, --schema or --exclude-table")
         if self.exclude_table_data and (self.publications or self.from_clone or self.adopt):
             raise Usage("--exclude-table-data cannot be combined with --publication, --from-clone or --adopt")
+        if self.widen_keys and (self.from_clone or self.adopt):
+            raise Usage("--widen-keys cannot be combined with --from-clone or --adopt, whose tables exist already")
         if self.clone_lsn and not self.from_clone:
             raise Usage("--clone-lsn needs --from-clone")
         if self.clone_lsn:
@@ -106,6 +109,7 @@ class Definition:
             "--clone-lsn": (self.clone_lsn,) * bool(self.clone_lsn),
             "--adopt": (self.adopt,) * bool(self.adopt),
             "--follow-ddl": ("",) * self.follow_ddl,
+            "--widen-keys": ("",) * self.widen_keys,
             "--no-copy-data": ("",) * self.no_copy_data,
         }
 

@@ -12,7 +12,7 @@ from psycopg import sql
 
 from pgsub.core.errors import Error, Refused, Usage
 from pgsub.core.failpoints import Failpoint
-from pgsub.core.findings import Finding, counted, log_summary, raise_blockers, summarized
+from pgsub.core.findings import Finding, blocking, counted, log_summary, raise_blockers, summarized
 from pgsub.core.lsn import Lsn
 from pgsub.model.reading import read_definitions, read_tables
 from pgsub.pg.sessions import Endpoints, Session
@@ -23,7 +23,7 @@ from pgsub.source.selection import Definition
 from pgsub.state import access, dumper, layout, shapes, store, subscriptions
 from pgsub.state.store import Subscription
 from pgsub.subscription import extension_data, publishing
-from pgsub.subscription.planning import checks, plan, rowless
+from pgsub.subscription.planning import checks, narrow_keys, plan, rowless
 from pgsub.subscription.starts import builtin, clone, reservation
 from pgsub.target.catalog import TableName
 
@@ -123,7 +123,10 @@ def create(
         log_summary(roles.bring(source, [target]))
         if plan.but_for_roles(planned.findings) != planned.findings:  # that plan has left their objects out
             subscription, planned = survey(endpoints, source, target, definition, set_identity)
-    _require_no_blocker(planned.findings, planned.schema.for_cutover)
+    narrow = blocking(narrow_keys.obstacles(source, target, subscription, planned.rels))
+    _require_no_blocker(planned.findings, [*planned.schema.for_cutover, *narrow])
+    if definition.widen_keys:  # An index or a trigger that cannot take a wide key would fail only after the copy.
+        raise_blockers(plan.rehearse(target, planned))
     try:
         store_new(target, subscription, planned)
     except Refused:

@@ -10,6 +10,7 @@ from pgsub.move.cutover import carried_slots, fencing
 from pgsub.move.readiness import function_bodies, old_server, settings
 from pgsub.pg.sessions import Session
 from pgsub.state.store import Rel, Subscription
+from pgsub.subscription.planning import narrow_keys
 from pgsub.subscription.planning.plan import SubscriptionPlan
 from pgsub.subscription.starts import clone
 
@@ -60,6 +61,7 @@ def of_database(
         return
     yield from _large_objects_owners(source, target)
     yield from function_bodies.refused(source, target, subscription, carries_settings, planned)
+    yield from narrow_keys.obstacles(source, target, subscription, rels)
     yield from settings.locale(source, target)
     yield from settings.of_sessions(source, target, subscription, are_carried=carries_settings)
     yield from old_server.foreign_servers(source, target, subscription) if carries_settings else ()

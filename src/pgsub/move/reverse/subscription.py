@@ -85,6 +85,7 @@ class ReverseSubscription:
                 definition,
                 left_columns=left,
                 roles=given.roles,
+                widen_keys=given.widen_keys,
                 all_databases=given.all_databases,
                 exclude_databases=given.exclude_databases,
             )

@@ -33,6 +33,8 @@ from pgsub.model.objects import (
     Type,
     tables_among,
 )
+from pgsub.model.reading import read_tables
+from pgsub.model.widths import NARROW
 from pgsub.pg.protocol.pgoutput import Relation
 from pgsub.runner.context import Context
 from pgsub.runner.following import placing
@@ -45,6 +47,7 @@ from pgsub.schema.follow import dependents
 from pgsub.schema.follow.editor import Editor, Unplaced, unplaced
 from pgsub.state import objects, shapes, step_queue, store
 from pgsub.state.store import Rel
+from pgsub.subscription.planning import widening
 from pgsub.target.catalog import TableName
 
 log = logging.getLogger(__name__)
@@ -296,11 +299,28 @@ class Follower:
             return new
         is_leaf = new.oid in rels and not new.is_partitioned
         relids = {new.oid} if is_leaf else Tree(self._known).concerned([new.oid], rels)
-        kept = self._editor.alter_table(old, new, on_target, is_empty=relids <= self._context.awaiting_schema)
+        is_empty = relids <= self._context.awaiting_schema
+        kept = self._editor.alter_table(
+            old, self._with_new_keys_wide(old, new, on_target), on_target, is_empty=is_empty
+        )
         if (rel := rels.get(new.oid)) and rel.scope is not None and old.bound and not new.bound:
             # The partition has been detached. Its rows went through the root, and now go to the table of its own name.
             self._store_rel(replace(rel, target=TableName(new.schema, new.name), scope=None, target_oid=0), rels)
         return replace(new, kept_columns=tuple(kept))
+
+    def _with_new_keys_wide(self, old: Table, new: Table, on_target: Table) -> Table:
+        """Add a column as bigint if it refers to a key by now. Widening it later would rewrite the target's table."""
+        context = self._context
+        added = [
+            each for each in new.columns if each.attnum not in old.by_attnum and each.name not in on_target.by_name
+        ]
+        if not (context.subscription.definition.widen_keys and any(each.type in NARROW for each in added)):
+            return new
+        source = context.source()
+        widths = widening.widths(source, self._writer, context.subscription, read_tables(source))
+        return replace(
+            new, columns=[widths.of_column(new.oid, each) if each in added else each for each in new.columns]
+        )
 
     def _rename(self, old: Definition, new: Definition, rels: dict[int, Rel]) -> None:
         if old.label == new.label:

@@ -12,6 +12,7 @@ from pgsub.model import settings
 from pgsub.model.objects import Column, Constraint, NumberSequence, Table, Type
 from pgsub.model.reading import read_with_settings
 from pgsub.model.statements import Change, Kind
+from pgsub.model.widths import Widths
 from pgsub.pg.sessions import Session
 from pgsub.schema.archive import catalog
 from pgsub.schema.archive.toc import TABLES, Address, Archive, TocEntry
@@ -55,6 +56,7 @@ def find(
     entries: Sequence[TocEntry],
     currency: str,
     former_checks: Callable[[TocEntry], Sequence[str]],
+    widths: Widths,
 ) -> Iterator[tuple[str, Alteration]]:
     """Yield the key of each of the source's entries, with the alteration of the target's object of that name."""
     for at in range(0, len(entries), _AT_A_TIME):
@@ -62,12 +64,18 @@ def find(
         wanted, present = (_read(*side, some, currency) for side in (source, target))
         for entry in (entry for entry in some if entry.label in wanted and entry.label in present):
             new, on_target = wanted[entry.label], present[entry.label]
+            changes: list[Change] = []
+            if isinstance(new, NumberSequence):
+                new = widths.of_sequence(new)
             if isinstance(new, Table) and isinstance(on_target, Table):
+                changes += widths.lacking(new.oid, on_target)
+                new, on_target = widths.of_table(new), widths.once_widened(new.oid, on_target)
                 with catalog.quoting(target[0], currency):
                     on_target = _Rewording(target[0], entry.label).of_table(new, on_target)
             constraints = () if isinstance(new, NumberSequence) else new.constraints
             checks = {check.name: (_PG_CONSTRAINT, check.oid) for check in constraints}
-            yield entry.key, Alteration(list(settings.differences(new, on_target, former_checks(entry))), checks)
+            changes += settings.differences(new, on_target, former_checks(entry))
+            yield entry.key, Alteration(changes, checks)
 
 
 def _read(session: Session, archive: Archive, entries: Sequence[TocEntry], currency: str) -> dict[str, _Object]:

@@ -27,6 +27,7 @@ from pgsub.schema.archive import (
     selection,
     sharing,
     skipping,
+    widening,
 )
 from pgsub.schema.archive.diff import Action, Diff, EntryChange, Knowledge, is_equal
 from pgsub.schema.archive.dumper import Dumper
@@ -83,6 +84,7 @@ class SchemaComparison:
         self._stored = objects.read(target.state) if purpose is not Purpose.CREATE else {}
         self.wanted: list[TocEntry] = []
         self._read_archives()
+        self._dumped_digests = self._widen() if scope.widths else {}
         self._records = self._stored
         if purpose.converges and rekeying.is_needed(self._stored, self._present):
             self._records = rekeying.rekeyed(self._stored, self._present, catalog.identities(target))
@@ -92,6 +94,8 @@ class SchemaComparison:
         self._rights = roles.read_rights(target, self.wanted, self._acls.source)
         self.wanted = [entry for entry in self.wanted if self._is_restorable(entry)]
         self._known = self._judge()
+        if purpose.converges and not subscription.reverses:
+            self._note_widened()
         self.wanted = [self._with_its_tables_owner(entry) for entry in self.wanted]
 
     @property
@@ -146,6 +150,13 @@ class SchemaComparison:
         self.archive = whole.without(closed)
         self._closed = [entry for entry in whole if entry.id in closed and entry.table in scope.tables]
         self._present = dumping.result() if dumping else self._present_by_name()
+
+    def _widen(self) -> dict[str, str]:
+        """Have the source's entries create wide keys. Returns the digests that the changed entries had, by key."""
+        dumped = {entry.key: entry.digest for entry in self.wanted}
+        self.archive = widening.widened(self.archive, self._scope.widths)
+        self.wanted = [entry for entry in self.archive if entry.key in dumped]
+        return {entry.key: dumped[entry.key] for entry in self.wanted if entry.digest != dumped[entry.key]}
 
     def _present_by_name(self) -> Archive:
         """The source's entries that the target has, judged by name alone. Unlike a dump, this locks no table."""
@@ -209,7 +220,7 @@ class SchemaComparison:
         differing = {entry.key: (entry, old) for entry, old in pairs if old and old.digest != entry.digest}
         alterable = [entry for entry, _ in differing.values() if entry.kind in alterations.KINDS]
         sides = (self._source, self.archive), (self._target, self._present)
-        altered = dict(alterations.find(*sides, alterable, self._dumper.currency, self._checks))
+        altered = dict(alterations.find(*sides, alterable, self._dumper.currency, self._checks, self._scope.widths))
         for key in [key for key, each in altered.items() if each.extra and self._is_outdated(*differing[key])]:
             del altered[key]  # No stream has told of a dropped or renamed column, so the table is made anew.
         undecided = [pair for key, pair in differing.items() if key not in altered or altered[key].differs]
@@ -232,6 +243,13 @@ class SchemaComparison:
         record = self._records.get(entry.key)
         is_vacant = present.kind == "TABLE" and present.table in self._scope.vacant
         return is_vacant and record is not None and record.digest != entry.digest
+
+    def _note_widened(self) -> None:
+        """Store that each widened object stands for the source's own, so that a rollback leaves that as it is."""
+        entries = (self.archive.by_key[key] for key in self._dumped_digests)
+        equal = [entry.key for entry in entries if self._is_adopted(entry)]
+        if pairs := {self._dumped_digests[key]: self._present.by_key[key].digest for key in equal}:
+            objects.store_equal_digests(self._target.state, pairs)
 
     def _sharing(self) -> sharing.Sharing:
         if not (self._subscription.reverses and self._subscription.definition.narrowed and self._purpose.converges):
@@ -263,7 +281,13 @@ class SchemaComparison:
             )
             objects.store_equal_digests(target.state, spelled)
             known |= set(map(frozenset, spelled.items()))
-        return {entry.key for entry, old in pairs if frozenset((entry.digest, old.digest)) in known}
+        dumped = self._dumped_digests if self._subscription.reverses else {}
+        return {
+            entry.key
+            for entry, old in pairs
+            for digest in (entry.digest, dumped.get(entry.key))
+            if frozenset((digest, old.digest)) in known
+        }
 
     # Planning
 

@@ -12,12 +12,13 @@ from enum import Enum, auto
 
 from pgsub.schema.archive.alterations import Alteration
 from pgsub.schema.archive.sharing import Sharing
-from pgsub.schema.archive.toc import ANNOTATIONS, ROUTINES, TABLES, Address, Archive, TocEntry, cut
+from pgsub.schema.archive.toc import ANNOTATIONS, ROUTINES, TABLES, VIEWS, Address, Archive, TocEntry, cut
 from pgsub.state.objects import Record
 
 _SET_AGAIN = ("COMMENT", "SECURITY LABEL", "DEFAULT", "SEQUENCE OWNED BY")  # by running their SQL once more
 _REPLACEABLE = (*ROUTINES, "AGGREGATE", "VIEW", "EXTENSION")
 _RENAMEABLE = (*ROUTINES, "TYPE", "DOMAIN", "SEQUENCE", "COLLATION")  # a table may depend on them
+_READERS = (*VIEWS, *ROUTINES, "RULE", "TRIGGER", "POLICY", "PUBLICATION TABLE")  # they fix their columns' types
 _BUILT = ("INDEX", "CONSTRAINT", "FK CONSTRAINT")  # making one again would read the whole table
 
 
@@ -171,6 +172,8 @@ class Diff:
             action = Action.LEAVE if on_users_table and entry.kind != "POLICY" else Action.REFUSE
             yield EntryChange(action, entry, old, alteration, "differs on the target, where pgsub has not created it")
         elif alteration and not alteration.impossible:
+            if any(change.clears for change in alteration.possible):
+                self._drop_readers(old)
             yield EntryChange(Action.ALTER, entry, old, alteration)
         elif entry.key in self._known.sharing.contested:
             reason = "has changed on the source, and the tables that have stayed on the target rely on their own"
@@ -274,6 +277,23 @@ class Diff:
             earlier = self._dropping.setdefault(entry.key, EntryChange(action, entry, entry, cause=root.key))
             self._entangled.update({earlier.cause, root.key} if earlier.cause != root.key else ())
         return None
+
+    def _drop_readers(self, table: TocEntry) -> None:
+        """Plan to drop what keeps a column of a table from changing its type, and to create it again afterwards.
+
+        Whatever may not be dropped stays, and the server names it if it is in the way.
+        """
+        target = self._target
+
+        def children(parent: TocEntry) -> Iterator[TocEntry]:
+            links = (each for each in target.needed_by(parent) if each.kind in (*TABLES, "TABLE ATTACH"))
+            return (target.tables[each.table] for each in links if each.table in target.tables)
+
+        for member in target.closure([table], children):
+            for reader in (each for each in target.needed_by(member) if each.kind in _READERS):
+                reader = target.view_of(reader) or reader
+                self._drop(reader)
+                self._entangled.add(reader.key)  # so that it is dropped before the table is altered
 
     def _may_drop(self, entry: TocEntry) -> bool:
         if wanted := self._wanted.get(entry.key):

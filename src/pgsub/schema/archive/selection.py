@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from pgsub.model.widths import Widths
 from pgsub.schema.archive.toc import ANNOTATIONS, TABLES, Address, Archive, TocEntry
 
 # These belong to no schema, and come with the objects that they are about.
@@ -40,6 +41,7 @@ class Scope:
     is_over: bool = False  # whether it has been cut over
     silenced: bool = True  # whether the target's role can silence triggers and foreign keys
     syncing: Syncing | None = None  # only for following
+    widths: Widths = field(default_factory=Widths)
 
 
 def select(

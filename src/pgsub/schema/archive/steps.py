@@ -275,8 +275,7 @@ class Builder:
             return f"ALTER {entry.subject} SET SCHEMA {cut(entry.create, ' WITH SCHEMA ')[1]}"
         if not entry.create.startswith("CREATE "):
             return entry.create
-        # A view that is part of a cycle has a placeholder in its entry, and its query in a rule's.
-        rules = [e.create for e in self._source.needed_by(entry) if e.create.startswith("CREATE OR REPLACE VIEW")]
+        rules = [each.create for each in self._source.needed_by(entry) if each.is_query_of_view]
         return " ".join(rules) or entry.create.replace("CREATE ", "CREATE OR REPLACE ", 1)
 
     def _alter(self, change: EntryChange) -> Iterator[Step]:

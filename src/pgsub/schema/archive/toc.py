@@ -108,6 +108,11 @@ class TocEntry:
         return (self.kind, self.name) == ("SCHEMA", "public")
 
     @property
+    def is_query_of_view(self) -> bool:
+        """A view that is part of a cycle has a placeholder in its entry, and its query in a rule's."""
+        return self.kind == "RULE" and self.create.startswith("CREATE OR REPLACE VIEW")
+
+    @property
     def is_secret(self) -> bool:
         """Whether the entry's SQL may hold a password, and so must reach no log, report or queued step."""
         return self.kind == "USER MAPPING"
@@ -182,6 +187,11 @@ class Archive:
             for number in entry.needs:
                 found[number].append(entry)
         return found
+
+    def view_of(self, rule: TocEntry) -> TocEntry | None:
+        """The view whose query an entry has, if it is such a rule."""
+        views = (each for each in self.needs(rule) if each.kind == "VIEW" and rule.is_query_of_view)
+        return next((view for view in views if (view.schema, f"{view.name} _RETURN") == (rule.schema, rule.name)), None)
 
     def with_prerequisites(self, entries: Iterable[TocEntry]) -> list[TocEntry]:
         return self.closure(entries, self.needs)

@@ -22,6 +22,7 @@ from pgsub.source.selection import with_partitions
 from pgsub.state import step_queue
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Rel, Subscription
+from pgsub.subscription.planning import widening
 from pgsub.target.catalog import describe
 from pgsub.write.writer import can_enter_replica_mode
 
@@ -139,6 +140,7 @@ def _scope(target: Session, tables: _Tables) -> Scope:
         is_over=subscription.cutover is Phase.DONE,
         silenced=can_enter_replica_mode(target),
         syncing=_syncing(target, rels, tables.new) if purpose is Purpose.FOLLOW else None,
+        widths=widening.widths(tables.source, target, subscription, selected.catalog),
     )
 
 

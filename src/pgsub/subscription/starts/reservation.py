@@ -57,6 +57,8 @@ def survey(
 ) -> tuple[Subscription, list[Finding]]:
     if definition.publications or definition.mapping or definition.no_copy_data:
         raise Usage("a clone has the source's own tables, so reserve takes no --publication, mapping or --no-copy-data")
+    if definition.widen_keys:
+        raise Usage("a clone has the source's own types, so reserve takes no --widen-keys")
     if definition.exclude_table_data:
         raise Usage("a clone has the rows of every table, so reserve takes no --exclude-table-data")
     subscription = Subscription(endpoints.name, secrets.token_hex(4), definition, server.identity(source))
