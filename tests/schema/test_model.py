@@ -40,7 +40,8 @@ def test_a_column_is_dropped_only_after_its_last_write(lab):
     assert "copied again" not in lab.log
 
 
-def test_a_cutover_carries_a_partition_that_was_split(lab):
+@pytest.mark.parametrize("noticed", [False, True])
+def test_a_cutover_carries_a_partition_that_was_split(lab, noticed):
     lab.source.sql(
         """CREATE TABLE t (id int PRIMARY KEY) PARTITION BY RANGE (id);
            CREATE TABLE whole PARTITION OF t FOR VALUES FROM (0) TO (20); INSERT INTO t VALUES (3), (13)"""
@@ -50,6 +51,8 @@ def test_a_cutover_carries_a_partition_that_was_split(lab):
         """ALTER TABLE t DETACH PARTITION whole; CREATE TABLE low PARTITION OF t FOR VALUES FROM (0) TO (10);
            CREATE TABLE high PARTITION OF t FOR VALUES FROM (10) TO (20); INSERT INTO t TABLE whole; DROP TABLE whole"""
     )
+    if noticed:
+        until(lambda: "cannot add a new partition" in lab.log)
     lab.cli("cutover", "--yes")
     assert lab.target.rows("SELECT tableoid::regclass::text, id FROM t ORDER BY id") == [("low", 3), ("high", 13)]
 

@@ -41,7 +41,7 @@ class Router:
         self._mapped = subscription.definition.mapping.tables
         self._existing = [rel for rel in existing if rel.relid in catalog]
         self._hashed = _hashed_by_enum(source, catalog)
-        self._ours = {relid for rel in self._existing if rel.created for relid in rel.source.ancestors}
+        self._ours = {relid for rel in existing if rel.created for relid in rel.source.ancestors}
         self._below = defaultdict(list)
         for table in catalog.values():
             for relid in table.ancestors:
