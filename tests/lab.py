@@ -309,6 +309,14 @@ class Lab:
                 while conn.execute(f"SELECT pg_terminate_backend(active_pid) {mine} AND active", [db.name]).fetchall():
                     time.sleep(0.01)
                 conn.execute(f"SELECT pg_drop_replication_slot(slot_name) {mine}", [db.name])
+                origins = conn.execute(
+                    "SELECT roname FROM pg_replication_origin, pg_database"
+                    " WHERE datname = %s AND roname ~ ('^pgsub_.*_' || oid || '_[0-9]+$')",
+                    [db.name],
+                ).fetchall()
                 with suppress(psycopg.errors.ObjectInUse):
                     force = "WITH (FORCE)" if conn.info.server_version >= 130000 else ""
                     conn.execute(f"DROP DATABASE IF EXISTS {db.name} {force}")
+                for origin in origins:  # A killed runner leaves them, and the server has only so many.
+                    with suppress(psycopg.errors.ObjectInUse, psycopg.errors.UndefinedObject):
+                        conn.execute("SELECT pg_replication_origin_drop(%s)", origin)

@@ -28,6 +28,7 @@ from pgsub.move.pacing import Pacer
 from pgsub.move.queries.options import DEFAULT_BUDGET, DEFAULT_TIMEOUT, QueryOptions
 from pgsub.move.queries.verdicts import QueryCheck, StatementProblem, StatementVerdict
 from pgsub.move.servers.members import Server
+from pgsub.move.unstreamed import refreshing
 from pgsub.move.verify import TableVerdict, Verification, VerifyOptions
 from pgsub.pg.narration import narrating
 from pgsub.pg.sessions import Endpoints, Session
@@ -35,7 +36,7 @@ from pgsub.runner.options import DEFAULT_JOBS, DEFAULT_SNAPSHOT_AGE, MIGRATE_WRI
 from pgsub.source.selection import Definition
 from pgsub.state import store, subscriptions
 from pgsub.state.problems import Resolution
-from pgsub.subscription import connecting, resolving, tables
+from pgsub.subscription import connecting, publication_lists, resolving, tables
 from pgsub.subscription.dropping import Dropped
 from pgsub.subscription.progress import Progress
 from pgsub.subscription.resolving import Decision
@@ -109,6 +110,7 @@ class Choice(TypedDict, total=False):
     from_clone: bool
     clone_lsn: str
     adopt: str
+    origin: Literal["any", "none"]
 
 
 class Running(Choice, total=False):
@@ -365,10 +367,31 @@ class Subscriber:
         with self._connected() as connected:
             return tables.resync(*connected, patterns)
 
-    def refresh(self, *, set_replica_identity: bool = False) -> TableChanges:
-        """Evaluate the subscription's patterns or publications again."""
-        with self._narrating("refreshing"), self._connected() as connected:
-            return tables.refresh(self._endpoints, *connected, set_replica_identity)
+    def refresh(
+        self,
+        *,
+        set_replica_identity: bool = False,
+        publications: Sequence[str] = (),
+        sequences: bool = False,
+        materialized_views: bool = False,
+    ) -> TableChanges:
+        """Evaluate the subscription's patterns or publications again. `publications` replaces the list of those.
+
+        The last two also bring the values of sequences, and refresh the target's materialized views.
+        """
+        names = Definition(publications=publications).publications
+        endpoints = self._endpoints
+        with self._narrating("refreshing"), self._connected() as (source, target, subscription):
+            if sequences or materialized_views:
+                refreshing.require_possible(subscription, sequences=sequences)
+            changes = tables.refresh(endpoints, source, target, set_replica_identity, names)
+            subscription = publication_lists.expected(target)
+            if sequences:
+                changes = replace(changes, sequences=refreshing.bring_sequences(source, target, subscription))
+            if materialized_views:
+                views = refreshing.refresh_views(endpoints, source, target, subscription)
+                changes = replace(changes, materialized_views=views)
+            return changes
 
     def resolve(self, use: Literal["source", "target"]) -> Decision:
         """Settle every duplicate and missing row of the transaction that blocks the stream."""

@@ -180,7 +180,7 @@ class BatchWriter:
             return False
         if not self.opened:
             self.opened = True
-            self._pipeline.defer("BEGIN")
+            self._pipeline.begin()
             if not self._pipeline.writer.replica:
                 self._pipeline.defer("SET CONSTRAINTS ALL DEFERRED")
             if self._skips:

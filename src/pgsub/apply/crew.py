@@ -9,6 +9,7 @@ connection writes the batch alone. It also writes whatever a failure between the
 """
 
 import logging
+import math
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -59,6 +60,7 @@ class _Member:
         try:
             writer.serving(subscription).set(enable_seqscan="off", lock_timeout=_LOCK_TIMEOUT)
             locks.join_writers(writer, subscription.id)
+            writer.replicating(subscription)
         except Error:
             writer.close()
             raise
@@ -74,7 +76,7 @@ class _Member:
         """Write the share of a segment. Raises unless that has gone as expected."""
         if not self.has_written:
             self.has_written = True
-            self.pipeline.defer("BEGIN")
+            self.pipeline.begin()
         plan = FoldedWrite.through(self.pipeline)
         left = {
             relid: bindings[relid]
@@ -94,7 +96,7 @@ class _Member:
 
     def close(self) -> None:
         self.read_ahead.close()
-        self.pipeline.writer.close()
+        self.pipeline.writer.leave()
 
 
 class Crew:
@@ -156,6 +158,8 @@ class Crew:
         parts = self._cut.divide(segment, bindings, segments.entangled(), is_whole_batch=is_whole_batch)
         if parts is None or (is_first and sum(map(bool, parts)) < 2):
             raise self.give_up("its changes depend on each other")
+        for binding in bindings.values():
+            self._main.expect_tuples(binding.table, math.inf)
         try:
             while len(self._members) < len(parts):
                 self._members.append(_Member(self._main.writer, self._subscription, -(-self._readers // len(parts))))
@@ -184,7 +188,8 @@ class Crew:
             for number, member in enumerate(self._members):
                 if member.has_written:
                     place = [str(Lsn(trace.position)).encode(), b"%d" % number, b"%d" % cut.writers]
-                    member.pipeline.commit(Statement(shares.STORE, [name, *place, cut.encode(), trace.encode()]))
+                    store = Statement(shares.STORE, [name, *place, cut.encode(), trace.encode()])
+                    member.pipeline.commit(store, trace.time)
                     member.has_written = False
                     Failpoint.SHARE_COMMITTED.reach()
             self._main.execute([Statement(shares.CLEAR, [name])])

@@ -36,6 +36,7 @@ from pgsub.state import problems, xids
 from pgsub.state.problems import STREAM, Resolution
 from pgsub.state.store import Rel, Subscription
 from pgsub.stream.reader import Stream
+from pgsub.target.catalog import TableName
 from pgsub.write import unvalidated
 from pgsub.write.writer import Writer
 
@@ -137,6 +138,12 @@ class Engine:
         self._tally = Counter()
         return dict(tally)
 
+    def take_tuples(self) -> dict[TableName, float]:
+        """The most rows that it can have written to each table since this was last called, also in vain."""
+        tuples = dict(self._pipeline.tuples)
+        self._pipeline.tuples.clear()
+        return tuples
+
     def own(self, rels: Mapping[int, Rel], since: Mapping[int, Lsn]) -> None:
         """Set the tables that this worker may apply. Call it between batches.
 
@@ -156,10 +163,14 @@ class Engine:
 
     def set_follower(self, subscription: Subscription, follower: Follower | None) -> None:
         """Follow schema changes from now on, or no longer. Call it between batches."""
-        self.stop()
-        self._subscription = subscription
+        self.set_subscription(subscription)
         self._follower = follower
         self.expects = follower.expects if follower else None
+
+    def set_subscription(self, subscription: Subscription) -> None:
+        """Start the stream anew, with the subscription's publications as they are now. Call it between batches."""
+        self.stop()
+        self._subscription = subscription
         self._positions.read_trace()
 
     def step(self, limit: Lsn = FOREVER) -> bool:
@@ -250,6 +261,10 @@ class Engine:
         self._batcher = None
         self._positions.go_back()
 
+    def close(self) -> None:
+        self.stop()
+        self._crew.close()
+
     def _conflict_owners(self) -> list[int]:
         """Return the values of pgsub.conflict.blocks that mean this worker."""
         return [STREAM] if self._positions.is_main else list(self._since)
@@ -271,7 +286,8 @@ class Engine:
             positions.follow_timeline(replication())
             watched = {**dict.fromkeys(self._rels, FOREVER), **self._since}
             watched |= {descriptions_relid: NOWHERE} if descriptions_relid else {}
-            positions.require_history(source, replication, self._slot, publications, self._since, watched)
+            local_only = self._subscription.definition.local_only
+            positions.require_history(source, replication, self._slot, publications, local_only, self._since, watched)
             self._recovered_at = min(Lsn(self.position + 1), server.position(source))
             replication().set(lc_monetary=writer.currency)
             stream = Stream(replication(), self._arrived, self._may_apply_before_commit, self._any_aborted)
@@ -281,6 +297,7 @@ class Engine:
                 positions.stored,
                 publications,
                 binary=segments.binary,
+                local_only=local_only,
                 streaming=self._modes.allows(Shortcut.STREAMING),
                 connect=self._connect_for_backlog if positions.is_main and not self._modes.suspects else None,
             )

@@ -62,6 +62,9 @@ class FoldedWrite:
     removals: _Phase = field(default_factory=_Phase)
     changes: _Phase = field(default_factory=_Phase)
     copies: list[Run] = field(default_factory=list)
+    _tuples: list[tuple[Binding, int, int]] = field(
+        default_factory=list
+    )  # the rows to write, and the updates among them
 
     @classmethod
     def through(cls, pipeline: Pipeline) -> Self:
@@ -95,6 +98,8 @@ class FoldedWrite:
             if rows:
                 query = binding.cached((verb,), partial(_by_key, binding, verb))
                 self.removals.add_slices(binding, query, binding.key, rows, finds=verb == "DELETE")
+        updates = len(moving) + len(net.updated)
+        self._tuples.append((binding, len(net.deleted) + updates, updates))
         if moving:
             one_by_one = Changes(moving, {int.from_bytes(moving[0][1:5]): binding}, Policy())
             self.changes.steps += ((step.statement, 1) for step in one_by_one.steps(range(len(moving))))
@@ -136,6 +141,7 @@ class FoldedWrite:
             if change.new is not None:
                 added[new] += 1
         if removed:
+            self._tuples.append((binding, removed.total(), 0))
             probes = [each for each in binding.probes if all(row[each.place] is not None for row in removed)]
             rows = [encode_insert(0, row) for row in removed]
             sets = with_arrays(binding, _delete_keyless(binding, probes), binding.key, rows)
@@ -150,6 +156,7 @@ class FoldedWrite:
     def _insert(self, binding: Binding, messages: list[bytes]) -> None:
         if not messages:
             return
+        self._tuples.append((binding, len(messages), 0))
         many = len(messages) >= self.copy_from_rows or sum(map(len, messages)) > 1000 * self.copy_from_rows
         if many and not binding.context.owner:  # COPY cannot run as another role
             self.copies.append((binding, messages))
@@ -159,6 +166,8 @@ class FoldedWrite:
 
     def write(self, pipeline: Pipeline, first: Sequence[Statement]) -> bool:
         """Returns whether every count was right. If not, or after an error, the caller rolls back."""
+        for binding, rows, updates in self._tuples:
+            pipeline.expect_tuples(binding.table, rows, updates)
         if not _counts_hold(pipeline, [*((each, None) for each in first), *self.removals.steps, *self.changes.steps]):
             return False
         return all(self._copy_in_slices(pipeline, *run) for run in self.copies)

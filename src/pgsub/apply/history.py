@@ -92,6 +92,7 @@ def prove(
     replication: Callable[[], Session],
     slot: str,
     publications: Sequence[str],
+    local_only: bool,
     trace: Trace,
     since: Mapping[int, Lsn],
 ) -> None:
@@ -110,7 +111,7 @@ def prove(
     last_commit = (trace.last_commit, trace.time)
     is_missing = bool(trace.time) and start == trace.last_commit
     stream = Stream(replication(), threading.Event())
-    stream.start(source, slot, start, publications, binary=False, streaming=False)
+    stream.start(source, slot, start, publications, binary=False, streaming=False, local_only=local_only)
     with closing(stream):
         for begin, relids in _changes(stream, trace.position):
             if (begin.final_lsn, begin.time) == last_commit:

@@ -4,6 +4,7 @@ This defines what applying a change means, and it is the only place that settles
 that must give the same result.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 
 from pgsub.apply import statements
@@ -31,6 +32,7 @@ class OrderedWriter:
         self._subscription = subscription
         self._policy = policy
         self._changes = Changes(log, bindings, policy)
+        self._bindings = bindings
         self._length = len(log)
 
     def write(self) -> None:
@@ -65,6 +67,8 @@ class OrderedWriter:
                 # The rollback undoes the changes before the duplicate too. The next round writes only those, so that
                 # the duplicate is first in the round after it, and can be settled.
                 pipeline.writer.run("ROLLBACK TO changes")
+                for binding in self._bindings.values():
+                    pipeline.expect_tuples(binding.table, math.inf)
                 if counts:
                     size = failed - rest.start
                 else:

@@ -5,7 +5,7 @@ have seen them yet, and whoever uses the connection directly must call `execute`
 """
 
 import select
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,10 +13,14 @@ from typing import NamedTuple
 from psycopg import pq
 
 from pgsub.core.errors import Error
+from pgsub.pg.protocol.walsender import timestamp
 from pgsub.pg.sessions import Query
+from pgsub.target.catalog import TableName, TargetTable
+from pgsub.write import origins
 from pgsub.write.write_context import PLAIN, WriteContext
 from pgsub.write.writer import Writer
 
+_COMMIT_TIME = origins.COMMIT_TIME.format("$1").encode()
 _MOST_PREPARED = 2000
 _MANY_CHANGES = 100
 _CHANGES_AT_ONCE = 500  # After so many, sending waits until the socket has taken them, and results are collected.
@@ -55,6 +59,7 @@ class Pipeline:
         self._prepared: dict[tuple[bytes, tuple[int, ...]], bytes] = {}
         self._serial = 0
         self.changes_done = 0  # This grows as results come in, and tells other threads how far the server is.
+        self.tuples = defaultdict[TableName, float](float)  # the most rows that it can have written, or tried to
         self._deferred: list[Statement] = []
         self._trigger_context: WriteContext | None = None  # Deferred triggers must fire in this context.
 
@@ -65,16 +70,35 @@ class Pipeline:
         """Send a command ahead of the next statements, rather than pay a round trip for it."""
         self._deferred.append(self.command(query))
 
+    def begin(self) -> None:
+        """Defer the beginning of a transaction that writes rows."""
+        self.defer("BEGIN")
+        if self.writer.mark:
+            self.defer(self.writer.mark)
+
+    def expect_tuples(self, table: TargetTable, changes: float, updates: float = 0) -> None:
+        """Note the most rows that statements are about to write. An update may be a delete and an insert."""
+        may_move = table.partitioned or any(column.always_identity for column in table.columns.values())
+        self.tuples[TableName(table.schema, table.name)] += changes + (updates if may_move else 0)
+
     def rollback(self) -> None:
         self._deferred.clear()
         self._trigger_context = None
         self.writer.rollback()
 
-    def commit(self, last: Statement) -> None:
-        """Fire any deferred triggers under their tables' settings, run one last statement, and commit."""
+    def commit(self, last: Statement, clock: int) -> None:
+        """Fire any deferred triggers under their tables' settings, run one last statement, and commit.
+
+        `clock` is the source's time of that commit, or zero.
+        """
         context = self._trigger_context
         fire = [Statement(b"SET CONSTRAINTS ALL IMMEDIATE", context=context, prepare=False)] if context else []
-        self.execute([*fire, last, self.command("COMMIT")])
+        dated = (
+            [Statement(_COMMIT_TIME, [timestamp(clock).isoformat().encode()])]
+            if self.writer.has_origin and clock
+            else []
+        )
+        self.execute([*fire, last, *dated, self.command("COMMIT")])
         self._trigger_context = None
 
     def execute(self, statements: Sequence[Statement] = ()) -> list[int]:

@@ -79,7 +79,7 @@ class Positions:
             self._pipeline.defer("SET LOCAL synchronous_commit = on")
         if finishes := self.unfinished and position >= self.unfinished.trace.position:
             self._pipeline.execute([Statement(shares.CLEAR, params[:1])])
-        self._pipeline.commit(store)
+        self._pipeline.commit(store, clock)
         if finishes:
             self.unfinished = None
         self.stored = position
@@ -109,6 +109,7 @@ class Positions:
         replication: Reconnecting,
         slot: str,
         publications: Sequence[str],
+        local_only: bool,
         owned: Mapping[int, Lsn],
         watched: Mapping[int, Lsn],
     ) -> None:
@@ -130,7 +131,7 @@ class Positions:
         else:
             self.trace = self._stored_trace = next((t for t in traces if t.position == self.stored), self.trace)
         for trace, since in traces.items():
-            history.prove(source, replication, slot, publications, trace, since)
+            history.prove(source, replication, slot, publications, local_only, trace, since)
         if self.is_main:
             progress.update(writer.state, source_started=started)
         self._verified_start = started

@@ -5,6 +5,7 @@ and compared with the catalog before any write, so a new trigger or check never 
 """
 
 import logging
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -201,6 +202,8 @@ class SegmentWriter:
             elif early:
                 raise TooEarly
             else:
+                for relid, binding in ordered.items():
+                    self._pipeline.expect_tuples(binding.table, len(segment.tables[relid]), segment.census[relid][1])
                 with self._read_ahead.during(len(segment.log), segment.runs(ordered), is_guarded=True):
                     OrderedWriter(self._pipeline, self._subscription, policy, segment.log, ordered).write()
                 break
@@ -274,6 +277,8 @@ class SegmentWriter:
             for rel in (rel for rel in rels if rel.merges):
                 raise Blocked(f"{rel.label} is shared, and the target's other tenants may need its rows")
             tables = [(rel, self._table_of(rel)) for rel in rels]
+            for _, table in tables:  # It may take a DELETE.
+                self._pipeline.expect_tuples(table, math.inf)
             self._writer.empty(tables, truncate=True, restart=truncate.restart_identity)
         except Blocked as error:
             raise Rejection(error.within("TRUNCATE failed"), begin, rels[0]) from None

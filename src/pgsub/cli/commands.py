@@ -203,12 +203,23 @@ def _requested(outcome: TableChanges | Decision, text: str, as_json: bool) -> No
 
 
 def _changed(changes: TableChanges, as_json: bool) -> None:
-    verbs = {"added": changes.added, "removed": changes.removed, "resyncing": changes.resynced}
+    verbs = {
+        "following": changes.publications,
+        "added": changes.added,
+        "removed": changes.removed,
+        "resyncing": changes.resynced,
+        "brought": changes.sequences,
+        "refreshed": changes.materialized_views,
+    }
     lines = []
     for verb, labels in verbs.items():
         named = labels if len(labels) <= report.MOST_TABLES else [some(labels, 3)]
         lines += [f"{verb} {each}" for each in named]
-    _requested(changes, "\n".join(lines) or "nothing to change", as_json)
+    text = "\n".join(lines) or "nothing to change"
+    if changes.publications or changes.added or changes.removed or changes.resynced:
+        _requested(changes, text, as_json)
+    else:
+        output.result(changes, text, as_json)
 
 
 @app.command()
@@ -246,10 +257,23 @@ def refresh(
     target: Target,
     name: Name = "default",
     set_replica_identity: SetIdentity = False,
+    publications: Annotated[
+        list[str] | None, Option("--publication", metavar="NAME", help="Follow these publications from now on.")
+    ] = None,
+    sequences: Annotated[bool, Option("--sequences", help="Also bring the values of the sequences.")] = False,
+    materialized_views: Annotated[
+        bool, Option("--materialized-views", help="Also refresh the target's materialized views.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Add the tables that the subscription's patterns or publications take now, and remove the others."""
-    _changed(Subscriber(source, target, name).refresh(set_replica_identity=set_replica_identity), as_json)
+    changes = Subscriber(source, target, name).refresh(
+        set_replica_identity=set_replica_identity,
+        publications=publications or (),
+        sequences=sequences,
+        materialized_views=materialized_views,
+    )
+    _changed(changes, as_json)
 
 
 @app.command()

@@ -85,6 +85,9 @@ SELECTION: Group = {
     ),
     "tenants": _repeatable("--tenant", metavar="COLUMN=VALUE", text="Take only this tenant's rows, and shared tables."),
     "publications": _repeatable("--publication", metavar="NAME", text="Follow a publication of yours instead."),
+    "origin": Flag(
+        str | None, Option(metavar="any|none", help="With none, pass over what replication has written on the source.")
+    ),
     "no_copy_data": _switch("--no-copy-data", "Copy nothing, and stream only new changes."),
     "follow_ddl": _switch("--follow-ddl", "Follow schema changes. It can be turned on later."),
     "widen_keys": _switch("--widen-keys", "Make integer keys bigint on the target, with what refers to them."),

@@ -93,6 +93,9 @@ def text(status: Status, *, everything: bool = False) -> str:
         lines.append(f"on the source and not yet subscribed: {some(status.unsubscribed_tables, 3)}")
     lines += _details(status) if everything else ()
     lines += _tables(status, everything)
+    if written := [table.name for table in status.tables if table.written_by_others]:
+        lines += ["", f"WARNING: someone else has written to {some(written, 3)} on the target"]
+        lines.append("HINT: pgsub verify shows whether rows differ, and verify --repair mends them.")
     for problem in problems(status):
         lines += ["", f"PROBLEM: {problem}"]
     return "\n".join(lines)

@@ -305,6 +305,7 @@ class LongCopy:
         with ExitStack() as opening:
             writer = opening.enter_context(Writer(self._writer.endpoints, "sync", self._writer.encoding))
             locks.join_table(writer.serving(subscription), subscription.id, self._rel.relid)
+            writer.replicating(subscription)
             opening.pop_all()
         return writer
 

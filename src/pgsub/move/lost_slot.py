@@ -86,8 +86,9 @@ class Replacement:
     def run(self) -> Lsn:
         """Returns the position from which the stream goes on."""
         setting = self._setting
-        with Writer(setting.endpoints, "repair", "UTF8") as writer:
-            self._writer = writer.serving(self._subscription)
+        with Writer(setting.endpoints, "repair", "UTF8") as writer, ExitStack() as stack:
+            self._writer = writer.serving(self._subscription).replicating(self._subscription)
+            stack.callback(writer.leave)
             if not poll(lambda: locks.try_runner(writer.state), _RUNNER_SECONDS):
                 raise Blocked("a runner or another repair is at work", hint="Stop it, and run this again.")
             self._require_repairable()

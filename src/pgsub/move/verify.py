@@ -31,7 +31,7 @@ from pgsub.pg.versions import with_ancestors, with_partitions
 from pgsub.runner.options import DEFAULT_JOBS
 from pgsub.schema import roles
 from pgsub.schema.archive import report
-from pgsub.state import requests, shapes, store, subscriptions
+from pgsub.state import other_writes, requests, shapes, store, subscriptions
 from pgsub.state.store import IN_REVERSE, Rel, Subscription
 from pgsub.subscription import drift, tables, waiting
 from pgsub.subscription.connecting import connected
@@ -183,7 +183,15 @@ class Verifier:
         units = units_of(
             self._source, (rel for rel in store.read_rels(state).values() if targets is None or rel.target in targets)
         )
-        self._lsn = TableByTable(self._setting, units, report).run(trusts_finished=self._options.trusts_finished)
+        written_by_others = other_writes.read(state)
+        by_relid = {relid: unit.relids for unit in units for relid in unit.relids}
+
+        def note(rel: Rel, found: Differences) -> None:
+            report(rel, found)
+            if rel.relid in written_by_others and not (found.any or found.is_remembered):
+                store.delete_for(state, by_relid[rel.relid], "other_write")
+
+        self._lsn = TableByTable(self._setting, units, note).run(trusts_finished=self._options.trusts_finished)
 
     def _note(self, rel: Rel, found: Differences) -> None:
         if found.any:
@@ -283,6 +291,8 @@ class Verifier:
         """Copy rows again from a new snapshot, with the apply worker paused at it. The compared one is stale by now."""
         with ExitStack() as keep:
             writer = keep.enter_context(Writer(self._endpoints, "repair", "UTF8")).serving(self._subscription)
+            keep.callback(writer.replicating(self._subscription).leave)
+            other_writes.announce_repair(writer.state)
             writer.set(idle_in_transaction_session_timeout="60s")  # it keeps the apply worker waiting
             pipe = keep.enter_context(
                 closing(CopyPipe(partial(self._endpoints.source, "repair"), writer, set(), False))

@@ -29,6 +29,7 @@ from pgsub.runner.following.task import Following
 from pgsub.runner.monitors import Described, Monitors, Notified, Stale, Unfollowed, review_state
 from pgsub.runner.opening import Opening
 from pgsub.runner.options import RunOptions
+from pgsub.runner.other_writers import OtherWriters
 from pgsub.runner.tablesync_workers import TablesyncWorkers
 from pgsub.runner.tasks import RetryingTask, copy_truncated, create_post_data, serve_requests
 from pgsub.schema.archive import restore
@@ -64,6 +65,7 @@ class ApplyWorker:
         self._post_data = RetryingTask(context, SCHEMA, self._create_post_data)
         self._truncations = RetryingTask(context, TRUNCATIONS, self._copy_truncated)
         self._following: Following | None = None
+        self._other_writers = OtherWriters(context)
         self._closed_tables = Opening(context)
         self._opening = RetryingTask(context, OPENING, self._closed_tables.run)
         if context.subscription.follows:
@@ -127,6 +129,8 @@ class ApplyWorker:
             self._tablesyncs.launch_workers()
             self._mark_tables_ready()
             self._post_data.run()
+            if self._pause_lsn == FOREVER:
+                self._other_writers.look_if_due()
             if context.options.metrics and time.monotonic() >= self._report_rows_at:
                 self._report_rows_at = time.monotonic() + 0.2
                 if rows := self._engine.take_tally():
@@ -138,8 +142,8 @@ class ApplyWorker:
             if not moved:
                 wake.wait(0.005 if self._goal < self._pause_lsn and not self._failures else 0.1)
         self._engine.store(durable=True)
-        self._engine.stop()
-        context.writer.close()
+        self._engine.close()
+        context.writer.leave()
         return not self._stopping
 
     def _carry_if_asked(self) -> None:
@@ -246,6 +250,7 @@ class ApplyWorker:
             store.update_rels(context.writer.state, due, state=TableState.READY)
             Failpoint.READY_STORED.reach()
             context.reload(due)
+            self._other_writers.look_soon()
             self._opening.request()
             self._post_data.request()
             if self._following:
@@ -256,12 +261,13 @@ class ApplyWorker:
         self._monitors.validate.set()
         self._post_data.request()
 
-    def _serve_requests(self) -> None:
+    def _serve_requests(self) -> bool:
         tables = len(self._context.rels)
-        serve_requests(self._context, self._tablesyncs)
+        is_done = serve_requests(self._context, self._tablesyncs)
         # Grants wait until every table is ready, and the last one that they waited for may have been removed.
         if len(self._context.rels) < tables:
             self._post_data.request()
+        return is_done
 
     def _copy_truncated(self) -> bool | None:
         """True if any table is to be copied again. Never False, which a RetryingTask takes for unfinished."""

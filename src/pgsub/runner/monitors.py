@@ -37,6 +37,7 @@ from pgsub.state.store import Rel, Subscription
 from pgsub.subscription import drift, extension_data, keyless, membership, status, summary
 from pgsub.subscription.planning import checks, feeds
 from pgsub.subscription.progress import Pace, Rates
+from pgsub.write import origins
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +74,9 @@ class Stale:
 
 
 def review_state(target: Session) -> None:
-    """Keep up with what users have changed on the target."""
+    """Keep up with what users have changed on the target, and free the origins of workers that have ended."""
     unlogged.record(target.state)
+    origins.drop_unused(target)
     with target.atomic():
         dumper.review(target)
 
@@ -268,6 +270,8 @@ class Monitors:
             for finding in roles.bring(source(), [target()]):
                 log.debug("%s", finding)  # verify and cutover report what stays different
         found = drift.compare(source(), target(), subscription)
+        if store.require(target().state).publications != subscription.publications:
+            return known  # `refresh` has changed them, so the tables were compared with the wrong ones
         for circle in feeds.circles(source(), target(), subscription, found.rels.values()):
             self._die(Refused(circle.message, hint=circle.fix))
         log_summary([each for each in found.drift if each.message not in known and not found.stale])

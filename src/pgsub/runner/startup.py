@@ -54,6 +54,8 @@ def start(
             _require_runnable(known)
             agreement.require_same(known, options.definition)
             server.require_identity(source(), known.source)
+        if known:  # `refresh` may change them, while this run waits as a standby or before its next worker starts.
+            options = replace(options, definition=replace(options.definition, publications=()))
         channel.send(Connected(known, endpos))
 
         writer = Writer(endpoints, f"apply {token}", wire_encoding(source().server_encoding, target.server_encoding))
@@ -87,7 +89,8 @@ def start(
             with suppress(Error):
                 problems.record_error(target.state, STREAM, error, began)
             raise
-    return Context(channel, endpoints, options, subscription, writer.serving(subscription), source, position), monitors
+    writer.serving(subscription).replicating(subscription)
+    return Context(channel, endpoints, options, subscription, writer, source, position), monitors
 
 
 def _require_fit_servers(source: Session, target: Session, options: RunOptions) -> None:

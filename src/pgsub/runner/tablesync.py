@@ -100,6 +100,7 @@ class Tablesync:
         threading.Thread(target=self._exchange_messages, name="letters", daemon=True).start()
         self._writer = writer = Writer(self._endpoints, "sync", self._launch.encoding).serving(self._subscription)
         locks.take_tables(writer, self._subscription.id, self.relids)
+        writer.replicating(self._subscription)
         rels = self._read(TableState.INIT, TableState.DATASYNC, TableState.FINISHEDCOPY)
         self.relids = [rel.relid for rel in rels]
         if not rels:

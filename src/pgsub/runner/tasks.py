@@ -20,11 +20,11 @@ from pgsub.core.sync import TableState
 from pgsub.runner.context import Context
 from pgsub.runner.tablesync_workers import TablesyncWorkers
 from pgsub.source import identities, publication
-from pgsub.state import dumper, layout, problems, requests, shapes, step_queue, store
+from pgsub.state import dumper, layout, problems, progress, requests, shapes, step_queue, store
 from pgsub.state.requests import Kind, Request
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Rel
-from pgsub.subscription import publishing
+from pgsub.subscription import publication_lists, publishing
 from pgsub.subscription.drift.rewrites import UNSENT_TRUNCATE, Rewrites
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,9 @@ class RetryingTask:
 
 def resync(context: Context, relids: list[int]) -> None:
     """Return tables to INIT, to be copied again. Call this in a transaction, after cancelling their workers."""
-    store.delete_for(context.writer.state, relids, "chunk", "changed_keys", "error", "rel_trace", "unlogged", "leaf")
+    store.delete_for(
+        context.writer.state, relids, "other_write", "chunk", "changed_keys", "error", "rel_trace", "unlogged", "leaf"
+    )
     problems.unblock(context.writer.state, relids)
     fresh = {"lsn": None, "slot": None, "replace": True, "copied_rows": 0, "copied_bytes": 0}
     store.update_rels(context.writer.state, relids, state=TableState.INIT, **fresh)
@@ -111,11 +113,52 @@ def copy_truncated(context: Context, tablesyncs: TablesyncWorkers) -> bool:
     return True
 
 
-def serve_requests(context: Context, tablesyncs: TablesyncWorkers) -> None:
+def serve_requests(context: Context, tablesyncs: TablesyncWorkers) -> bool:
+    """Returns False if a request must wait for the rest of a batch."""
     for request in requests.pending(context.writer.state):
         context.served += 1
-        _serve(context, tablesyncs, request)
+        if request.kind is not Kind.PUBLICATIONS:
+            _serve(context, tablesyncs, request)
+        elif context.engine.is_within_batch:
+            return False
+        else:
+            _switch_publications(context, tablesyncs, request)
         Failpoint.REQUEST_SERVED.reach()
+    return True
+
+
+def _switch_publications(context: Context, tablesyncs: TablesyncWorkers, request: Request) -> None:
+    """Read the stream with another list from here on.
+
+    The traces are dropped, since the source would not send the same commits again. A copy that has begun since the
+    command has waited starts over, since its slot may be older than a publication.
+    """
+    writer = context.writer
+    state = writer.state
+    changed = publication_lists.following(context.subscription, request.body["names"])
+    unfinished = [relid for relid, rel in context.rels.items() if not sync.handed_over(rel.state)]
+    tablesyncs.cancel(unfinished)
+    context.engine.stop()
+    with writer.atomic(durable=True):
+        writer.set_local(lock_timeout="1s")  # the stream waits for this
+        rels = store.read_rels(state)
+        begun = [rel for rel in rels.values() if not sync.handed_over(rel.state) and rel.state is not TableState.INIT]
+        chunks.discard(writer, begun)
+        resync(context, [rel.relid for rel in begun])
+        kept = [(rels[relid], tuple(rows)) for relid, rows in request.body["memberships"] if relid in rels]
+        store.store_table_definitions(
+            state, [replace(rel, source=replace(rel.source, memberships=rows)) for rel, rows in kept]
+        )
+        store.outdate_descriptions(state)
+        store.store_definition(state, changed.definition)
+        store.delete_for(state, list(rels), "rel_trace")
+        progress.update(state, trace=None)
+        requests.delete(state, request.number)
+    log.info("following the publications %s", some(changed.publications))
+    context.subscription = changed
+    context.engine.set_subscription(changed)
+    context.reload(None)
+    tablesyncs.look_again()
 
 
 def _serve(context: Context, tablesyncs: TablesyncWorkers, request: Request) -> None:

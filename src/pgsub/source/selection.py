@@ -37,6 +37,7 @@ class Definition:
     clone_lsn: str = ""
     adopt: str = ""
     tenants: Sequence[str] = ()
+    origin: str = ""  # any or none, as in CREATE SUBSCRIPTION. Unless it is given, it is any.
     # A reverse subscription leaves alone the columns that have not moved. Each is a relid, a dot and an attnum.
     left_columns: Sequence[str] = ()
     exclude_table_data: Sequence[str] = ()
@@ -61,6 +62,10 @@ class Definition:
             Lsn.parse(self.clone_lsn)
         if self.from_clone and self.adopt:
             raise Usage("--from-clone cannot be combined with --adopt")
+        if self.origin not in ("", "any", "none"):
+            raise Usage("--origin must be any or none")
+        if self.local_only and (self.follow_ddl or self.from_clone):
+            raise Usage("--origin none cannot be combined with --follow-ddl or --from-clone")
         if self.mapping and self.follow_ddl:
             raise Usage("--follow-ddl cannot be combined with --map-schema or --map-table")
         for pattern in (*self.tables, *self.exclude_tables, *self.exclude_table_data):
@@ -77,6 +82,11 @@ class Definition:
     @property
     def mapping(self) -> Mapping:
         return parse(tuple(self.map_schemas), tuple(self.map_tables))
+
+    @property
+    def local_only(self) -> bool:
+        """Whether the stream passes over the changes that replication has written on the source."""
+        return self.origin == "none"
 
     @property
     def brings_roles(self) -> bool:
@@ -108,6 +118,7 @@ class Definition:
             "--from-clone": ("",) * self.from_clone,
             "--clone-lsn": (self.clone_lsn,) * bool(self.clone_lsn),
             "--adopt": (self.adopt,) * bool(self.adopt),
+            "--origin": (self.origin,) * bool(self.origin),
             "--follow-ddl": ("",) * self.follow_ddl,
             "--widen-keys": ("",) * self.widen_keys,
             "--no-copy-data": ("",) * self.no_copy_data,

@@ -86,3 +86,12 @@ FROM pgsub.shape, pg_catalog.concat(pg_catalog.lower(shape ->> 'kind'), ' ', sha
 WHERE shape ->> 'what' IN ('view', 'sequence') ON CONFLICT DO NOTHING;
 
 ALTER TABLE pgsub.large_object ADD version text;  -- of the source's object, when it was copied
+
+CREATE TABLE pgsub.other_write (           -- what someone else has written to a table, since it was last found equal
+    subscription text,
+    relid oid,
+    rows int8 NOT NULL,
+    PRIMARY KEY (subscription, relid)
+);
+
+ALTER TABLE pgsub.subscription ADD repairs int NOT NULL DEFAULT 0;  -- how many `verify --repair` has begun

@@ -21,7 +21,7 @@ _BY_SUBSCRIPTION = (
     *("progress", "rel", "chunk", "todo", "shape", "large_object", "error", "conflict", "skipped", "request", "hold"),
     "share",
     *("runner", "rel_trace", "unlogged", "canary", "object", "spelling", "comparison", "horizon", "truncation"),
-    *("recopy", "role", "pause", "sequence", "access", "leaf", "changed_keys", "verified"),
+    *("recopy", "role", "pause", "sequence", "access", "leaf", "changed_keys", "verified", "other_write"),
 )
 _OTHERS = ("format", "subscription", "left_behind", "dumper")
 _vetted: WeakSet[Session] = WeakSet()  # the sessions that have checked who owns the schema

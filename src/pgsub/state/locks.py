@@ -18,6 +18,7 @@ _HOLDER = f"{_HOLDERS} AND l.objid = pg_catalog.hashtext($1)::oid AND l.classid 
 _TRY = "SELECT pg_catalog.pg_try_advisory_lock($2, pg_catalog.hashtext($1))"
 _RUNNER = 1885827957  # 'pgsu' in ASCII, above every subscription's own keys
 _CUTOVER = _RUNNER + 1
+_ORIGIN = _RUNNER + 2
 _NO_TABLE = 0  # The apply worker's further writers are marked as the helpers of this relid.
 
 
@@ -86,6 +87,14 @@ def end_writers(target: Session, subscription_id: str) -> None:
 def _each(target: Session, function: str, key: int, relids: Sequence[int]) -> None:
     query = f"SELECT pg_catalog.{function}($1, relid::int4) FROM pg_catalog.unnest($2::oid[]) relid"
     target.run(query, key, list(relids))
+
+
+def try_origin(target: Session, origin: str) -> bool:
+    return bool(target.value(_TRY, origin, _ORIGIN))
+
+
+def unlock_origin(target: Session, origin: str) -> None:
+    target.run("SELECT pg_catalog.pg_advisory_unlock($2, pg_catalog.hashtext($1))", origin, _ORIGIN)
 
 
 def cutover_holder(state: State) -> str | None:

@@ -17,14 +17,17 @@ class TableProgress:
     bytes: int
     done: float  # the share of its chunks that have committed
     reason: str | None  # why --follow-ddl has last had it copied again
+    written_by_others: int
 
 
 def tables(state: State) -> list[TableProgress]:
     return state.records(
         TableProgress,
         """SELECT relid, table_name, v.state, r.lsn, size, copied_rows + coalesce(c.rows, 0)::int8 AS rows,
-                  copied_bytes + coalesce(c.bytes, 0)::int8 AS bytes, coalesce(c.done, 0) AS done, reason
+                  copied_bytes + coalesce(c.bytes, 0)::int8 AS bytes, coalesce(c.done, 0) AS done, reason,
+                  coalesce(o.rows, 0) AS written_by_others
            FROM pgsub.rel r JOIN pgsub.subscription_rel v USING (subscription, table_name)
+           LEFT JOIN pgsub.other_write o USING (subscription, relid)
            LEFT JOIN pgsub.recopy USING (subscription, relid) LEFT JOIN (
                SELECT subscription, relid, sum(copied_rows) AS rows, sum(copied_bytes) AS bytes,
                       count(copied_rows)::float8 / count(*) AS done FROM pgsub.chunk GROUP BY 1, 2

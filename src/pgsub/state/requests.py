@@ -16,6 +16,7 @@ class Kind(StrEnum):
     ADD = auto()
     REMOVE = auto()
     RESYNC = auto()
+    PUBLICATIONS = auto()
 
 
 @dataclass(frozen=True)

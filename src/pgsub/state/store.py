@@ -334,6 +334,11 @@ def store_table_definitions(state: State, rels: Sequence[Rel]) -> None:
     )
 
 
+def outdate_descriptions(state: State) -> None:
+    """Keep `store_table_definitions` from storing what has been read before now."""
+    state.run("UPDATE pgsub.rel SET attempt = attempt + 1 WHERE subscription = $1")
+
+
 def _with_rows(state: State, statement: str, rels: Sequence[Rel]) -> None:
     rows = (
         (r.relid, r.label, wire.dump(r.source), *r.target, r.scope, r.created, r.size, r.attempt, r.target_oid)

@@ -24,8 +24,9 @@ from pgsub.pg.protocol.pgoutput import Keepalive
 from pgsub.pg.protocol.walsender import status_update
 from pgsub.pg.sessions import Session
 from pgsub.source import publication, slots
-from pgsub.stream import backlog
+from pgsub.stream import backlog, local_changes
 from pgsub.stream.backlog import Backlog
+from pgsub.stream.local_changes import LocalChanges
 from pgsub.stream.sequencer import Sequencer
 from pgsub.stream.spool import BLOCK_BYTES
 
@@ -77,6 +78,7 @@ class Stream:
         self._confirmed = self._received = NOWHERE
         self._feedback_due = 0.0
         self._backlog: Backlog | None = None  # This is set until the walsender takes over.
+        self._local: LocalChanges | None = None
         self.limit = FOREVER  # For now, the writer takes no commit from this position on.
         self._woken_for = FOREVER
 
@@ -89,13 +91,20 @@ class Stream:
         *,
         binary: bool,
         streaming: bool = True,
+        local_only: bool = False,
         connect: Callable[[], Session] | None = None,
     ) -> None:
-        """Stream from the position stored on the target. With `connect`, a backlog may be read through SQL first."""
+        """Stream from the position stored on the target. With `connect`, a backlog may be read through SQL first.
+
+        `local_only` leaves out the changes that replication has written on the source.
+        """
         self._slot = slot
         streaming &= source.major >= 14
         self._options = {"proto_version": "2", "streaming": "on"} if streaming else {"proto_version": "1"}
         self._options |= {"binary": "true"} if binary else {}
+        if local_only:
+            self._options |= local_changes.options(source.major)
+            self._local = LocalChanges()
         self._options["publication_names"] = ",".join(sql.Identifier(name).as_string() for name in publications)
         try:
             if absent := publication.absent(source, publications):
@@ -188,7 +197,7 @@ class Stream:
         """
         with closing(backlog.blocks()) as blocks:
             for block in blocks:
-                self._sequencer.digest(block)
+                self._digest(block)
                 if self._closing:
                     break
         # The walsender first decodes the backlog again, which slows the writer. If --endpos or a hold lies inside the
@@ -212,7 +221,7 @@ class Stream:
             block, count, ended = loop.pull(self._session.pgconn, True, BLOCK_BYTES)
             if self._failure:
                 return
-            self._sequencer.digest(block)
+            self._digest(block)
             if ended:
                 self._session.finish()
                 raise Transient("the source has ended the stream")
@@ -235,6 +244,9 @@ class Stream:
                 burst = 0
                 burst_began = time.monotonic()
         self._feedback()
+
+    def _digest(self, block: bytes) -> None:
+        self._sequencer.digest(self._local.of(block) if self._local else block)
 
     def _feedback(self) -> None:
         if self._backlog:

@@ -6,7 +6,7 @@ from functools import partial
 
 from pgsub.copy import chunks
 from pgsub.core.errors import Blocked, Transient
-from pgsub.core.polling import attempts
+from pgsub.core.polling import attempts, poll
 from pgsub.core.sync import TableState
 from pgsub.pg.sessions import Endpoints, Session
 from pgsub.schema.archive import reprinting
@@ -16,6 +16,7 @@ from pgsub.state import layout, locks, step_queue, store, subscriptions
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Subscription
 from pgsub.subscription.publishing import remove_from_source, until_lock_is_free
+from pgsub.write import origins
 from pgsub.write.writer import Writer, enter_replica_mode
 
 log = logging.getLogger(__name__)
@@ -67,10 +68,11 @@ def drop(
         remove_fence(target, subscription.target_fence)
     if copying := [rel for rel in rels.values() if rel.state is TableState.DATASYNC]:
         try:
-            with Writer(endpoints, "drop", "UTF8") as writer, writer.atomic():
+            with Writer(endpoints, "drop", "UTF8") as writer, writer.replicating(subscription).atomic():
                 chunks.discard(writer, copying)
         except Blocked as error:
             log.warning("a half-copied table keeps the rows that it has got so far: %s", error.message)
+    _drop_origins(target, subscription)
     reprinting.drop_scratch(target, [reprinting.scratch_name(subscription)])
     pending = step_queue.read(target.state, *Stage)
     with target.atomic(durable=True):
@@ -78,6 +80,14 @@ def drop(
     statements = [f"{queued.validation};" if queued.stage == Stage.VALIDATE else queued.statement for queued in pending]
     side = next((each.side for each in (source, target) if each and fence.is_permanent(each, name)), "")
     return Dropped(name, statements, bool(side), side)
+
+
+def _drop_origins(target: Session, subscription: Subscription) -> None:
+    locks.end_writers(target, subscription.id)
+    if origins.may_set(target):  # A backend that has been ended keeps its origin for a moment.
+        poll(lambda: not origins.drop_unused(target), 10)
+    for name in origins.drop_unused(target):
+        log.warning("a replication origin is left on the target. Run: SELECT pg_replication_origin_drop('%s')", name)
 
 
 def _clear_source(source: Session, subscription: Subscription, lift_fence: bool) -> None:

@@ -3,7 +3,7 @@
 A command does not change that set itself, since the apply worker must do so between two transactions.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -46,10 +46,18 @@ def add(
     selected: Selection,
     tables: Sequence[SourceTable],
     set_identity: bool,
+    *,
+    leaving: Collection[int] = (),
+    request_first: Callable[[], None] = lambda: None,
 ) -> list[str]:
-    """Check tables and create what the target lacks for them. Returns those that were not subscribed already."""
-    rels = expected(target)
+    """Check tables and create what the target lacks for them. Returns those that were not subscribed already.
+
+    `request_first` stores other requests in the same transaction, which remove the tables that are `leaving`.
+    """
+    rels = {relid: rel for relid, rel in expected(target).items() if relid not in leaving}
     if not (tables := [table for table in tables if table.relid not in rels]):
+        with target.atomic(durable=True):
+            request_first()
         return []
     make = partial(plan.make, endpoints, source, target, subscription, selected, tables, [*rels.values()], set_identity)
     planned = _with_shapes(source, selected, tables, make) if subscription.follows else make()
@@ -66,6 +74,7 @@ def add(
         if planned.shapes:
             known = shapes.read(target.state)
             shapes.store(target.state, [shape for shape in planned.shapes if shape.oid not in known])
+        request_first()
         request_adding(target, planned)
     restore.finish(target, planned.schema.steps)
     return [table.label for table in tables]

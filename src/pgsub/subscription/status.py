@@ -55,6 +55,7 @@ class TableStatus:
     activity: str | None  # what its worker is doing, if it has one
     error: str | None
     recopy_reason: str | None = None  # why --follow-ddl has last had it copied again
+    written_by_others: int = 0  # at least so many rows on the target, since it was copied or last found equal
 
 
 @dataclass(frozen=True)
@@ -316,6 +317,7 @@ def _table(
         doing,
         error.message if error else None,
         row.reason,
+        row.written_by_others,
     )
 
 

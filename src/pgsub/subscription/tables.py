@@ -5,6 +5,7 @@ Each is done once its request is stored on the target. The runner serves it then
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from pgsub.core.errors import Refused, Usage
 from pgsub.core.findings import some
@@ -16,7 +17,7 @@ from pgsub.source import selection
 from pgsub.state import locks, requests, subscriptions
 from pgsub.state.requests import Kind
 from pgsub.state.store import Rel, Subscription
-from pgsub.subscription import membership
+from pgsub.subscription import membership, publication_lists
 from pgsub.subscription.planning import plan
 from pgsub.write import sharing
 
@@ -27,6 +28,9 @@ class TableChanges:
     added: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
     resynced: list[str] = field(default_factory=list)
+    publications: list[str] = field(default_factory=list)  # the new list, if it has changed
+    sequences: list[str] = field(default_factory=list)
+    materialized_views: list[str] = field(default_factory=list)
 
 
 def _named(source: Session, patterns: Sequence[str], tables: Iterable[SourceTable]) -> list[set[int]]:
@@ -115,16 +119,35 @@ def resync(source: Session, target: Session, subscription: Subscription, pattern
 
 
 def refresh(
-    endpoints: Endpoints, source: Session, target: Session, subscription: Subscription, set_identity: bool
+    endpoints: Endpoints, source: Session, target: Session, set_identity: bool, names: Sequence[str]
 ) -> TableChanges:
-    selected = plan.select(source, subscription)
+    """`names` are the publications to follow from now on, in order, if any are given."""
+    subscription = publication_lists.expected(target)
+    selected = before = plan.select(source, subscription)
+    switches = bool(names) and names != subscription.definition.publications
+    if switches:
+        changed = publication_lists.following(subscription, names)
+        publication_lists.require_changeable(source, target, subscription, changed)
+        subscription = changed
+        selected = plan.select(source, subscription)
+        publication_lists.await_stream(endpoints, subscription)
     gone = [rel for rel in membership.expected(target).values() if rel.relid not in selected.published_tables]
-    if gone:
-        requests.submit(target.state, Kind.REMOVE, relids=[rel.relid for rel in gone])
-    added = membership.add(
-        endpoints, source, target, subscription, selected, list(selected.published_tables.values()), set_identity
-    )
-    return TableChanges(_await_served(target), added, [rel.label for rel in gone])
+
+    def request_the_rest() -> None:
+        if gone:
+            requests.submit(target.state, Kind.REMOVE, relids=[rel.relid for rel in gone])
+        if switches:
+            publication_lists.request(target, subscription, before, selected)
+
+    tables = list(selected.published_tables.values())
+    add_new = partial(membership.add, endpoints, source, target, subscription, selected, tables, set_identity)
+    if switches:  # All or nothing, since a table that cannot be added must leave the old list with its tables.
+        added = add_new(leaving={rel.relid for rel in gone}, request_first=request_the_rest)
+    else:
+        request_the_rest()
+        added = add_new()
+    removed = [rel.label for rel in gone]
+    return TableChanges(_await_served(target), added, removed, publications=list(names) if switches else [])
 
 
 def _await_served(target: Session) -> bool:

@@ -19,7 +19,7 @@ from pgsub.pg.sessions import Endpoints, Session, commas, identifiers
 from pgsub.state.store import Rel, Subscription
 from pgsub.target import settings
 from pgsub.target.catalog import STAMP, STAMP_WITHOUT_TYPES, TableName, TargetTable, describe, pinned_by_others
-from pgsub.write import write_context
+from pgsub.write import origins, write_context
 from pgsub.write.sharing import require_separable
 from pgsub.write.write_context import PLAIN, WriteContext, owner_findings
 
@@ -86,11 +86,36 @@ class Writer(Session):
         self.run("SELECT")
         self.round_trip = time.monotonic() - began
         self.endpoints = endpoints
+        self.has_origin = False
+        self.mark = ""  # Where it has no origin, this statement must begin each transaction that writes rows.
 
     def serving(self, subscription: Subscription) -> Self:
         """Let the subscription write through the fence on its target."""
         self.set(**{"pgsub.pass": subscription.fence_password})
         return self
+
+    def replicating(self, subscription: Subscription) -> Self:
+        """Mark what it writes from now on as replicated (origins.py)."""
+        self.has_origin = origins.take(self, is_two_way=subscription.definition.local_only)
+        if not self.has_origin and origins.needs_message(self):
+            self.mark = origins.MESSAGE
+        return self
+
+    def leave(self) -> None:
+        """Close the connection, and leave no origin behind."""
+        if self.has_origin and not self.lost:
+            origins.give_back(self)
+        self.close()
+
+    @contextmanager
+    def atomic(self, *, durable: bool = False, keep: bool = True) -> Iterator[None]:
+        """A session with an origin must give each commit a time, or that would get the last one again."""
+        first = origins.COMMIT_TIME.format("pg_catalog.now()") if self.has_origin else self.mark
+        is_nested = self._is_in_transaction
+        with super().atomic(durable=durable, keep=keep):
+            if first and not is_nested:
+                self.run(first)
+            yield
 
     def describe(self, rels: Iterable[Rel]) -> dict[TableName, TargetTable]:
         return describe(self, {rel.target for rel in rels}, self.replica)

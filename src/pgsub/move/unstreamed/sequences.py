@@ -111,6 +111,11 @@ class Sequences:
         self._on_source.look(thoroughly=True)
         self.findings += self._out_of_bounds(reachable)
 
+    @property
+    def labels(self) -> list[str]:
+        """The target's sequences that get a value."""
+        return sorted(feeds[0][1].label for feeds in self._fed_by.values())
+
     def _out_of_bounds(self, pairs: list[tuple[Any, list[Any]]]) -> Iterator[Finding]:
         for row, counterparts in pairs:
             value = self._on_source.states[row.oid].last_value

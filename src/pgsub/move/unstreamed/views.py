@@ -72,6 +72,13 @@ class MaterializedViews:
         self.labels = quick
         return findings
 
+    def refresh_one_by_one(self) -> None:
+        """Give each view a transaction of its own, so that its readers wait for no other."""
+        for label in self.labels:
+            with self._target.atomic(), self._as_the_application():
+                self._target.set_local(lock_timeout="5s")  # New readers queue behind this.
+                self._refresh(label)
+
     def _refresh(self, label: str) -> float:
         began = time.monotonic()
         try:

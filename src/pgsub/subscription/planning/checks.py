@@ -17,6 +17,7 @@ from pgsub.pg.sessions import Endpoints, Session, Side, commas
 from pgsub.source import ddl_triggers, publication, server, services, slots
 from pgsub.state import subscriptions
 from pgsub.state.store import Rel, Subscription
+from pgsub.stream import local_changes
 from pgsub.target import reads, settings
 from pgsub.target.catalog import TargetTable
 from pgsub.target.fit import check_columns, too_large
@@ -152,10 +153,9 @@ def for_a_new_slot(endpoints: Endpoints, source: Session, subscription: Subscrip
             message = "the source is a standby, where pgsub cannot create a publication"
             yield blocker(Code.PUBLICATION, message, "Create one on the primary, and pass it with --publication.")
         yield from _may_create(source, "a publication")
-    for name in publication.absent(source, subscription.definition.publications):
-        yield blocker(
-            Code.PUBLICATION, f"the source has no publication {name}", "Names are taken as typed, capitals included."
-        )
+    yield from publications_exist(source, subscription)
+    if subscription.definition.local_only and source.major < local_changes.OLDEST_SOURCE:
+        yield blocker(Code.VERSION, f"--origin none needs a source of version {local_changes.OLDEST_SOURCE} or later")
     if source.major < 13:
         message = "the source cannot limit a slot's WAL before version 13, so a stopped subscription can fill its disk"
         yield warning(Code.WAL_RETENTION, message, "Watch the retained WAL in pgsub status.")
@@ -173,6 +173,13 @@ def for_a_new_slot(endpoints: Endpoints, source: Session, subscription: Subscrip
         message = f"the source's version ({source.value('SHOW server_version')}) has known replication bugs"
         hint = "Update it." if source.major >= 13 else "pgsub locks such a table briefly, which avoids that."
         yield warning(Code.VERSION, f"{message}: it can lose changes of a table that is added to a publication", hint)
+
+
+def publications_exist(source: Session, subscription: Subscription) -> Iterator[Finding]:
+    for name in publication.absent(source, subscription.definition.publications):
+        yield blocker(
+            Code.PUBLICATION, f"the source has no publication {name}", "Names are taken as typed, capitals included."
+        )
 
 
 def _free_slots(endpoints: Endpoints, source: Session, needed: int) -> Iterator[Finding]:
@@ -243,13 +250,17 @@ def _encoding(source: Session, target: Session) -> Iterator[Finding]:
 
 
 def _not_streamed(source: Session) -> Iterator[Finding]:
-    for kind, what in (("S", "the values of sequences"), ("m", "the rows of materialized views")):
+    for kind, what, flag in (
+        ("S", "the values of sequences", "--sequences"),
+        ("m", "the rows of materialized views", "--materialized-views"),
+    ):
+        hint = f"A replica gets them with: pgsub refresh {flag}"
         if names := source.column(
             f"""SELECT c.oid::regclass::text FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
                 WHERE relkind = $1 AND {USER_SCHEMA} ORDER BY 1""",
             kind,
         ):
-            yield warning(Code.AT_CUTOVER, f"{what} are not streamed, and come with cutover: {some(names, 3)}")
+            yield warning(Code.AT_CUTOVER, f"{what} are not streamed, and come with cutover: {some(names, 3)}", hint)
     if source.value("SELECT EXISTS (SELECT FROM pg_largeobject_metadata)"):
         yield warning(Code.AT_CUTOVER, "large objects are not streamed, and come with cutover")
 

@@ -1,6 +1,7 @@
 """Finds the subscriptions, of pgsub or built in, that write to the source's tables.
 
-One that reads from the target would send each change round in a circle. Any other rules out a cutover, since its rows
+One that reads from the target would send each change round in a circle, unless --origin none ends that.
+Any other rules out a cutover, since its rows
 would pass the fence, or stop at it.
 """
 
@@ -8,14 +9,17 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from pgsub.core.codes import Code
-from pgsub.core.findings import Finding, blocker, some
+from pgsub.core.findings import Finding, blocker, some, warning
 from pgsub.model.objects import SourceTable
 from pgsub.pg.sessions import Session
+from pgsub.pg.versions import since
 from pgsub.state import locks
 from pgsub.state.store import Rel, Subscription
+from pgsub.write import origins
 
-_BUILT_IN = """
-    SELECT quote_ident(subname) AS name, subslotname AS slot, array_agg(srrelid) AS relids
+_BUILT_IN = f"""
+    SELECT quote_ident(subname) AS name, subslotname AS slot, array_agg(srrelid) AS relids,
+           bool_and({since(16, "suborigin = 'none'", "false")}) AS local_only
     FROM pg_subscription JOIN pg_stat_subscription s USING (subname) JOIN pg_subscription_rel ON srsubid = subid
     JOIN pg_database d ON d.oid = subdbid AND datname = current_database()
     WHERE subenabled GROUP BY 1, 2"""
@@ -29,7 +33,8 @@ _CAN_READ_STATE = """
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     WHERE nspname = 'pgsub' AND relname IN ('subscription', 'rel')"""
 _OF_PGSUB = """
-    SELECT name, id, reverses, to_jsonb(s) ->> 'passes' AS passes, array_agg(c.oid) AS relids
+    SELECT name, id, reverses, to_jsonb(s) ->> 'passes' AS passes, array_agg(c.oid) AS relids,
+           bool_or(definition ->> 'origin' IS NOT DISTINCT FROM 'none') AS local_only
     FROM pgsub.subscription s JOIN pgsub.rel ON subscription = name
     JOIN pg_namespace n ON nspname = target_schema
     JOIN pg_class c ON (relnamespace, relname) = (n.oid, target_table::name)
@@ -43,7 +48,8 @@ class Feed:
     slot: str | None  # on its own source. None if that cannot be read.
     relids: Collection[int] | None  # the tables that it writes to. None if those cannot be read.
     hint: str = ""
-    disabling: str = ""  # SQL
+    disabling: str = ""  # SQL, for a built-in one
+    local_only: bool | None = None  # whether it passes over replicated changes. None if that cannot be read.
 
     def writes_to(self, table: SourceTable) -> bool:
         relids = (table.relid, *table.ancestors, *table.leaves.values())
@@ -52,14 +58,20 @@ class Feed:
 
 def _feeds(source: Session, besides: Subscription) -> Iterator[Feed]:
     """The subscriptions of one move take turns, and so are no feeds of each other."""
-    for name, slot, relids in source.rows(_BUILT_IN):
-        yield Feed(f"subscription {name}", slot, set(relids), disabling=f"ALTER SUBSCRIPTION {name} DISABLE;")
+    for name, slot, relids, local_only in source.rows(_BUILT_IN):
+        yield Feed(f"subscription {name}", slot, set(relids), "", f"ALTER SUBSCRIPTION {name} DISABLE;", local_only)
     can_read = source.value(_CAN_READ_STATE)
     for row in source.rows(_OF_PGSUB) if can_read else ():
         is_same_move = row.id in (besides.reverses, besides.passes_fence_of) or besides.id in (row.reverses, row.passes)
         if not is_same_move:
             hint = f"Cut that subscription over first, or drop it: pgsub drop --name {row.name}, with its addresses."
-            yield Feed(f"pgsub subscription {row.name}", f"pgsub_{row.name}_{row.id}", set(row.relids), hint)
+            yield Feed(
+                f"pgsub subscription {row.name}",
+                f"pgsub_{row.name}_{row.id}",
+                set(row.relids),
+                hint,
+                local_only=row.local_only,
+            )
     if can_read is False and locks.any_runner(source):
         yield Feed("pgsub subscription of another role", None, None, "Cut that subscription over first, or drop it.")
 
@@ -72,17 +84,39 @@ def into(source: Session, tables: Sequence[SourceTable], *, besides: Subscriptio
     return [feed for feed in _feeds(source, besides) if any(map(feed.writes_to, tables))]
 
 
-def circles(source: Session, target: Session, subscription: Subscription, rels: Collection[Rel]) -> Iterator[Finding]:
-    """A feed reads from the target if its slot is there."""
+def _from_target(
+    source: Session, target: Session, subscription: Subscription, rels: Collection[Rel]
+) -> Iterator[tuple[Feed, str]]:
+    """The feeds that read from the target, each with the tables that it writes to. Their slots are there."""
     if not (found := into(source, [rel.source for rel in rels], besides=subscription)):
         return
     slots = target.column(_SLOTS)
     for feed in found:
         if feed.slot in slots if feed.slot else any(slot.startswith("pgsub_") for slot in slots):
-            tables = some([rel.label for rel in rels if feed.writes_to(rel.source)], 3)
-            yield blocker(
-                Code.CIRCLE,
-                f"the source's {feed.title} reads from the target, so changes would go round in a circle: {tables}",
-                "Are --source and --target swapped? Only cutover --reverse makes a subscription for the way back.",
-                source=feed.disabling,
-            )
+            yield feed, some([rel.label for rel in rels if feed.writes_to(rel.source)], 3)
+
+
+def circles(source: Session, target: Session, subscription: Subscription, rels: Collection[Rel]) -> Iterator[Finding]:
+    if subscription.definition.local_only:
+        return
+    for feed, tables in _from_target(source, target, subscription, rels):
+        yield blocker(
+            Code.CIRCLE,
+            f"the source's {feed.title} reads from the target, so changes would go round in a circle: {tables}",
+            "Are --source and --target swapped? Only cutover --reverse makes a subscription for the way back. "
+            "Two servers that both take writes need --origin none in each direction.",
+            source=feed.disabling,
+        )
+
+
+def echoes(source: Session, target: Session, subscription: Subscription, rels: Collection[Rel]) -> Iterator[Finding]:
+    """With --origin none no change goes round. But the way back must also pass over what this subscription writes."""
+    if not subscription.definition.local_only:
+        return
+    for feed, tables in _from_target(source, target, subscription, rels):
+        message = f"the source's {feed.title} would bring the source's own changes back to it: {tables}"
+        if feed.local_only is False:
+            hint = "It needs origin = none, from 16 on." if feed.disabling else "Create it anew with --origin none."
+            yield warning(Code.CIRCLE, message, hint)
+        elif feed.disabling and not origins.may_set(target):
+            yield warning(Code.CIRCLE, message, "pgsub's role cannot set an origin.", target=origins.grant(target))

@@ -124,6 +124,7 @@ def route(
     )
     plan.findings += tenants.unmatched(subscription.definition.tenants, selected.published_tables.values())
     plan.findings += feeds.circles(source, target, subscription, plan.rels)
+    plan.findings += feeds.echoes(source, target, subscription, plan.rels)
     plan.findings += checks.target_tables(source, target, subscription, [(r, found.get(r.target)) for r in plan.rels])
     return plan
 

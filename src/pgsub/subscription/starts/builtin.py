@@ -49,14 +49,15 @@ class BuiltIn:
     publications: list[str]
     owned: bool
     oddity: str | None  # an option under which it applies other changes than pgsub would
+    local_only: bool
 
 
 def _find(target: Session, name: str) -> BuiltIn:
     oddity = "CASE WHEN subtwophasestate <> 'd' THEN 'two_phase' END" if target.major >= 15 else "NULL"
-    if target.major >= 16:
-        oddity = f"coalesce({oddity}, CASE WHEN suborigin = 'none' THEN 'origin = none' END)"
+    local_only = "suborigin = 'none'" if target.major >= 16 else "false"
     query = f"""SELECT {_OID}, subname AS name, subslotname AS slot, subpublications AS publications,
-                       pg_has_role(subowner, 'USAGE') AS owned, {oddity} AS oddity {_OWN} AND subname = $1"""
+                       pg_has_role(subowner, 'USAGE') AS owned, {oddity} AS oddity, {local_only} AS local_only
+                {_OWN} AND subname = $1"""
     for found in target.records(BuiltIn, query, name):
         return found
     others = target.column(f"SELECT subname {_OWN} ORDER BY 1")
@@ -138,7 +139,11 @@ def definition_for(source: Session, target: Session, given: Definition) -> Defin
         raise error.within(
             f"cannot read the position of {found.name}", f"Have a superuser run: {grant} TO ..."
         ) from None
-    return replace(given, publications=found.publications)
+    if given.origin and given.local_only != found.local_only:
+        raise Refused(
+            f"--origin {given.origin} contradicts the subscription {found.name}", hint="Leave the option out."
+        )
+    return replace(given, publications=found.publications, origin="none" if found.local_only else given.origin)
 
 
 def _origin(target: Session, found: BuiltIn) -> Lsn:
