@@ -36,7 +36,7 @@ from pgsub.runner.options import DEFAULT_JOBS, DEFAULT_SNAPSHOT_AGE, MIGRATE_WRI
 from pgsub.source.selection import Definition
 from pgsub.state import store, subscriptions
 from pgsub.state.problems import Resolution
-from pgsub.subscription import connecting, publication_lists, resolving, tables
+from pgsub.subscription import agreement, connecting, publication_lists, resolving, tables
 from pgsub.subscription.dropping import Dropped
 from pgsub.subscription.progress import Progress
 from pgsub.subscription.resolving import Decision
@@ -202,6 +202,7 @@ class Subscriber:
 
     With `all_databases` it is one for each database of the source's server, and the strings may name any database.
     Without a target, it can only make a reservation, and report on it or drop it.
+    With `tenants`, every call refuses a subscription that has other ones.
     """
 
     def __init__(
@@ -212,12 +213,13 @@ class Subscriber:
         *,
         all_databases: bool = False,
         exclude_databases: Sequence[str] = (),
+        tenants: Sequence[str] = (),
     ) -> None:
-        self._endpoints = Endpoints(source, target or "", name)
+        self._endpoints = Endpoints(source, target or "", name, tenants=tenants)
         self._has_target = target is not None
         if exclude_databases and not all_databases:
             raise Usage("--exclude-database needs --all-databases")
-        self._scope = Definition(all_databases=all_databases, exclude_databases=exclude_databases)
+        self._scope = Definition(all_databases=all_databases, exclude_databases=exclude_databases, tenants=tenants)
 
     def _databases(self, *, needs_target: bool = True, only_reads: bool = False) -> Databases:
         if needs_target and not self._has_target:
@@ -225,7 +227,12 @@ class Subscriber:
         endpoints = replace(self._endpoints, only_reads=only_reads)
         if self._scope.all_databases:
             return AllDatabases(Server(endpoints, self._scope.exclude_databases))
-        return Databases(endpoints)
+        databases = Databases(endpoints)
+        if self._scope.tenants and self._has_target:
+            with suppress(Transient):  # The call itself may do without the target.
+                for subscription in databases.subscriptions().values():
+                    agreement.require_same(subscription, self._scope)
+        return databases
 
     @_listing_keywords
     def check(

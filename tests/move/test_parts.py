@@ -2,6 +2,7 @@
 
 import pytest
 from move.test_fence import accepted
+from move.test_tenant_moves import OWN_OBJECTS, refused
 
 CUSTOMER = """CREATE TABLE customer (id int PRIMARY KEY, city text, iban text);
               INSERT INTO customer SELECT n, 'Oslo', 'NO' || n FROM generate_series(1, 300) n;
@@ -40,7 +41,7 @@ def test_the_way_back_leaves_a_column_alone_that_has_not_moved(lab):
     ]
 
 
-def test_a_row_filter_blocks_the_cutover_and_one_outside_the_key_blocks_check(lab):
+def test_a_row_filter_fences_its_rows_alone_and_one_outside_the_key_blocks_check(lab):
     lab.source.sql(
         """CREATE TABLE task (id int PRIMARY KEY, tenant int); CREATE PUBLICATION one FOR TABLE task WHERE (tenant = 1);
            CREATE TABLE note (id int PRIMARY KEY, line text); CREATE PUBLICATION lines FOR TABLE note (line)"""
@@ -49,8 +50,13 @@ def test_a_row_filter_blocks_the_cutover_and_one_outside_the_key_blocks_check(la
     (found,) = (each for each in lab.api.check(publications=["one"]).findings if each.level == "blocker")
     lab.source.sql(found.sql, "UPDATE task SET id = id")
     lab.start("--publication", "one")
-    assert "row filter leaves rows behind" in lab.cli("cutover", "--yes", code=3).stderr
-    lab.source.sql("INSERT INTO task VALUES (1, 2)")
+    assert "row filter has left behind" in lab.cli("cutover", "--yes", "--reverse", code=3).stderr
+    lab.api.cutover()
+    lab.source.sql("INSERT INTO task VALUES (1, 2), (2, NULL)")
+    closed = ["INSERT INTO task VALUES (3, 1)", "UPDATE task SET tenant = 1", "TRUNCATE task"]
+    assert refused(lab.source, *closed) == closed
+    lab.api.drop(lift_fence=True)
+    assert lab.source.column(OWN_OBJECTS) == []
 
 
 def test_the_fence_lets_through_what_only_passes_by_a_moved_table(lab):

@@ -20,6 +20,7 @@ from pgsub.cli.options import (
     RUNNING,
     SELECTION,
     SERVER,
+    TENANT,
     Jobs,
     Json,
     LogAs,
@@ -42,6 +43,7 @@ from pgsub.core.findings import some
 from pgsub.pg import conninfos
 from pgsub.pg.protocol import loop
 from pgsub.runner.options import DEFAULT_JOBS
+from pgsub.source.tenants import as_options
 from pgsub.subscription.resolving import Decision
 from pgsub.subscription.status import Status
 from pgsub.subscription.tables import TableChanges
@@ -131,7 +133,7 @@ def run(
 
 
 @app.command()
-@taking(SERVER)
+@taking(SERVER, TENANT)
 def status(
     source: Source,
     target: OptionalTarget = None,
@@ -157,7 +159,7 @@ def status(
 
 
 @app.command()
-@taking(SERVER)
+@taking(SERVER, TENANT)
 def throttle(
     source: Source,
     target: Target,
@@ -182,7 +184,7 @@ def _next_status(subscriber: Subscriber) -> Status:
 
 
 @app.command()
-@taking(SERVER)
+@taking(SERVER, TENANT)
 def wait(
     source: Source,
     target: Target,
@@ -310,7 +312,7 @@ for _command in (migration.verify, queries.check_queries, migration.cutover, mig
 
 
 @app.command()
-@taking(SERVER)
+@taking(SERVER, TENANT)
 def drop(
     source: Source,
     target: OptionalTarget = None,
@@ -330,15 +332,18 @@ def drop(
         text = "the target has no subscription"
         if lift_fence:
             text += f" {name}, and no fence of that name is up any more"
-        output.result({"name": None, "never_created": [], "fenced": False, "fenced_side": ""}, text, as_json)
+        output.result(
+            {"name": None, "never_created": [], "fenced": False, "fenced_side": "", "tenants": []}, text, as_json
+        )
         return
     left = ["-- The target was still to get these objects:", *dropped.never_created] if dropped.never_created else []
     output.result(dropped, "\n".join([f"dropped subscription {name}", *left]), as_json)
     if dropped.fenced:
         where = conninfos.address(source if dropped.fenced_side == "source" else target or "", dropped.fenced_side)
+        why = "for the tenant that has left it" if dropped.tenants else "since the application has left it"
         output.note(
-            f"the {dropped.fenced_side} ({where}) stays fenced, since the application has left it. "
-            f"To lift that: pgsub drop --lift-fence --name {name}{whole}"
+            f"the {dropped.fenced_side} ({where}) stays fenced, {why}. "
+            f"To lift that: pgsub drop --lift-fence --name {name}{whole}{as_options(dropped.tenants)}"
         )
 
 

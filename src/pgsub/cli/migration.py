@@ -25,7 +25,7 @@ from pgsub.runner.options import DEFAULT_JOBS, MIGRATE_WRITERS
 
 log = logging.getLogger(__name__)
 
-_FENCE_IT = "Fence the source, so that every write to it fails from now on?"
+_FENCE_IT = "Fence the source, so that every write to what moves fails from now on?"
 _LINES_TO_SPARE = 4
 
 
@@ -133,7 +133,7 @@ def _log_progress() -> Callable[[float], None]:
     return tell
 
 
-@o.taking(o.SERVER, o.VERIFYING)
+@o.taking(o.SERVER, o.TENANT, o.VERIFYING)
 def verify(
     source: o.Source,
     target: o.Target,
@@ -202,6 +202,13 @@ def _ending(result: Cutover, destination: str) -> list[str]:
         lines.append(f"warnings, which are above: {', '.join(codes)}")
     for slot, end in result.carried_slots.items():
         lines.append(f"slot {slot}: read the source's up to {end}, and then the target's from its start")
+    if result.deletions:
+        left = "source" if destination == "target" else "new database"
+        when = ", after pgsub drop" if result.reverse_command else ""
+        lines.append(
+            f"The {left} keeps the rows that have moved. To delete them{when}, run this there as pgsub's role:"
+        )
+        lines += [f"    {each}" for each in result.deletions]
     if result.reverse_command and destination != "target":
         lines.append(f"The source keeps WAL for a second attempt. To stream it: {result.reverse_command}")
     elif result.reverse_command:
@@ -232,7 +239,7 @@ def _move(call: Callable[..., Cutover], destination: str, as_json: bool, **keywo
         output.note("\n".join(_ending(result, destination)))
 
 
-@o.taking(o.SERVER, o.SWITCHING, o.CARRYING)
+@o.taking(o.SERVER, o.TENANT, o.SWITCHING, o.CARRYING)
 def cutover(
     source: o.Source,
     target: o.Target,
@@ -283,7 +290,7 @@ def migrate(
     _move(subscriber.migrate, "target", as_json, confirm=confirm, jobs=jobs, writers=writers, **options)
 
 
-@o.taking(o.SERVER, o.SWITCHING)
+@o.taking(o.SERVER, o.TENANT, o.SWITCHING)
 def rollback(
     source: o.Source,
     target: o.Target,

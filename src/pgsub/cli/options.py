@@ -103,6 +103,9 @@ SELECTION: Group = {
         str | None, Option(metavar="SUBSCRIPTION", help="Take over this built-in subscription of the target.")
     ),
 }
+TENANT: Group = {
+    "tenants": _repeatable("--tenant", metavar="COLUMN=VALUE", text="Refuse the move of any other tenant.")
+}
 RESERVING: Group = {
     keyword: SELECTION[keyword]
     for keyword in ("tables", "schemas", "exclude_tables", "skip_objects", "follow_ddl", "failover")
@@ -155,9 +158,9 @@ Rehearse = Annotated[bool, Option("--rehearse", help="Time the steps, and fence 
 
 
 def subscriber(source: str, target: str | None, name: str, options: dict[str, Any]) -> Subscriber:
-    """This takes the options of SERVER out of `options`."""
+    """This takes the options of SERVER and TENANT out of `options`."""
     return Subscriber(
-        source, target, name, **{keyword: options.pop(keyword) for keyword in SERVER if keyword in options}
+        source, target, name, **{keyword: options.pop(keyword) for keyword in (*SERVER, *TENANT) if keyword in options}
     )
 
 

@@ -17,7 +17,7 @@ from pgsub.move.queries.verdicts import Obstacle, shortened
 _MOST_LINES = 32
 
 
-@o.taking(o.SERVER, o.ACCEPTING)
+@o.taking(o.SERVER, o.TENANT, o.ACCEPTING)
 def check_queries(
     source: o.Source,
     target: o.Target,

@@ -276,6 +276,10 @@ class SourceTable(Table):
         return " AND ".join(conditions) or None
 
     @property
+    def has_publications_filter(self) -> bool:
+        return self.row_filter not in (None, f"({self.tenant_filter})")
+
+    @property
     def has_identity(self) -> bool:
         return self.identity == "f" or bool(self.key)
 

@@ -12,7 +12,7 @@ from pgsub.model.objects import Definition, NumberSequence, Schema, SourceTable,
 from pgsub.pg.sessions import Session
 from pgsub.pg.versions import collation_name, since, sql_file, with_ancestors
 
-OWN_SCHEMAS = ("pgsub", "pgsub_(fence|ddl)_[a-z0-9_]+")
+OWN_SCHEMAS = ("pgsub", "pgsub_fences", "pgsub_(fence|ddl)_[a-z0-9_]+")
 USER_SCHEMA = f"n.nspname !~ '^(pg_.*|information_schema|{'|'.join(OWN_SCHEMAS)})$'"
 
 Part = Literal["text", "settings", "source"]

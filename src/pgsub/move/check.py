@@ -21,7 +21,7 @@ from pgsub.move.unstreamed import refreshable
 from pgsub.move.unstreamed.sequences import Sequences
 from pgsub.pg.sessions import Endpoints, Session
 from pgsub.schema.archive import converge
-from pgsub.source import ddl_triggers, fence, publication, server
+from pgsub.source import ddl_triggers, fence, publication, server, tenants
 from pgsub.source.selection import Definition
 from pgsub.state import store, subscriptions
 from pgsub.state.store import Rel, Subscription
@@ -51,7 +51,6 @@ class CheckRequest:
 
 # A cutover brings these over by itself, though they keep a subscription from being whole until then.
 _CARRIED = (Code.UNSUBSCRIBED, Code.MISSING_SEQUENCE)
-_OF_A_REPLICA = (Code.FENCE, Code.ROW_FILTER)
 
 
 def check(
@@ -84,7 +83,7 @@ def check(
     findings += refreshable.foresee(source, target)
     findings += readable.findings(source, target, rels)
     findings += foresee(source, target, rels)
-    findings += [replace(each, level="warning") for each in crossing_keys(source, survey.fenced, survey.rowless)]
+    findings += [replace(each, level="warning") for each in crossing_keys(source, rels, survey.fenced, survey.rowless)]
     later = [*survey.for_cutover, *_unlogged(source, target, stored)]
     later += readiness.of_database(
         source,
@@ -102,7 +101,7 @@ def check(
         move = readiness.Move(endpoints, stored, source, [target], names, tables, is_new=not found)
         later += readiness.of_server(move, rehearse=True)
     later = accepting(_with_new_fixes(later, blocking(findings)), request.accepted)
-    is_replica = not request.will_cut_over and any(each.code in _OF_A_REPLICA for each in blocking(later))
+    is_replica = not request.will_cut_over and any(each.code is Code.FENCE for each in blocking(later))
     findings += (_only_for_cutover(each) if is_replica or each.code in _CARRIED else each for each in later)
     return result(findings, len(rels), _forecast(source, target, survey, request.limits, exists=bool(found)))
 
@@ -169,7 +168,7 @@ def _existing(
         compared = scope.compare(endpoints, source, target, subscription, selected, rels)
         later += converge.foresee(target, compared)
         later = plan.but_for_roles(later) if subscription.definition.brings_roles else later
-    fenced = [each.table for each in fencing.on_source(source, comparison)]
+    fenced = [each.table for each in fencing.on_source(source, subscription, comparison)]
     closes = fencing.is_whole(subscription, comparison)
     return _Survey(subscription, rels, fenced, comparison.rowless, closes, selected.whole, findings, later)
 
@@ -177,13 +176,13 @@ def _existing(
 def _new(endpoints: Endpoints, source: Session, target: Session, given: Definition, set_identity: bool) -> _Survey:
     definition = creation.as_meant(endpoints, source, target, given)
     subscription, rels, findings, later, planned = _rehearsed(endpoints, source, target, definition, set_identity)
-    if fence.is_permanent(target, endpoints.name):
-        hint = f"Lift it: pgsub drop --lift-fence --name {endpoints.name}"
+    if fence.is_permanent(target, subscription.source_fence):
+        hint = f"Lift it: pgsub drop --lift-fence --name {endpoints.name}{tenants.as_options(definition.tenants)}"
         findings.append(blocker(Code.FENCE, "the target still has the fence of an earlier move", hint))
-    relids = [relid for rel in rels for relid in (rel.relid, *rel.source.ancestors)]
     selected = plan.select(source, subscription)
-    rowless = drift.Drift(selected, {}).rowless
-    fenced = [*(selected.catalog[relid] for relid in dict.fromkeys(relids) if relid in selected.catalog), *rowless]
+    comparison = drift.Drift(selected, {rel.relid: rel for rel in rels})
+    rowless = comparison.rowless
+    fenced = [each.table for each in fencing.on_source(source, subscription, comparison)]
     closes = selected.whole and not subscription.partial
     return _Survey(subscription, rels, fenced, rowless, closes, selected.whole, findings, later, planned)
 

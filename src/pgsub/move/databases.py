@@ -112,7 +112,7 @@ class Databases:
             with suppress(Error):
                 for endpoints in self.on_the_source()[:1]:
                     with endpoints.source("status") as source:
-                        return without_target(error, source, endpoints.name)
+                        return without_target(error, source, endpoints.name, endpoints.tenants)
         return error
 
     def verify(self, verify: Verify, progress: OnProgress) -> Verification:

@@ -96,11 +96,12 @@ class VerifyOptions:
 def verify(options: VerifyOptions, endpoints: Endpoints, progress: Callable[[float], None]) -> Verification:
     """After a cutover with --reverse, it is the reverse subscription that is verified."""
     with connected(endpoints) as (source, target, subscription), options.pacer.following(endpoints):
-        if not (subscription.cutover is Phase.DONE and store.find_reverse(source, subscription)):
+        found = store.find_reverse(source, subscription) if subscription.cutover is Phase.DONE else None
+        if not found:
             return Verifier(endpoints, source, target, subscription, options, progress).run()
         try:
-            with connected(endpoints.reversed) as reverse:
-                return Verifier(endpoints.reversed, *reverse, options, progress).run()
+            with connected(way_back := endpoints.reversed_as(found.name)) as reverse:
+                return Verifier(way_back, *reverse, options, progress).run()
         except Error as error:
             raise error.within(IN_REVERSE) from None
 

@@ -128,6 +128,16 @@ class Session:
     def state(self) -> "State":
         return State(self, self.endpoints.name)
 
+    @contextmanager
+    def serving_name(self, name: str) -> Iterator[None]:
+        """Inside the block, `state` is that of another subscription."""
+        own = self.endpoints
+        self.endpoints = replace(own, name=name)
+        try:
+            yield
+        finally:
+            self.endpoints = own
+
     def other_side(self) -> "Session":
         """Open a new connection to the source, from a session on the target."""
         return self.endpoints.source("setup")
@@ -421,6 +431,7 @@ class Endpoints:
     name: str
     database: str = ""  # Its name, if it is one of a whole server's.
     only_reads: bool = False  # The command is to change nothing, so it leaves a state of an old format as it is.
+    tenants: Sequence[str] = ()  # The command's --tenant, by which it finds a fence without the state.
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[a-z0-9_]{1,30}", self.name):
@@ -431,6 +442,10 @@ class Endpoints:
     @property
     def reversed(self) -> "Endpoints":
         return replace(self, source_conninfo=self.target_conninfo, target_conninfo=self.source_conninfo)
+
+    def reversed_as(self, name: str) -> "Endpoints":
+        """A reverse subscription may have another name than its move."""
+        return replace(self.reversed, name=name)
 
     def of_database(self, database: str) -> "Endpoints":
         """The same two servers, and the database of this name on each."""

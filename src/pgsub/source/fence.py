@@ -14,6 +14,7 @@ A fence of format 1 has no sequence. Its function either does nothing or always 
 import hashlib
 import logging
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.resources import files
@@ -36,6 +37,11 @@ _IDLE = "BEGIN RETURN NULL; END"  # An older fence's function has this body whil
 _TOO_LATE = "55000"
 _HINT_ON_OLD = "The database is being moved. Connect to the new one."
 _HINT_ON_NEW = "The move to this database is unfinished, or has been rolled back. Connect to the old one."
+
+
+def name_for(move: str, tenants: Sequence[str]) -> str:
+    """The name of a move's fence on the database that it leaves. Moves of several tenants may have one name."""
+    return f"{move}_{hashlib.sha256(repr(sorted(set(tenants))).encode()).hexdigest()[:8]}" if tenants else move
 
 
 def schema(name: str) -> str:
@@ -164,19 +170,24 @@ def can_refuse_ddl(source: Session) -> bool:
     return False
 
 
+def stop_refusing_ddl(source: Session, name: str) -> None:
+    """Each goes in a commit of its own."""
+    query = "SELECT evtname FROM pg_event_trigger WHERE evtname = ANY ($1)"
+    for trigger in source.column(query, [f"{schema(name)}_{suffix}" for suffix in _EVENTS]):
+        source.run(f"DROP EVENT TRIGGER IF EXISTS {trigger}")
+
+
 def forget(source: Session, name: str) -> None:
     """Drop the fence's schema. The fence must be down, and no table may still have its trigger."""
     own = schema(name)
     if not source.value("SELECT to_regnamespace($1) IS NOT NULL", own):
         return
-    # The event triggers go first, in commits of their own. Another session's command that has begun while they existed
-    # still needs their function.
-    for suffix in _EVENTS:
-        source.run(f"DROP EVENT TRIGGER IF EXISTS {own}_{suffix}")
+    # The event triggers go first. Another session's command that has begun while they existed needs their function.
+    stop_refusing_ddl(source, name)
     run_ddl(
         source,
         f"""SET LOCAL lock_timeout = '2s';
-            DROP FUNCTION IF EXISTS {own}.fence(), {own}.fence_ddl(), {own}.standing();
+            DROP FUNCTION IF EXISTS {own}.fence(), {own}.fence_ddl(), {own}.standing(), {own}.holds, {own}.places;
             DROP SEQUENCE IF EXISTS {own}.deadline, {own}.began, {own}.read_only; DROP SCHEMA {own}""",
     )
 

@@ -36,6 +36,15 @@ BEGIN
         HINT = {hint};
 END $body$;
 
+-- Whether it refuses the caller a row with one of these keys. row_fences.py makes the function that lists them.
+CREATE OR REPLACE FUNCTION {schema}.holds(place text, keys text[]) RETURNS bool LANGUAGE plpgsql AS $body$
+BEGIN
+    IF current_setting('pgsub.pass', true) = {password} AND pg_has_role(session_user, current_user, 'MEMBER') THEN
+        RETURN false;
+    END IF;
+    RETURN ({schema}.places() -> place ?| keys) IS TRUE AND {schema}.standing() <> 0;
+END $body$;
+
 -- Only the end of a command tells which objects it is about, so most commands are refused there.
 CREATE OR REPLACE FUNCTION {schema}.fence_ddl() RETURNS event_trigger LANGUAGE plpgsql
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $body$

@@ -29,7 +29,7 @@ _CASCADING = """SELECT conrelid FROM pg_constraint WHERE contype = 'f' AND conre
 
 @dataclass(frozen=True)
 class Cover:
-    table: SourceTable
+    table: SourceTable  # If it has a row filter, row_fences.py covers it instead.
     by_row: bool = False
 
 

@@ -43,6 +43,8 @@ class Definition:
     exclude_table_data: Sequence[str] = ()
     # It also leaves alone the tables whose rows have not moved, under whatever name. Each is a relid.
     left_tables: Sequence[str] = ()
+    # And it has the name of its move here, if another tenant's way back has taken that name on the old database.
+    move: str = ""
     widen_keys: bool = False  # On a reverse subscription, it keeps the old database's keys narrow.
 
     def __post_init__(self) -> None:

@@ -5,6 +5,7 @@ The stream is filtered in Python by a value's text, so only types whose equal va
 """
 
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -51,6 +52,11 @@ def parse(text: str) -> Option:
         raise Usage(f"--tenant {text} is not COLUMN=VALUE", hint="For example: --tenant org_id=42")
     *place, column = parse_pattern(found[1].strip(), 3)
     return Option(text, place, column, found[2].strip())
+
+
+def as_options(options: Sequence[str]) -> str:
+    """For the end of a command line."""
+    return "".join(f" --tenant {shlex.quote(each)}" for each in options)
 
 
 def restricted(source: Session, options: Sequence[str], tables: dict[int, SourceTable]) -> dict[int, SourceTable]:

@@ -18,7 +18,7 @@ from pgsub.model import wire
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import read_tables
 from pgsub.pg.sessions import Session, State, assignments
-from pgsub.source import ddl_triggers, publication, tenants
+from pgsub.source import ddl_triggers, fence, publication, tenants
 from pgsub.source.selection import Definition
 from pgsub.source.server import Identity
 from pgsub.state import layout
@@ -54,9 +54,24 @@ class Subscription:
         return bool(self.reverses or self.passes_fence_of)
 
     @property
+    def move(self) -> str:
+        """The name that the commands of its move are given."""
+        return self.definition.move or self.name
+
+    @property
+    def source_fence(self) -> str:
+        """The name of the fence that its cutover leaves on the source."""
+        return fence.name_for(self.move, self.definition.tenants)
+
+    @property
+    def spare_name(self) -> str:
+        """What its reverse subscription is called if a tenant's move finds its own name taken on the source."""
+        return fence.name_for(self.name[:21], self.definition.tenants)
+
+    @property
     def target_fence(self) -> str:
         """The name of the fence that keeps clients off the target until its cutover is done."""
-        return self.name if self.inherits_fence else f"{self.name}_{self.id}"
+        return self.source_fence if self.inherits_fence else f"{self.name}_{self.id}"
 
     @property
     def fence_password(self) -> str:
@@ -129,13 +144,17 @@ class Subscription:
 
     def command(self, words: str) -> str:
         """A command line for a hint."""
+        name = self.move
         if self.reverses and words.split()[0] not in ("drop", "rollback", "status", "verify"):
             # Those four commands find the reverse subscription by themselves. The others need the sides swapped.
             words += " --source NEW_DATABASE --target OLD_DATABASE"
+            name = self.name
+        if words.startswith("drop --lift-fence"):
+            words += tenants.as_options(self.definition.tenants)
         is_for_all = words.startswith(("run", "wait", "status", "cutover", "rollback", "drop --lift-fence"))
         if self.definition.all_databases and is_for_all:
             words += " --all-databases"
-        return f"pgsub {words}" + ("" if self.name == "default" else f" --name {self.name}")
+        return f"pgsub {words}" + ("" if name == "default" else f" --name {name}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -223,8 +242,17 @@ def add_anchors(state: State, oids: Sequence[int]) -> None:
 
 def find_reverse(source: Session, forward: Subscription) -> Subscription | None:
     """The reverse subscription, which is stored on the forward subscription's source."""
-    found = find(source.state)
-    return found if found and found.reverses == forward.id else None
+    return _find_by(source, "reverses", forward.id)
+
+
+def find_by_id(session: Session, identifier: str | None) -> Subscription | None:
+    return _find_by(session, "id", identifier)
+
+
+def _find_by(session: Session, column: str, value: str | None) -> Subscription | None:
+    query = f"SELECT name FROM pgsub.subscription WHERE {column} = $2 ORDER BY name <> $1"
+    name = layout.version(session) and session.state.value(query, value)
+    return find(session.state.named(name)) if name else None
 
 
 def require(state: State) -> Subscription:

@@ -123,6 +123,13 @@ def awaits_second_attempt(state: State, source: Identity) -> bool:
     return bool(state.session.value(is_own) and state.value(query, source.system, source.database))
 
 
+def renamed_reverse(state: State, source: Identity) -> str | None:
+    """The name of a reverse subscription from `source` whose move has this state's name."""
+    query = """SELECT name FROM pgsub.subscription WHERE definition ->> 'move' = $1
+               AND (source_system, source_database) = ($2, $3)"""
+    return state.value(query, source.system, source.database) if layout.version(state.session) else None
+
+
 def databases_since_last_change(state: State) -> list[str]:
     """The server's databases that were created or altered after this subscription, as by its cutover, last was."""
     query = "SELECT datname FROM pg_database d, pgsub.subscription s WHERE s.name = $1 AND age(d.xmin) < age(s.xmin)"

@@ -53,7 +53,7 @@ def survey(
     before = read_definitions(source) if definition.follow_ddl else {}  # whatever changes later is followed
     selected = plan.select(source, subscription, strict=True)
     tables = list(selected.published_tables.values())
-    inherited = set() if set_identity else _altered_by_forward(source, target)
+    inherited = set() if set_identity else _altered_by_forward(source, target, subscription.move)
     alters = set_identity or bool(inherited)
     planned = plan.make(endpoints, source, target, subscription, selected, tables, None, alters)
     for table in tables if inherited else ():
@@ -75,13 +75,13 @@ def survey(
     return subscription, planned
 
 
-def _altered_by_forward(source: Session, target: Session) -> set[TableName]:
+def _altered_by_forward(source: Session, target: Session, move: str) -> set[TableName]:
     """For a reverse subscription, find the old database's tables that pgsub has given a replica identity.
 
     Their copies in the new database need one too.
     """
     altered = identities.altered(target)
-    forward = store.find(source.state) if altered else None
+    forward = store.find(source.state.named(move)) if altered else None
     if not forward or forward.source != server.identity(target):
         return set()
     return {TableName(table.schema, table.name) for table in read_tables(target, list(altered)).values()}

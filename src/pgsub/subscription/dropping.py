@@ -1,6 +1,7 @@
 """drop: removes a subscription's slots, publication and state, and never a table or a replicated row."""
 
 import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,9 +9,10 @@ from pgsub.copy import chunks
 from pgsub.core.errors import Blocked, Transient
 from pgsub.core.polling import attempts, poll
 from pgsub.core.sync import TableState
+from pgsub.model.objects import SourceTable
 from pgsub.pg.sessions import Endpoints, Session
 from pgsub.schema.archive import reprinting
-from pgsub.source import fence, fence_triggers, server, slots
+from pgsub.source import fence, fence_triggers, row_fences, server, slots
 from pgsub.source.selection import Definition
 from pgsub.state import layout, locks, step_queue, store, subscriptions
 from pgsub.state.step_queue import Stage
@@ -28,6 +30,7 @@ class Dropped:
     never_created: list[str]  # the SQL of objects that the target was still to get
     fenced: bool = False  # whether the database that was left still refuses writes
     fenced_side: str = ""  # which that is: source or target
+    tenants: Sequence[str] = ()  # If there are any, it refuses only their rows.
 
 
 def drop(
@@ -41,8 +44,8 @@ def drop(
     name = subscription.name
     if source:
         server.require_identity(source, subscription.source)
-        fence.let_pass(source, name)
-    fence.let_pass(target, name)
+        fence.let_pass(source, subscription.source_fence)
+    fence.let_pass(target, subscription.source_fence)
     for session in filter(None, (source, target) if subscription.cutover else (target,)):
         enter_replica_mode(session)  # or a user's event trigger would write on one side only
     with target.atomic(durable=True):
@@ -58,8 +61,10 @@ def drop(
     if not source:
         log.warning("if the source still exists, drop its slots %s*, which keep its WAL", subscription.slot)
         if subscription.cutover:  # its reverse subscription is stored on the source, and has its slot here
-            reverse = Subscription(name, subscription.reverse_id, Definition(), server.identity(target))
-            _clear_source(target, reverse, lift_fence)
+            definition = Definition(tenants=subscription.definition.tenants, move=name)
+            for its_name in dict.fromkeys([name, subscription.spare_name] if definition.tenants else [name]):
+                reverse = Subscription(its_name, subscription.reverse_id, definition, server.identity(target))
+                _clear_source(target, reverse, lift_fence)
     else:
         if not (subscription.cutover or subscription.dropping) and (away := slots.elsewhere(source, subscription.slot)):
             log.warning("%s", away)
@@ -78,8 +83,9 @@ def drop(
     with target.atomic(durable=True):
         layout.forget(target.state)
     statements = [f"{queued.validation};" if queued.stage == Stage.VALIDATE else queued.statement for queued in pending]
-    side = next((each.side for each in (source, target) if each and fence.is_permanent(each, name)), "")
-    return Dropped(name, statements, bool(side), side)
+    fenced = (each for each in (source, target) if each and fence.is_permanent(each, subscription.source_fence))
+    side = next((each.side for each in fenced), "")
+    return Dropped(name, statements, bool(side), side, subscription.definition.tenants)
 
 
 def _drop_origins(target: Session, subscription: Subscription) -> None:
@@ -92,14 +98,29 @@ def _drop_origins(target: Session, subscription: Subscription) -> None:
 
 def _clear_source(source: Session, subscription: Subscription, lift_fence: bool) -> None:
     remove_from_source(source, subscription)
-    if fence.is_of_another_move(source, subscription.name, subscription.id):
+    if fence.is_of_another_move(source, subscription.source_fence, subscription.id):
         log.info("the %s's fence belongs to another move of this name, and stays", source.side)
-    elif lift_fence or not fence.is_permanent(source, subscription.name):
-        remove_fence(source, subscription.name)
+    elif lift_fence or not fence.is_permanent(source, subscription.source_fence):
+        remove_fence(source, subscription.source_fence)
 
 
 def remove_fence(source: Session, name: str) -> None:
     fence.lift(source, name)
-    for table in fence_triggers.tables(source, name):
-        until_lock_is_free(table, partial(fence_triggers.uncover, source, name, table))
-    fence.forget(source, name)
+    for tables, uncover in uncovering(source, name):
+        for table in tables:
+            until_lock_is_free(table, partial(uncover, table))
+    forget_fence(source, name)
+
+
+def uncovering(session: Session, name: str) -> list[tuple[list[SourceTable], Callable[[SourceTable], None]]]:
+    """Take its rows from a lowered fence. Returns the tables that have triggers only for it, with what drops those."""
+    row_fences.enlist(session, name, [])
+    return [
+        (fence_triggers.tables(session, name), partial(fence_triggers.uncover, session, name)),
+        (row_fences.with_unused_triggers(session), partial(row_fences.uncover, session)),
+    ]
+
+
+def forget_fence(session: Session, name: str) -> None:
+    fence.forget(session, name)
+    row_fences.forget(session)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -139,20 +139,22 @@ def _after_cutover(
     source: Callable[[], Session], target: Session, subscription: Subscription, status: Status, compare: bool
 ) -> Status:
     """Once a cutover is done, the status is that of the reverse subscription, if there is one."""
-    name = subscription.name
+    name = subscription.source_fence
     reverse = store.find_reverse(source(), subscription)
     unmoved = _unmoved_clients(target, subscription.command("cutover"))
     if reverse and reverse.cutover is Phase.DONE:
         status.cutover = ROLLED_BACK
-        unmoved = _unmoved_clients(source(), subscription.command("rollback"))
+        with source().serving_name(reverse.name):
+            unmoved = _unmoved_clients(source(), subscription.command("rollback"))
     elif reverse and reverse.cutover:
         hint = f"If it has been interrupted, finish it: {subscription.command('rollback')}"
         state = _fence(target, name, "target", status)
         status.problems.append(Problem(f"a rollback stands in its phase {reverse.cutover}: {state}", hint=hint))
     elif reverse:
-        reverse_side = read(lambda: target, source(), reverse, compare=compare)
+        with source().serving_name(reverse.name):
+            reverse_side = read(lambda: target, source(), reverse, compare=compare)
         theirs = [replace(each, message=f"{IN_REVERSE}: {each.message}") for each in reverse_side.problems]
-        status = replace(reverse_side, cutover=status.cutover, problems=theirs)
+        status = replace(reverse_side, name=status.name, cutover=status.cutover, problems=theirs)
     status.problems += unmoved
     status.progress.phase = "rolled_back" if status.cutover == ROLLED_BACK else "cut_over"
     status.healthy = not status.problems
@@ -216,7 +218,7 @@ def _fence(session: Session, name: str, side: str, status: Status) -> str:
 
 def _unfinished_cutover(source: Callable[[], Session], subscription: Subscription, status: Status) -> Problem:
     try:
-        state = _fence(source(), subscription.name, "source", status)
+        state = _fence(source(), subscription.source_fence, "source", status)
     except Error:
         state = "the source may be fenced"
     undo = subscription.command("rollback")
@@ -236,12 +238,12 @@ def _left_fenced(subscription: Subscription) -> Problem:
     )
 
 
-def without_target(error: Error, source: Session, name: str) -> Error:
+def without_target(error: Error, source: Session, name: str, tenants: Sequence[str]) -> Error:
     """Add to the error that keeps `status` from the target what the source knows of a pause.
 
     A cutover drops its slot once it is done. Until then, the source cannot tell that from a standstill.
     """
-    seconds = fence.seconds_up(source, name)
+    seconds = fence.seconds_up(source, fence.name_for(name, tenants))
     if seconds is None or not slots.read(source, f"pgsub_{name}_"):
         return error
     detail = f"The source is fenced, and writes have been paused for {seconds:.0f} s, unless the target has taken over."

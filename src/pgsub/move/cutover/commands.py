@@ -16,6 +16,7 @@ from pgsub.move.reverse import next_attempt
 from pgsub.move.reverse.checks import from_the_other_side
 from pgsub.pg.narration import narrating
 from pgsub.pg.sessions import Endpoints, Reconnecting, Session
+from pgsub.source import fence
 from pgsub.state import pauses, store
 from pgsub.state.pauses import SwitchedBy
 from pgsub.state.store import IN_REVERSE
@@ -65,7 +66,8 @@ def roll_back(databases: Sequence[Endpoints], options: CutoverOptions, on_result
     """Undo an interrupted cutover, or cut the reverse subscriptions over."""
     with ExitStack() as stack:  # nothing is decided by a lease, so this needs no target
         sources = [stack.enter_context(closing(Reconnecting(partial(each.source, "command")))) for each in databases]
-        fences = undoing.end_leases(list(zip(databases, sources, strict=True)))
+        name = fence.name_for(databases[0].name, databases[0].tenants)
+        fences = undoing.end_leases(list(zip(databases, sources, strict=True)), name)
     try:
         result = _undo_or_find_reverse(databases, options)
     except (Transient, Refused) as error:
@@ -155,12 +157,14 @@ def _undo_or_find_reverse(databases: Sequence[Endpoints], options: CutoverOption
                 raise Refused("there has been no cutover to roll back")
             if undone := _undo(databases, targets, switch, options.max_pause):
                 return undone
-        for source, subscription in zip(sources, subscriptions, strict=True):
+        reverses = []
+        for endpoints, source, subscription in zip(databases, sources, subscriptions, strict=True):
             tidying.release(source, subscription)  # the cutover may have been killed before that
-            if not store.find_reverse(source, subscription):
+            if not (reverse := store.find_reverse(source, subscription)):
                 raise Refused(
                     "there can be no reverse subscription, since the cutover was made without --reverse",
                     "The source lacks whatever has been written to the target since.",
                     f"To write to the source again regardless: {subscription.command('drop --lift-fence')}",
                 )
-    return [each.reversed for each in databases]
+            reverses.append(endpoints.reversed_as(reverse.name))
+    return reverses

@@ -67,8 +67,12 @@ class Coordinator:
         self._databases = [each.endpoints for each in self._all]
         self._pairs = [(each.source, each.target) for each in self._all]
         self._subscription = self._all[0].subscription  # for what they all have in common
-        self._name = self._subscription.name
         self._leaving = self._all[0].leaving
+        if options.pgbouncers and self._subscription.definition.tenants:
+            raise Refused(
+                "--pgbouncer would pause and switch the clients of every tenant",
+                hint="Route this tenant to its new database with --switch-command alone.",
+            )
         sources, targets = zip(*self._pairs, strict=True)
         self._switch = Switch.between(options, sources, targets, is_rollback=bool(self._subscription.reverses))
         self._watchdog: Watchdog
@@ -136,7 +140,7 @@ class Coordinator:
     def _begin(self) -> None:
         for database in self._all:
             undoing.claim(database.target)
-        found = set(undoing.standings(self._pairs, self._name))
+        found = set(undoing.standings(self._pairs))
         if not found <= {Standing.OPEN, Standing.FOREIGN}:
             raise Transient("another cutover has come in between", hint="Run the same command again.")
         if Standing.FOREIGN in found and not self._options.rehearse:
@@ -160,7 +164,8 @@ class Coordinator:
                 hint="Give this one the same --pgbouncer and --switch-command. "
                 "If you have seen to the pools yourself: --switch-command true",
             )
-        record = pauses.read(self._all[0].source.state) if self._subscription.reverses else None
+        forward = self._all[0].source.state.named(self._subscription.move)
+        record = pauses.read(forward) if self._subscription.reverses else None
         if not record or not record.switched_by or self._switch.means:
             return
         if record.switched_by == SwitchedBy.PGBOUNCER:
@@ -178,7 +183,8 @@ class Coordinator:
 
     def _cut_over(self, stack: ExitStack) -> None:
         stack.callback(self._pause.stop_timer)
-        self._watchdog = stack.enter_context(closing(Watchdog(self._databases, self._switch, self._pause)))
+        watchdog = Watchdog(self._databases, self._subscription.source_fence, self._switch, self._pause)
+        self._watchdog = stack.enter_context(closing(watchdog))
         self._switch.on_change = self._watchdog.tell
         try:
             stack.enter_context(runner.ensured([(each.endpoints, each.target) for each in self._all]))
@@ -198,6 +204,8 @@ class Coordinator:
     def _report(self) -> None:
         result = self._result
         result.finished_at = _now()
+        if result.outcome == "done":
+            result.deletions = self._all[0].deletions
         result.warnings = list(dict.fromkeys([*result.warnings, *self._switch_problems, *self._group.warnings]))
         self._on_result(result)
 
@@ -214,6 +222,8 @@ class Coordinator:
         if self._options.reverse and not all(reverses) and not self._subscription.reverses:
             raise Refused("the cutover is done already, and a reverse subscription cannot be made afterwards")
         self._result.outcome = "done"
+        if record := pauses.read(self._all[0].target.state):
+            self._all[0].deletions = record.remainder.get("deletions", [])
         self._result.reverse_command = self._all[0].reverse.command if all(reverses) else None
         if (seconds := recovery.pause_seconds(self._databases, ends_now=were_waiting)) is not None:
             self._result.pause_seconds = round(seconds, 3)
@@ -246,7 +256,7 @@ class Coordinator:
                 log.info("%s, so the cutover starts over", change.message)
                 for database in self._all:
                     database.close_writer()
-                undoing.undo(self._pairs, self._name, self._go_back)
+                undoing.undo(self._pairs, self._go_back)
                 self._pause.stop_timer()
                 self._pause.end()
                 self._watchdog.act_at(None)
@@ -453,7 +463,7 @@ class Coordinator:
         lines = [(each.endpoints, each.source_fence.line) for each in self._all]
         has_pooler = self._switch.has_pooler
         if pause.is_running and undoing.sources_are_open(
-            lines, pause.ends_at, may_be_decided=pause.deciding, insists=has_pooler
+            lines, self._subscription.source_fence, pause.ends_at, may_be_decided=pause.deciding, insists=has_pooler
         ):
             go_back()
             pause.end()

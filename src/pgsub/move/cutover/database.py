@@ -11,8 +11,9 @@ from pgsub.core.errors import Error, Transient
 from pgsub.core.findings import Finding, require_accepted, some
 from pgsub.core.lsn import Lsn
 from pgsub.core.phases import Phase
+from pgsub.model.objects import SourceTable
 from pgsub.move import readiness, reverse, verify, whole_move
-from pgsub.move.cutover import carried_slots, fencing, switch, undoing
+from pgsub.move.cutover import carried_slots, fencing, leftovers, switch, undoing
 from pgsub.move.cutover.carrying import Carrier
 from pgsub.move.cutover.fences import SourceFence, TargetFence
 from pgsub.move.cutover.finisher import Finisher
@@ -25,7 +26,7 @@ from pgsub.source.fence_triggers import Cover
 from pgsub.state import apply_pauses, pauses, store, subscriptions
 from pgsub.state.pauses import SwitchedBy
 from pgsub.subscription import drift, waiting
-from pgsub.target.catalog import describe
+from pgsub.target.catalog import TargetTable, describe
 from pgsub.write.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -56,6 +57,7 @@ class DatabaseCutover:
         self.target_fence = TargetFence(target, self.subscription)  # until there is a writer
         self.slots_to_carry: Sequence[carried_slots.Slot] = ()
         self.warnings: list[Finding] = []
+        self.deletions: list[str] = []
         self.waiting_for = ""
         self._writer: Writer | None = None
         self._finisher: Finisher
@@ -159,10 +161,13 @@ class DatabaseCutover:
         self._plan(comparison)
         finisher = self._finisher
         rels = comparison.rels.values()
-        on_source = fencing.on_source(source, comparison, finisher.extension_tables)
-        rowless = describe(self.writer, map(self.subscription.target_of, comparison.rowless), replica=True)
-        tables = [*self.writer.describe(rels).values(), *finisher.unlogged_on_target, *rowless.values()]
-        on_target, findings = fencing.on_target(self.target, tables, is_needed=bool(options.pgbouncers))
+        on_source = fencing.on_source(source, self.subscription, comparison, finisher.extension_tables)
+        rowless = {table.relid for table in comparison.rowless}
+        moved = (each.table for each in on_source if each.table.relid not in rowless)
+        self.deletions = leftovers.deletions(source, moved, self.subscription.id)
+        on_target, findings = fencing.on_target(
+            self.target, self._arrivals(comparison), is_needed=bool(options.pgbouncers)
+        )
         findings += finisher.findings
         findings += carried_slots.obstacles(self.target, self.slots_to_carry)
         findings += self._readiness(comparison, on_source)
@@ -172,7 +177,9 @@ class DatabaseCutover:
             findings += reverse_checks.values_left_out(source, rels)
             findings += reverse_checks.rows_left_out(source, comparison.rowless)
         elif options.reverse:
-            findings += reverse_checks.crossing_keys(source, [each.table for each in on_source], comparison.rowless)
+            findings += reverse_checks.crossing_keys(
+                source, rels, [each.table for each in on_source], comparison.rowless
+            )
         findings = [*require_accepted(findings, options.accepted), *differences]
         findings += filter(None, [slots.elsewhere(source, self.subscription.slot)])
         findings += switch.renumbered_types(source, self.target) if options.pgbouncers else ()
@@ -180,6 +187,15 @@ class DatabaseCutover:
             self._install_fences(on_source, on_target)
         self.warnings = findings + finisher.beforehand(options.rehearse)
         waiting.catch_up(self.endpoints)
+
+    def _arrivals(self, comparison: drift.Drift) -> list[tuple[SourceTable, TargetTable]]:
+        """The tables that move, each with the target's table for it."""
+        subscription = self.subscription
+        unstreamed = fencing.unstreamed(self.source, subscription, comparison)
+        names = [(rel.source, rel.target) for rel in comparison.rels.values()]
+        names += [(table, subscription.target_of(table)) for table in unstreamed]
+        found = describe(self.writer, {name for _, name in names}, replica=True)
+        return [(table, found[name]) for table, name in names if name in found]
 
     def _readiness(self, comparison: drift.Drift, covers: list[Cover]) -> Iterator[Finding]:
         return readiness.of_database(
@@ -197,7 +213,7 @@ class DatabaseCutover:
         comparison = drift.compare(self.source, self.target, self.subscription) if self.subscription.partial else None
         if not comparison or fencing.is_whole(self.subscription, comparison):
             return None
-        return [each.table.relid for each in fencing.on_source(self.source, comparison)]
+        return [each.table.relid for each in fencing.on_source(self.source, self.subscription, comparison)]
 
     def require_verified(self) -> None:
         """A clone that has started from a wrong position lacks rows, and nothing else would show that."""
@@ -285,6 +301,7 @@ class DatabaseCutover:
         remainder = self._finisher.remainder | {
             "schema": self._schema.fingerprint,
             "pools": pools,
+            "deletions": self.deletions,
             "resets_read_only": self.target_fence.lifting.resets_read_only,
         }
         with target.atomic():

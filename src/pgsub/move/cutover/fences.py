@@ -16,7 +16,7 @@ from pgsub.core.errors import Error, Refused, Transient
 from pgsub.core.findings import Finding, some, warning
 from pgsub.model.objects import SourceTable
 from pgsub.pg.sessions import Endpoints, Reconnecting, Session
-from pgsub.source import caches, fence, fence_triggers, read_only, revoked
+from pgsub.source import caches, fence, fence_triggers, read_only, revoked, row_fences
 from pgsub.source.fence_triggers import Cover
 from pgsub.state.store import Subscription
 from pgsub.subscription import dropping, publishing
@@ -25,6 +25,11 @@ _MARGIN_SECONDS = 0.05  # the decision must precede the deadline by this much
 _HOLDERS = "SELECT pid FROM pg_locks WHERE relation = $1::oid AND granted AND mode !~ '^(Access|Row)Share'"
 
 HasWaitedTooLong = Callable[[float], bool]  # given the seconds for which one table's lock has been waited for
+
+
+def _split(covers: Sequence[Cover]) -> tuple[list[Cover], list[Cover]]:
+    """Those of some rows, and those of whole tables."""
+    return [each for each in covers if each.table.row_filter], [each for each in covers if not each.table.row_filter]
 
 
 def _cover(session: Session, name: str, covers: Sequence[Cover], has_waited_too_long: HasWaitedTooLong) -> None:
@@ -45,6 +50,10 @@ def _cover(session: Session, name: str, covers: Sequence[Cover], has_waited_too_
 
         publishing.until_lock_is_free(table, action, give_up_if_over)
 
+    of_rows, covers = _split(covers)
+    row_fences.enlist(session, name, of_rows)
+    for each in row_fences.lacking(session, of_rows):
+        patiently(each.table, partial(row_fences.cover, session, each))
     covered = fence_triggers.covered(session, name)
     is_up = fence.is_permanent(session, name)
     if not is_up and (stale := covered.keys() - {each.table.relid for each in covers}):
@@ -60,11 +69,12 @@ class SourceFence:
     def __init__(self, endpoints: Endpoints, source: Session, subscription: Subscription) -> None:
         self._source = source
         self._subscription = subscription
-        self._name = subscription.name
+        self._name = subscription.source_fence
         # A connection that does nothing else, and is opened early: a fenced application may take all the free ones.
         self.line = Reconnecting(lambda: endpoints.source("cutover"))
         self.closes = False  # whether the decision makes the whole database read-only
         self._version = ""
+        self._of_rows: list[Cover] = []
         self._closing: sql.Composable = sql.SQL("")
         self._deadline = 0
         self._is_waiting = False  # for an answer on that connection
@@ -84,15 +94,20 @@ class SourceFence:
         if revoked.can_revoke(source):
             caches.refresh(source, [database])
         _cover(source, name, covers, patience)
-        self._version = fence_triggers.version(source, name)
-        return {each.table.relid for each in covers} <= fence_triggers.covered(source, name).keys()
+        self._of_rows, of_tables = _split(covers)
+        self._version = self._read_version()
+        are_covered = {each.table.relid for each in of_tables} <= fence_triggers.covered(source, name).keys()
+        return are_covered and not row_fences.lacking(source, self._of_rows)
+
+    def _read_version(self) -> str:
+        return f"{fence_triggers.version(self._source, self._name)} {row_fences.version(self._source, self._of_rows)}"
 
     def forget_version(self) -> None:
         self._version = ""
 
     @property
     def has_been_altered(self) -> bool:
-        return bool(self._version) and self._version != fence_triggers.version(self._source, self._name)
+        return bool(self._version) and self._version != self._read_version()
 
     def announce(self, ends_at: float) -> None:
         """Compose the lease and the decision. If the grants that this names change, that shows as a schema change.

@@ -11,13 +11,14 @@ from psycopg import sql
 
 from pgsub.core.codes import Code
 from pgsub.core.errors import Refused, Transient
-from pgsub.core.findings import Finding, blocker, some, warning
+from pgsub.core.findings import Finding, blocker, warning
+from pgsub.core.phases import PAUSED
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import USER_SCHEMA, read_tables
 from pgsub.pg.sessions import Endpoints, Session
-from pgsub.source import fence, fence_triggers, read_only, revoked, server
+from pgsub.source import fence, fence_triggers, read_only, revoked, row_fences, server
 from pgsub.source.fence_triggers import Cover
-from pgsub.state.store import Rel, Subscription
+from pgsub.state.store import Subscription
 from pgsub.subscription import drift
 from pgsub.subscription.planning import feeds
 from pgsub.target.catalog import TargetTable
@@ -32,7 +33,7 @@ def is_whole(subscription: Subscription, comparison: drift.Drift) -> bool:
     selected = comparison.selected
     definition = subscription.definition
     takes_all = selected.whole or not (definition.tables or definition.schemas or definition.publications)
-    return takes_all and _are_all(selected.catalog.values(), selected.taken)
+    return takes_all and not definition.tenants and _are_all(selected.catalog.values(), selected.taken)
 
 
 def fills(target: Session, covers: Iterable[Cover]) -> bool:
@@ -44,40 +45,60 @@ def _are_all(tables: Iterable[SourceTable], relids: Collection[int]) -> bool:
     return all(table.relid in relids for table in tables if table.kind == "r" and not table.in_extension)
 
 
-def on_source(source: Session, comparison: drift.Drift, of_extensions: Collection[int] = ()) -> list[Cover]:
+def unstreamed(source: Session, subscription: Subscription, comparison: drift.Drift) -> list[SourceTable]:
+    """The unlogged and rowless tables that move, each with the filter for its tenant."""
+    selected = comparison.selected
+    unlogged = (selected.catalog[relid] for relid in selected.taken if selected.catalog[relid].unlogged)
+    return list(subscription.as_own(source, [*unlogged, *comparison.rowless]).values())
+
+
+def _covers(session: Session, moving: dict[int, SourceTable], *, with_later_partitions: bool = False) -> list[Cover]:
+    """`moving` maps relids to the descriptions that say which of their rows move. A shared table stays open."""
+    whole = {relid for relid, table in moving.items() if not (table.row_filter or table.is_shared)}
+    covers = fence_triggers.covers(session, whole, with_later_partitions=with_later_partitions)
+    return covers + row_fences.covers(session, {relid: table for relid, table in moving.items() if table.row_filter})
+
+
+def on_source(
+    source: Session, subscription: Subscription, comparison: drift.Drift, of_extensions: Collection[int] = ()
+) -> list[Cover]:
     """How the source is fenced: its subscribed tables, and the unlogged and rowless ones that move."""
     catalog = comparison.selected.catalog
-    leaves: set[int] = set()
+    leaves: dict[int, SourceTable] = {}
     for rel in comparison.rels.values():
         table = comparison.selected.published_tables.get(rel.relid, rel.source)
-        leaves.update(table.leaves.values())
-    leaves |= {relid for relid in comparison.selected.taken if catalog[relid].unlogged}
-    leaves |= {table.relid for table in comparison.rowless}
-    leaves |= {relid for relid in of_extensions if relid in catalog and catalog[relid].owned}
-    has_partitions = any(catalog[relid].ancestors for relid in leaves & catalog.keys())
+        leaves |= dict.fromkeys(table.leaves.values(), table)
+    leaves |= {table.relid: table for table in unstreamed(source, subscription, comparison)}
+    leaves |= {relid: catalog[relid] for relid in of_extensions if relid in catalog and catalog[relid].owned}
+    has_partitions = any(catalog[relid].ancestors for relid in leaves.keys() & catalog.keys())
     ddl_stays_open = has_partitions and not fence.can_refuse_ddl(source)
-    return fence_triggers.covers(source, leaves, with_later_partitions=ddl_stays_open)
+    return _covers(source, leaves, with_later_partitions=ddl_stays_open)
 
 
 def on_target(
-    target: Session, tables: Iterable[TargetTable], *, is_needed: bool
+    target: Session, tables: Iterable[tuple[SourceTable, TargetTable]], *, is_needed: bool
 ) -> tuple[list[Cover] | None, list[Finding]]:
     """How the target is fenced, or None if it cannot be. The role may lack the rights for tables of the user's own.
 
     That blocks only a cutover for which the fence `is_needed`, since it switches clients before it is done.
     """
-    covers = fence_triggers.covers(target, {relid for table in tables for relid in table.members})
+    covers = _covers(target, {relid: moving for moving, table in tables for relid in table.members})
     level = blocker if is_needed else warning
     hint = "" if is_needed else "Until the cutover is done, nothing then refuses a client that writes there."
     findings = [
         level(Code.FENCE, message, hint, target=fix)
         for message, fix in _lacking_rights(target, [each.table for each in covers])
     ]
-    return ([each for each in covers if each.table.owned] if _may_create(target) else None), findings
+    may_fence = _may_create(target) and not _others_row_fences(target, [each.table for each in covers])
+    return ([each for each in covers if each.table.owned] if may_fence else None), findings
 
 
 def _may_create(session: Session) -> bool:
     return bool(session.value("SELECT has_database_privilege(current_database(), 'CREATE')"))
+
+
+def _others_row_fences(session: Session, tables: list[SourceTable]) -> str | None:
+    return row_fences.owner_if_another(session) if any(table.row_filter for table in tables) else None
 
 
 def _lacking_rights(session: Session, tables: list[SourceTable]) -> Iterator[tuple[str, str]]:
@@ -85,27 +106,22 @@ def _lacking_rights(session: Session, tables: list[SourceTable]) -> Iterator[tup
     user, database = session.rows("SELECT quote_ident(user) AS user, quote_ident(current_database()) AS database")[0]
     for owner in sorted({table.owner for table in tables if not table.owned}):
         yield f"the role cannot fence the tables of {owner} on the {session.side}", f"GRANT {owner} TO {user};"
+    if other := _others_row_fences(session, tables):
+        yield f"the fences of rows on the {session.side} belong to {other}, so only that role can add one", ""
     if not _may_create(session):
         message = f"the role cannot create the fence's schema on the {session.side}"
         yield message, f"GRANT CREATE ON DATABASE {database} TO {user};"
 
 
-def obstacles(
-    source: Session, subscription: Subscription, rels: Iterable[Rel], tables: list[SourceTable]
-) -> Iterator[Finding]:
+def obstacles(source: Session, subscription: Subscription, tables: list[SourceTable]) -> Iterator[Finding]:
     if server.is_standby(source):
         yield blocker(Code.FENCE, "the source is a standby, which cannot be fenced", "Give --source the primary.")
-    if filtered := [rel.label for rel in rels if rel.source.row_filter]:
-        yield blocker(
-            Code.ROW_FILTER,
-            f"a row filter leaves rows behind, and the fence would refuse writes to those too: {some(filtered)}",
-            "Stop the writes to the rows that move yourself, run pgsub wait, and then pgsub drop.",
-        )
+    yield from _fenced_rows(source, subscription, tables)
     for feed in feeds.into(source, tables, besides=subscription):
         yield blocker(
             Code.FENCE, f"the source's own {feed.title} would write past the fence", feed.hint, source=feed.disabling
         )
-    for other in fence_triggers.other_fences(source, subscription.name, [table.relid for table in tables]):
+    for other in fence_triggers.other_fences(source, subscription.source_fence, [table.relid for table in tables]):
         if fence.is_permanent(source, other):
             yield blocker(
                 Code.FENCE,
@@ -114,6 +130,22 @@ def obstacles(
             )
     yield from writing_login_triggers(source, tables)
     yield from (blocker(Code.FENCE, message, source=fix) for message, fix in _lacking_rights(source, tables))
+
+
+def _fenced_rows(source: Session, subscription: Subscription, tables: list[SourceTable]) -> Iterator[Finding]:
+    """Find the earlier moves that have taken some of the same rows, or the name of the fence."""
+    if subscription.cutover in PAUSED or not any(table.row_filter for table in tables):
+        return
+    name = subscription.source_fence
+    is_taken = fence.is_permanent(source, name)
+    if is_taken and not subscription.definition.tenants:
+        yield blocker(Code.FENCE, f"the source has the fence of an earlier move named {name}", "Use another --name.")
+    elif is_taken or any(fence.is_permanent(source, each) for each in row_fences.overlapping(source, name, tables)):
+        yield blocker(
+            Code.FENCE,
+            "an earlier move has fenced some of these rows on the source, so another database takes their writes",
+            "Unless that move has been given up: pgsub drop --lift-fence, with its addresses, --name and --tenant.",
+        )
 
 
 def _can_close_large_objects(source: Session) -> bool:
@@ -213,7 +245,7 @@ def require_logins(endpoints: Endpoints, source: Session) -> None:
     try:
         endpoints.source("cutover").close()
     except Transient as error:
-        if "pgsub has fenced this database" in error.message:
+        if "pgsub has fenced" in error.message:
             fix = " ".join(f"ALTER EVENT TRIGGER {trigger.name} DISABLE;" for trigger in triggers)
             message = "a login trigger writes to a table, so the fence would lock everyone out"
             raise Refused(message, hint=f"Run on the source: {fix}") from None

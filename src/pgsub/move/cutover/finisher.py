@@ -20,6 +20,7 @@ from pgsub.move.unstreamed.sequences import Sequences
 from pgsub.move.unstreamed.unlogged import UnloggedTables
 from pgsub.move.unstreamed.views import MaterializedViews
 from pgsub.pg.sessions import Endpoints, Session
+from pgsub.source import tenants
 from pgsub.state import large_objects, pauses, step_queue
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Subscription
@@ -58,13 +59,18 @@ class Finisher:
             (catalog[n].schema, catalog[n].name) for relid in taken for n in (relid, *catalog[relid].ancestors)
         }
         self._sequences = Sequences(source, writer, subscription, self.moving, self._whole)
-        forward = pauses.read(source.state) if subscription.reverses else None
+        forward = pauses.read(source.state.named(subscription.move)) if subscription.reverses else None
         foreign = forward.remainder.get("foreign_objects", ()) if forward else ()
-        self._objects = LargeObjects(source, bool(subscription.reverses) and self._whole, foreign)
         self._unlogged = UnloggedTables(endpoints, source, writer, subscription, unlogged)
-        self.unlogged_on_target = [table for _, table in self._unlogged.pairs]
-        self._views = MaterializedViews(source, writer, subscription.definition.mapping, self._whole)
+        tables = [rel.source for rel in (*comparison.rels.values(), *(rel for rel, _ in self._unlogged.pairs))]
+        is_filtered = any(table.row_filter for table in tables)
+        mirror = bool(subscription.reverses) and self._whole
+        self._objects = LargeObjects(source, mirror, foreign, named_in=tables if is_filtered else None)
+        serves_others = is_filtered and not all(rel.created for rel in comparison.rels.values())
+        mapping = subscription.definition.mapping
+        self._views = MaterializedViews(source, writer, mapping, self._whole, only_empty=serves_others)
         self.findings = [*self._sequences.findings, *self._unlogged.findings]
+        self.findings += tenants.obstacles(source, subscription.definition.tenants, tables, catalog) if unlogged else ()
         self.findings += [*self._extensions.findings, *self._extensions.rehearse()]
         code = (
             Code.VALUES_LEFT_OUT if subscription.reverses else Code.LARGE_OBJECT

@@ -51,6 +51,7 @@ class Cutover:
     source_lsn: str | None = None  # up to where the source's WAL was drained
     target_lsn: str | None = None  # where the target's WAL stood then
     verify: Verified | None = None
+    deletions: list[str] = field(default_factory=list)  # SQL that would delete a tenant's rows where they have left
 
     @property
     def accepted(self) -> list[str]:

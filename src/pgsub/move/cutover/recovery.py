@@ -94,7 +94,7 @@ class _Attempt:
             for target in targets:
                 pauses.take_charge(target.state, [target.backend], self._seconds)
             pairs = list(zip((self._connect(each.source) for each in self._databases), targets, strict=True))
-            found = undoing.standings(pairs, name)
+            found = undoing.standings(pairs)
             records = [pauses.read(target.state) for target in targets]
             unfinished = [pair for pair, each in zip(pairs, found, strict=True) if each is not Standing.DONE]
             if Standing.DONE in found:
@@ -106,7 +106,7 @@ class _Attempt:
                 except Error as error:
                     raise _CannotFinish(error.message) from None
             has_pooler = any(each and each.switched_by == SwitchedBy.PGBOUNCER for each in records)
-            undoing.undo(pairs, name, go_back or (lambda: not has_pooler))
+            undoing.undo(pairs, go_back or (lambda: not has_pooler))
             return Settled(is_done=False)
 
     def _finish(self, pairs: Sequence[Pair]) -> list[Finding]:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
 
 from pgsub.core.codes import Code
 from pgsub.core.errors import FENCED, Error
@@ -18,7 +17,7 @@ from pgsub.source import event_triggers, fence, fence_triggers
 from pgsub.state import overview, requests, step_queue, store
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Subscription
-from pgsub.subscription import publishing
+from pgsub.subscription import dropping, publishing
 from pgsub.write.writer import enter_replica_mode
 
 log = logging.getLogger(__name__)
@@ -63,6 +62,8 @@ def end_stream(endpoints: Endpoints, subscription: Subscription) -> list[Finding
         requests.notify(target.state)
     with endpoints.source("cutover") as source:
         release(source, subscription)
+        if not fence_triggers.covered(source, subscription.source_fence) and subscription.partial:
+            fence.stop_refusing_ddl(source, subscription.source_fence)  # No table has left, and many tenants may.
     return []
 
 
@@ -73,15 +74,14 @@ def remove_target_fence(endpoints: Endpoints, subscription: Subscription) -> lis
         if fence.read(target, name) is not Fence.DOWN:  # a later cutover has raised an inherited fence again
             return []
         enter_replica_mode(target)
-        uncover = partial(fence_triggers.uncover, target, name)
-        if locked := publishing.unless_locked(fence_triggers.tables(target, name), uncover):
+        if locked := [table for each in dropping.uncovering(target, name) for table in publishing.unless_locked(*each)]:
             labels = some([table.label for table in locked])
             return [
                 warning(
                     Code.TIDYING, f"these tables stay locked, and keep an idle trigger of the fence: {labels}", _AGAIN
                 )
             ]
-        fence.forget(target, name)
+        dropping.forget_fence(target, name)
     return []
 
 
@@ -115,5 +115,5 @@ def name_broken_keys(endpoints: Endpoints, subscription: Subscription) -> list[F
 def activate_next_attempt(endpoints: Endpoints, subscription: Subscription) -> list[Finding]:
     """This comes last, since it drops the reverse subscription's state."""
     if subscription.reverses:
-        next_attempt.activate(endpoints.reversed)
+        next_attempt.activate(endpoints.reversed_as(subscription.move))
     return []

@@ -61,27 +61,34 @@ def enter(target: Session, phase: Phase | None) -> None:
         requests.notify(target.state)
 
 
-def standings(pairs: Sequence[Pair], name: str) -> list[Standing]:
+def _fence(target: Session) -> str:
+    return store.require(target.state).source_fence
+
+
+def standings(pairs: Sequence[Pair]) -> list[Standing]:
     """End any leases, and return where each source and target stand. The caller holds the cutover's locks."""
     # The leases end first. The command that took them may have lost only its locks, and could otherwise still decide.
     for source, target in pairs:
         server.require_identity(source, store.require(target.state).source)
-        fence.end_lease(source, name)
-    return [standing(subscriptions.settled_phase(target.state), fence.read(source, name)) for source, target in pairs]
+        fence.end_lease(source, _fence(target))
+    return [
+        standing(subscriptions.settled_phase(target.state), fence.read(source, _fence(target)))
+        for source, target in pairs
+    ]
 
 
-def undo(pairs: Sequence[Pair], name: str, go_back: Callable[[], bool]) -> None:
+def undo(pairs: Sequence[Pair], go_back: Callable[[], bool]) -> None:
     """Undo the cutover of all databases that move together. The caller holds their locks.
 
     `go_back` returns the clients to the sources, and says whether that is certain. If not, the targets stay fenced.
     """
-    found = standings(pairs, name)
+    found = standings(pairs)
     if Standing.DONE in found:
         raise Refused("another command has finished the cutover")
     for (source, target), each in zip(pairs, found, strict=True):
         if each is not Standing.FOREIGN:
             with target.endpoints.naming_errors():
-                fence.lift(source, name)
+                fence.lift(source, _fence(target))
     clients_are_back = go_back()
     for _, target in pairs:
         with target.endpoints.naming_errors():
@@ -108,15 +115,15 @@ class Fences:
     decided: bool  # whether any fence is permanent
 
 
-def end_leases(sources: Sequence[tuple[Endpoints, Reconnecting]]) -> Fences:
+def end_leases(sources: Sequence[tuple[Endpoints, Reconnecting]], name: str) -> Fences:
     """This needs only the source. It raises only after it has tried every database."""
     lifted = decided = False
     failure = None
     for endpoints, source in sources:
         try:
             with endpoints.naming_errors():
-                lifted |= fence.end_lease(source(), endpoints.name)
-                decided |= fence.is_permanent(source(), endpoints.name)
+                lifted |= fence.end_lease(source(), name)
+                decided |= fence.is_permanent(source(), name)
         except Error as error:
             failure = failure or error
     if failure:
@@ -125,7 +132,7 @@ def end_leases(sources: Sequence[tuple[Endpoints, Reconnecting]]) -> Fences:
 
 
 def sources_are_open(
-    sources: Sequence[tuple[Endpoints, Reconnecting]], ends_at: float, *, may_be_decided: bool, insists: bool
+    sources: Sequence[tuple[Endpoints, Reconnecting]], name: str, ends_at: float, *, may_be_decided: bool, insists: bool
 ) -> bool:
     """End the leases, and return whether the sources are now known to take writes.
 
@@ -138,7 +145,7 @@ def sources_are_open(
     def ask() -> None:
         for _ in attempts(deadline - time.monotonic(), longest_pause=0.1):
             try:
-                return answers.put(not end_leases(sources).decided)
+                return answers.put(not end_leases(sources, name).decided)
             except Error:
                 if may_be_decided or not insists:
                     return answers.put(False)

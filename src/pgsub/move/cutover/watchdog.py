@@ -38,6 +38,7 @@ _INSIST_SECONDS = 3600.0  # for so long it waits for a server, while the applica
 @dataclass(frozen=True)
 class _Orders:
     databases: Sequence[Endpoints]
+    fence: str
     switch: SwitchState
     max_pause: float
     ends_at: float = 0.0  # when the leases do. The monotonic clock is the same for all processes.
@@ -49,8 +50,9 @@ class _Orders:
 class Watchdog:
     """The cutover's end of the pipe. Unless the watchdog has been dismissed, closing that sets it to work."""
 
-    def __init__(self, databases: Sequence[Endpoints], switch: Switch, pause: Pause) -> None:
+    def __init__(self, databases: Sequence[Endpoints], fence: str, switch: Switch, pause: Pause) -> None:
         self._databases = databases
+        self._fence = fence
         self._switch = switch
         self._pause = pause
         self._overdue_at: float | None = None
@@ -66,7 +68,13 @@ class Watchdog:
     def _orders(self) -> _Orders:
         pause = self._pause
         return _Orders(
-            self._databases, self._switch.state, pause.limit, pause.ends_at, pause.deciding, self._overdue_at
+            self._databases,
+            self._fence,
+            self._switch.state,
+            pause.limit,
+            pause.ends_at,
+            pause.deciding,
+            self._overdue_at,
         )
 
     def arm(self) -> None:
@@ -143,7 +151,9 @@ def _recover(orders: _Orders, switch: Switch) -> None:
         return not switch.state.has_run
 
     sources = [(each, Reconnecting(partial(each.source, undoing.RECOVERY))) for each in databases]
-    is_open = partial(undoing.sources_are_open, sources, orders.ends_at, may_be_decided=orders.may_be_decided)
+    is_open = partial(
+        undoing.sources_are_open, sources, orders.fence, orders.ends_at, may_be_decided=orders.may_be_decided
+    )
     deadline = time.monotonic() + _INSIST_SECONDS
     for failures in range(sys.maxsize):
         if has_database := is_open(insists=switch.has_pooler):

@@ -50,10 +50,10 @@ def of_database(
 
     `planned` is what a new subscription would create.
     """
-    yield from fencing.obstacles(source, subscription, rels, fenced)
+    yield from fencing.obstacles(source, subscription, fenced)
     yield from fencing.open_large_objects(source) if closes else ()
     yield from fencing.read_only_target(source, target, subscription)
-    yield from fencing.left_open(source)
+    yield from () if subscription.definition.tenants else fencing.left_open(source)
     yield from carried_slots.left_behind(source, besides=carried_slot_names)
     for what, fix in source.rows(_LACKING, closes):
         yield blocker(Code.PRIVILEGE, f"the role cannot {what}", source=fix)

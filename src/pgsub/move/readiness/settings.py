@@ -68,7 +68,9 @@ def of_sessions(
         if names := [name for name in names if name in ("TimeZone", "DateStyle", "search_path")]:
             message = f"pgsub's own role or connection sets {some(names)}, so the {side}'s value cannot be compared"
             yield warning(Code.SETTING, message, "Compare it yourself, or connect without that setting.")
-    if read_only.is_set(source) and not (read_only.is_set(target) or fence.is_permanent(source, subscription.name)):
+    if read_only.is_set(source) and not (
+        read_only.is_set(target) or fence.is_permanent(source, subscription.source_fence)
+    ):
         yield blocker(
             Code.READ_ONLY,
             "default_transaction_read_only is on in the source, and the target would take writes",

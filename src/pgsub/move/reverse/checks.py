@@ -40,6 +40,11 @@ _CROSSING = f"""
     WHERE contype = 'f' AND {PARENT_CONSTRAINT} = 0 AND 1 = (
         SELECT count(*) FROM unnest(ARRAY[conrelid, confrelid]) side WHERE {with_partitions("side")} && $1::oid[])
     ORDER BY 2, 1"""
+_NUMBERED = """
+    SELECT indrelid FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey)
+    LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+    WHERE indrelid = ANY ($1::oid[]) AND indisprimary
+      AND (attidentity <> '' OR pg_get_expr(adbin, adrelid) ~ '^nextval')"""
 
 
 def from_the_other_side(finding: Finding, lead: str = NO_REVERSE) -> Finding:
@@ -61,13 +66,37 @@ def hazards(old: Session, new: Session, rels: list[Rel], lead: str = NO_REVERSE)
         )
 
 
-def crossing_keys(old: Session, fenced: list[SourceTable], rowless: list[SourceTable]) -> Iterator[Finding]:
+def row_filters(rels: Iterable[Rel], lead: str = NO_REVERSE) -> Iterator[Finding]:
+    """Nothing would keep the changes that come back, such as a TRUNCATE, within a publication's row filter."""
+    if labels := [rel.label for rel in rels if rel.source.has_publications_filter]:
+        message = f"{lead}: its changes could reach the rows that a row filter has left behind in {some(labels)}"
+        yield blocker(Code.REVERSE, message, "Select the rows with --tenant instead.")
+
+
+def of_tenants(old: Session, rels: list[Rel]) -> Iterator[Finding]:
+    """Both databases stay in use, which the way back of a tenant has to live with."""
+    if shared := [rel.label for rel in rels if rel.source.is_shared]:
+        yield warning(Code.REVERSE, f"changes to shared tables do not come back: {some(shared)}")
+    tables = [rel.source for rel in rels if rel.source.tenant]
+    numbered = set(old.column(_NUMBERED, [table.relid for table in tables])) if tables else set()
+    if labels := [each.label for each in tables if each.relid in numbered and not set(each.tenant) & set(each.row_key)]:
+        yield warning(
+            Code.REVERSE,
+            f"both databases will draw the same keys, and a duplicate stops the reverse subscription: {some(labels)}",
+            "Set the target's sequences far ahead of the source's. A cutover never sets one back.",
+        )
+
+
+def crossing_keys(
+    old: Session, rels: Iterable[Rel], fenced: list[SourceTable], rowless: list[SourceTable]
+) -> Iterator[Finding]:
     """Find the foreign keys between rows that move and rows that stay. The user may accept them.
 
     The new database cannot enforce such a key, and the reverse subscription writes to the old one without checking it.
     """
     staying = {table.relid for table in rowless}
     moving = [table.relid for table in fenced if table.kind == "r" and table.relid not in staying]
+    moving += [relid for rel in rels if rel.source.is_shared for relid in rel.source.leaves.values()]
     for key in old.rows(_CROSSING, moving):
         yield blocker(
             Code.CROSSING_KEY,
@@ -144,7 +173,7 @@ def foresee(old: Session, new: Session, rels: list[Rel]) -> Iterator[Finding]:
     """Give `check` its warnings. `cutover --reverse` makes the full checks, once the target has its tables."""
     for found in (*decoding(new), *_silencing(old, rels)):
         yield replace(found, level="warning", message=f"{_NO_REVERSE_LATER}: {found.message}")
-    for found in hazards(old, new, rels, _NO_REVERSE_LATER):
+    for found in (*hazards(old, new, rels, _NO_REVERSE_LATER), *row_filters(rels, _NO_REVERSE_LATER)):
         yield replace(found, level="warning")
     for found in _columns(old, new, rels):
         yield replace(from_the_other_side(found, _NO_REVERSE_LATER), level="warning")

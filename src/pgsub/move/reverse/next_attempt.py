@@ -40,9 +40,9 @@ class NextAttempt:
     """It has the steps of `ReverseSubscription`. `old` and `new` are the databases of the first attempt."""
 
     def __init__(self, reverse_endpoints: Endpoints, reverse: Subscription) -> None:
-        self._endpoints = reverse_endpoints.reversed
+        self._endpoints = reverse_endpoints.reversed_as(reverse.move)
         self._reverse = reverse
-        self._key = _provisional(reverse.name)
+        self._key = _provisional(reverse.move)
         self.subscription: Subscription | None = None
         self._planned = plan.SubscriptionPlan()
         self._set_identity = False
@@ -53,7 +53,7 @@ class NextAttempt:
 
     def survey(self, comparison: drift.Drift, moving: set[Pair], set_identity: bool) -> list[Finding]:
         """Plan it with the first attempt's selection. It takes the tables that the reverse stream keeps equal."""
-        name = self._reverse.name
+        name = self._reverse.move
         with self._endpoints.source("cutover") as old, self._endpoints.target("cutover") as new:
             first = store.find(new.state)
             if not first or first.id != self._reverse.reverses:
@@ -114,7 +114,7 @@ class NextAttempt:
                 old, self.subscription, [rel.source for rel in rels], self._set_identity, insists=True
             )
             if self.subscription.has_ddl_triggers:
-                ddl_triggers.install(old, self._reverse.name)
+                ddl_triggers.install(old, self._reverse.move)
             tables = self.subscription.published(old, [rel.relid for rel in rels])
             store.store_table_definitions(state, [replace(rel, source=tables[rel.relid]) for rel in rels])
 
@@ -149,7 +149,7 @@ def activate_all(databases: Sequence[Endpoints]) -> None:
         with endpoints.target("cutover") as new:
             waiting = store.find(new.state.named(_provisional(endpoints.name)))
             current = store.find(new.state)
-        if waiting and not _is_rolled_back(endpoints):
+        if waiting and not _is_rolled_back(endpoints, waiting):
             return
         if waiting or (current and current.passes_fence_of):
             unfinished.append(endpoints)
@@ -157,9 +157,9 @@ def activate_all(databases: Sequence[Endpoints]) -> None:
         activate(endpoints)
 
 
-def _is_rolled_back(endpoints: Endpoints) -> bool:
+def _is_rolled_back(endpoints: Endpoints, waiting: Subscription) -> bool:
     with endpoints.source("cutover") as old:
-        reverse = store.find(old.state)
+        reverse = store.find_by_id(old, waiting.passes_fence_of)
         return bool(reverse and reverse.cutover is Phase.DONE)
 
 
@@ -173,8 +173,8 @@ def activate(endpoints: Endpoints) -> None:
             return
         with endpoints.source("cutover") as old:
             server.require_identity(old, current.source)
-            reverse = store.find(old.state)
-            if not reverse or reverse.cutover is not Phase.DONE or reverse.id != (waiting or current).passes_fence_of:
+            reverse = store.find_by_id(old, (waiting or current).passes_fence_of)
+            if not reverse or reverse.cutover is not Phase.DONE:
                 return
             if waiting:
                 # The first cutover may have been killed before it has removed these.
@@ -182,6 +182,8 @@ def activate(endpoints: Endpoints) -> None:
                 enter_replica_mode(new)
                 with new.atomic(durable=True):
                     layout.replace(new.state, waiting.name)
-                    large_objects.record_all(new.state)
+                    if not current.definition.tenants:  # or it would take other tenants' for its own
+                        large_objects.record_all(new.state)
                     inherited.hold_back_triggers(new)
-            dropping.drop(endpoints.reversed, new, old, reverse)
+            with old.serving_name(reverse.name):
+                dropping.drop(endpoints.reversed_as(reverse.name), new, old, reverse)

@@ -7,6 +7,7 @@ carries every write of the application, and none of pgsub's. All else is made be
 import shlex
 from collections import Counter
 from dataclasses import replace
+from functools import cached_property
 
 from pgsub.core.codes import Code
 from pgsub.core.errors import Blocked
@@ -33,35 +34,49 @@ class ReverseSubscription:
     """Here `source` and `target` are the reverse subscription's: `source` is the forward one's target."""
 
     def __init__(self, forward_endpoints: Endpoints, forward: Subscription) -> None:
-        self._endpoints = forward_endpoints.reversed
+        self._forward_endpoints = forward_endpoints
         self._forward = forward
         self.subscription: Subscription | None = None
         self._planned = plan.SubscriptionPlan()
+
+    @cached_property
+    def _endpoints(self) -> Endpoints:
+        """It has its move's name, unless that is a tenant's, and the old database has a subscription of that name."""
+        forward = self._forward
+        name = forward.name
+        if forward.definition.tenants:
+            with self._forward_endpoints.source("cutover") as old:
+                found = store.find_reverse(old, forward)
+                name = found.name if found else forward.spare_name if store.find(old.state) else name
+        return self._forward_endpoints.reversed_as(name)
 
     @property
     def command(self) -> str:
         source = without_secrets(self._endpoints.source_conninfo, "source")
         target = without_secrets(self._endpoints.target_conninfo, "target")
-        return self._forward.command(f"run --source {shlex.quote(source)} --target {shlex.quote(target)}")
+        named = replace(self._forward, name=self._endpoints.name)
+        return named.command(f"run --source {shlex.quote(source)} --target {shlex.quote(target)}")
 
     def survey(self, comparison: drift.Drift, moving: set[Pair], set_identity: bool) -> list[Finding]:
         """Plan the reverse subscription, and return its findings. This changes nothing.
 
         `moving` names the old database's tables: the subscribed ones, their roots, and the unlogged ones.
         """
-        rels = list(comparison.rels.values())
+        rels = [rel for rel in comparison.rels.values() if not rel.source.is_shared]
+        if obstacles := list(checks.row_filters(rels)):
+            return obstacles
         selected = comparison.selected
         mapping = self._forward.definition.mapping
         with self._endpoints.source("cutover") as source, self._endpoints.target("cutover") as target:
             if store.find(target.state) and not store.find_reverse(target, self._forward):
-                message = f"the source has a subscription named {self._forward.name} of its own"
+                message = f"the source has a subscription named {self._endpoints.name} of its own"
                 return [blocker(Code.REVERSE, f"{NO_REVERSE}: {message}", "Drop that one first.")]
             catalog = read_tables(source)
             present = {(t.schema, t.name): t for t in catalog.values()}
             arrived = [old for old in moving if mapping.of(*old) in present]
             arrivals = Counter(mapping.of(*old) for old in arrived)
             try:
-                sharing.require_unshared(source, rels)
+                sharing.require_unshared(source, [rel for rel in rels if not rel.source.tenant])
             except Blocked as error:
                 return [blocker(Code.REVERSE, f"{NO_REVERSE}: {error.message}")]
             if merged := next((table for table, count in arrivals.items() if count > 1), None):
@@ -84,6 +99,8 @@ class ReverseSubscription:
             definition = replace(
                 definition,
                 left_columns=left,
+                tenants=given.tenants,
+                move=self._forward.name if self._endpoints.name != self._forward.name else "",
                 roles=given.roles,
                 widen_keys=given.widen_keys,
                 all_databases=given.all_databases,
@@ -94,6 +111,7 @@ class ReverseSubscription:
                 self._endpoints, source, target, definition, set_identity, self._forward.id
             )
             hazards = list(checks.hazards(target, source, rels))
+            hazards += checks.of_tenants(target, list(comparison.rels.values()))
             hazards += checks.logins(source, [catalog[relid] for relid in kept])
         self.subscription = replace(subscription, id=self._forward.reverse_id, failover=failover)
         return hazards + [checks.from_the_other_side(f) for f in self._planned.findings if f.level == "blocker"]
@@ -102,7 +120,7 @@ class ReverseSubscription:
         """Create everything but the slot, which must not start before the forward stream has ended."""
         assert self.subscription
         with self._endpoints.source("cutover") as source, self._endpoints.target("cutover") as target:
-            fence.let_pass(target, self._forward.name)  # a resumed cutover prepares while its fence stands
+            fence.let_pass(target, self._forward.source_fence)  # a resumed cutover prepares while its fence stands
             creation.store_new(target, self.subscription, self._planned)
             restore.finish(target)
             if self.subscription.definition.brings_roles:
@@ -113,7 +131,7 @@ class ReverseSubscription:
             # Its survey has refused every table whose replica identity may not be altered.
             publishing.publish_all(source, self.subscription, [rel.source for rel in rels.values()], True, insists=True)
             if self.subscription.has_ddl_triggers:
-                ddl_triggers.install(source, self._forward.name)
+                ddl_triggers.install(source, self._endpoints.name)
             creation.describe_again(source, target, self.subscription, rels)
 
     def open(self) -> None:

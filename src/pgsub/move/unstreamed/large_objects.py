@@ -9,9 +9,11 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from psycopg import sql
+from psycopg.postgres import types as builtin
 
 from pgsub.core.codes import Code
 from pgsub.core.findings import Finding, blocker, some
+from pgsub.model.objects import SourceTable
 from pgsub.move.unstreamed.attempts import attempt
 from pgsub.pg import versions
 from pgsub.pg.sessions import Session
@@ -33,14 +35,24 @@ class LargeObjects:
                           FROM pieces, lo_get(m.oid, n * {PIECE}, {PIECE}) piece
                           WHERE piece <> '') SELECT digest::text FROM pieces ORDER BY n DESC LIMIT 1"""
 
-    def __init__(self, source: Session, mirror: bool, sparing: Collection[int] = ()) -> None:
-        """With `mirror`, an object that only the target has is deleted. Those in `sparing` are left alone."""
+    def __init__(
+        self,
+        source: Session,
+        mirror: bool,
+        sparing: Collection[int] = (),
+        named_in: Collection[SourceTable] | None = None,
+    ) -> None:
+        """With `mirror`, an object that only the target has is deleted. Those in `sparing` are left alone.
+
+        If only some rows move, then so do only the objects that those of the tables `named_in` refer to.
+        """
         self.spared = set(sparing)
         self._source = source
         self._mirror = mirror
         self._written: dict[int, str | None] = {}  # the version of each, or None if it has been deleted
         pages = source.value("SELECT has_table_privilege('pg_largeobject', 'SELECT')")
-        self._query = self._STATE.format(self._BY_PAGES if pages else self._BY_CONTENT)
+        self._moving = "true" if named_in is None else _are_named(named_in)
+        self._query = f"{self._STATE.format(self._BY_PAGES if pages else self._BY_CONTENT)} WHERE {self._moving}"
 
     def read(self) -> dict[int, Any]:
         """Read the owner, comment, grants and version of each of the source's large objects."""
@@ -53,7 +65,7 @@ class LargeObjects:
         """
         if self._mirror:
             return
-        listed = "SELECT oid FROM pg_catalog.pg_largeobject_metadata"
+        listed = f"SELECT oid FROM pg_catalog.pg_largeobject_metadata m WHERE {self._moving}"
         shared = list(set(self._source.column(listed)) & set(large_objects.not_copied(target.state)) - self.spared)
         digests = f"SELECT oid, ({self._BY_CONTENT}) AS digest FROM pg_largeobject_metadata m WHERE oid = ANY ($1)"
         digests = versions.filled(digests, min(self._source.major, target.major))  # so that both hash alike
@@ -96,6 +108,18 @@ class LargeObjects:
             if any(attempt(target, sql.SQL("; ").join(statements), what)):  # one missing role must not cost the others
                 yield from (finding for each in statements for finding in attempt(target, each, what))
         self._written |= {oid: _version(state) for oid, state in changes.items()}
+
+
+def _are_named(tables: Collection[SourceTable]) -> str:
+    """A condition that a column of type oid, such as one of the domain lo, holds the object's in a row that moves."""
+    selects = [
+        f"SELECT {column.label}::oid FROM {'' if table.is_partitioned else 'ONLY '}{table.label} "
+        f"WHERE {table.row_filter or 'true'}"
+        for table in tables
+        for column in table.published_columns
+        if column.base_oid == builtin["oid"].oid
+    ]
+    return f"m.oid IN ({' UNION ALL '.join(selects)})" if selects else "false"
 
 
 def _version(state: Any) -> str | None:

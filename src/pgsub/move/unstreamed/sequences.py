@@ -6,6 +6,7 @@ No lease stops nextval. So a sequence that an application keeps drawing from beh
 after a gap, which holds what the source may still hand out.
 """
 
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -45,6 +46,7 @@ _LIST = f"""
 
 
 _GAP_SECONDS = 3600  # a gap holds what the source would hand out in this time, at the rate that was seen
+_MOST_STEPS = 5000
 _GAP_SHARE = 16  # a gap takes at most one in so many of the values that are left
 
 
@@ -62,6 +64,7 @@ class Sequences:
         # A clone and a fenced database have had all their values from the source, unless only a part has moved.
         self._mirrors = not subscription.partial and (subscription.definition.from_clone or subscription.inherits_fence)
         self._may_be_in_use = subscription.partial
+        self._only_forward = bool(subscription.definition.tenants)
         there = target.rows(_LIST, "UPDATE")
         by_name = {(row.schema, row.name): row for row in there}
         by_use = defaultdict(list)
@@ -188,15 +191,28 @@ class Sequences:
                 rival = wanted.get(copy) or self._own_state(counterpart)
                 if not rival or _how_far(state, counterpart) > _how_far(rival, counterpart):
                     wanted[copy] = state
-        self._on_target.write(wanted)
+        self._on_target.write({copy: state for copy, state in wanted.items() if not self._step_up(copy, state)})
         sequences.record_given(self._target.state, wanted)
         self._given |= wanted
         self._outdated.clear()
 
+    def _step_up(self, copy: int, wanted: SequenceState) -> bool:
+        """Draw from a sequence that is in use and nearly there. Others may pass the value before a setval arrives."""
+        counterpart = self._fed_by[copy][0][1]
+        if not (self._only_forward and (own := self._own_state(counterpart)) and own.is_called):
+            return False
+        steps: int = math.ceil(
+            (_how_far(wanted, counterpart) - _how_far(own, counterpart)) / abs(counterpart.increment)
+        )
+        if steps <= _MOST_STEPS:
+            self._target.run("SELECT count(nextval($1::oid)) FROM generate_series(1, $2::int)", copy, steps)
+        return steps <= _MOST_STEPS
+
     def _own_state(self, counterpart: Any) -> SequenceState | None:
         """The state of a sequence of the target, if someone has drawn from it or has set it there."""
         state = self._on_target.states.get(counterpart.oid)
-        is_untouched = state in (SequenceState(counterpart.start, False), self._given.get(counterpart.oid))
+        given = None if self._only_forward else self._given.get(counterpart.oid)
+        is_untouched = state in (SequenceState(counterpart.start, False), given)
         return None if self._mirrors or is_untouched else state
 
 

@@ -12,7 +12,6 @@ from pgsub.core.codes import Code
 from pgsub.core.findings import blocker
 from pgsub.model.objects import SourceTable
 from pgsub.pg.sessions import Endpoints, Session
-from pgsub.source import publication
 from pgsub.state.store import Rel, Subscription
 from pgsub.subscription.planning import checks
 from pgsub.target.fit import check_columns, too_large
@@ -31,8 +30,12 @@ class UnloggedTables:
         self._endpoints = endpoints
         self._source = source
         self._writer = writer
-        described = publication.as_own(source, "", tables).values()
-        rels = [Rel(table, subscription.target_of(table), None, True, 0) for table in described]
+        described = subscription.as_own(source, tables).values()
+        # A shared one may have other tenants' rows on the target, so it is merged, as by a resync.
+        rels = [
+            Rel(table, subscription.target_of(table), None, not table.is_shared, 0, replace=table.is_shared)
+            for table in described
+        ]
         targets = writer.describe(rels)
         self.pairs = [(rel, targets[rel.target]) for rel in rels if rel.target in targets]
         self.findings = [each for rel, table in self.pairs for each in check_columns(source, rel.source, table)]

@@ -35,11 +35,17 @@ _SETTINGS = """SELECT name, {} AS value FROM pg_catalog.pg_settings WHERE name I
 
 
 class MaterializedViews:
-    def __init__(self, source: Session, target: Session, mapping: Mapping, with_settings: bool) -> None:
-        """`with_settings` says that the target is to get the source's settings."""
+    def __init__(
+        self, source: Session, target: Session, mapping: Mapping, with_settings: bool, *, only_empty: bool = False
+    ) -> None:
+        """`with_settings` says that the target is to get the source's settings.
+
+        `only_empty` spares the views that other tenants read there, since a refresh would keep them waiting.
+        """
         self._target = target
         self._settings = dict((source if with_settings else target).rows(_SETTINGS.format("reset_val")))
-        present = {(view.schema, view.name): view.label for view in target.rows(_LIST)}
+        there = (view for view in target.rows(_LIST) if not (only_empty and view.relispopulated))
+        present = {(view.schema, view.name): view.label for view in there}
         # A view comes after those that it reads. Otherwise the order is that of their creation on the source, since
         # no dependency says what a function reads.
         views = {view.oid: view for view in source.rows(_LIST)}

@@ -22,7 +22,7 @@ from pgsub.core.findings import Finding, blocker, log_summary, raise_blockers
 from pgsub.core.lsn import Lsn
 from pgsub.core.sync import TableState
 from pgsub.model import inference
-from pgsub.model.objects import Definition, Description, Drop, KeptTable, Table, tables_among
+from pgsub.model.objects import Definition, Description, Drop, KeptTable, SourceTable, Table, tables_among
 from pgsub.model.reading import read_definitions
 from pgsub.pg.sessions import Reconnecting
 from pgsub.runner.context import Context
@@ -34,7 +34,7 @@ from pgsub.schema import roles
 from pgsub.schema.archive import converge
 from pgsub.schema.archive.comparison import Purpose, SchemaComparison
 from pgsub.schema.archive.running import Failure
-from pgsub.source import fence, fence_triggers, server
+from pgsub.source import fence, fence_triggers, row_fences, server
 from pgsub.state import dumper, followed, store
 from pgsub.state.followed import Outcome, Schemas
 from pgsub.subscription.planning import plan, scope
@@ -281,17 +281,27 @@ class Reconciler:
         tables = self._writer.describe(rels)
         if present := [rel.relid for rel in rels if rel.target in tables]:
             if context.subscription.reverses:
-                self._extend_fence([oid for table in tables.values() for oid in table.members])
+                arrived = (rel for rel in rels if rel.target in tables)
+                self._extend_fence({oid: rel.source for rel in arrived for oid in tables[rel.target].members})
             followed.release(self._writer.state, present)
             context.reload(present)
             self._tablesyncs.look_again(retry=True)
 
-    def _extend_fence(self, oids: list[int]) -> None:
+    def _extend_fence(self, tables: dict[int, SourceTable]) -> None:
         """Under a reverse subscription, a table that the old database gets must refuse writes as the others do."""
         target = self._target()
-        if fence.is_permanent(target, self._name):
-            for wanted in fence_triggers.covers(target, set(oids)):
-                fence_triggers.cover(target, self._name, wanted)
+        subscription = self._context.subscription
+        name = subscription.target_fence
+        if not fence.is_permanent(target, name):
+            return
+        if subscription.definition.tenants:
+            covers = row_fences.covers(target, tables)
+            row_fences.enlist(target, name, covers)
+            for wanted in row_fences.lacking(target, covers):
+                row_fences.cover(target, wanted)
+        else:
+            for wanted in fence_triggers.covers(target, set(tables)):
+                fence_triggers.cover(target, name, wanted)
 
     def _rebuild(self, result: converge.Round) -> bool:
         """Drop a table that no ALTER can make like the source's, to be created again. Returns whether it did."""

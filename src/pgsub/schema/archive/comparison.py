@@ -178,7 +178,7 @@ class SchemaComparison:
 
     def _read_acls(self, session: Session) -> list[privileges.Acl]:
         acls = privileges.read(session, with_maintain=min(self._source.major, self._target.major) >= 17)
-        fences = ((self._source, self._subscription.name), (self._target, self._subscription.target_fence))
+        fences = ((self._source, self._subscription.source_fence), (self._target, self._subscription.target_fence))
         if not any(fence.is_permanent(*each) for each in fences):
             return acls
         fenced = revoked.functions(session)

@@ -136,6 +136,8 @@ def on_creation(
     if is_way_back and not subscription.reverses:
         message = "the move between these databases has been rolled back, so its reverse subscription has ended"
         yield blocker(Code.START, message, "For the second attempt, swap --source and --target again.")
+    if not subscription.reverses and (name := subscriptions.renamed_reverse(target.state, subscription.source)):
+        yield blocker(Code.START, f"the reverse subscription of this move is named {name}", f"Pass --name {name}.")
     if not target.value("SELECT to_regnamespace('pgsub') IS NOT NULL"):
         yield from _may_create(target, "the schema pgsub")
     yield from state_published(target, "target")

@@ -5,8 +5,9 @@ Any other rules out a cutover, since its rows
 would pass the fence, or stop at it.
 """
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from pgsub.core.codes import Code
 from pgsub.core.findings import Finding, blocker, some, warning
@@ -34,7 +35,8 @@ _CAN_READ_STATE = """
     WHERE nspname = 'pgsub' AND relname IN ('subscription', 'rel')"""
 _OF_PGSUB = """
     SELECT name, id, reverses, to_jsonb(s) ->> 'passes' AS passes, array_agg(c.oid) AS relids,
-           bool_or(definition ->> 'origin' IS NOT DISTINCT FROM 'none') AS local_only
+           bool_or(definition ->> 'origin' IS NOT DISTINCT FROM 'none') AS local_only,
+           jsonb_agg(jsonb_build_array(c.oid::int8, to_jsonb(rel) #> '{description,tenant}'))::text AS tenants
     FROM pgsub.subscription s JOIN pgsub.rel ON subscription = name
     JOIN pg_namespace n ON nspname = target_schema
     JOIN pg_class c ON (relnamespace, relname) = (n.oid, target_table::name)
@@ -50,10 +52,16 @@ class Feed:
     hint: str = ""
     disabling: str = ""  # SQL, for a built-in one
     local_only: bool | None = None  # whether it passes over replicated changes. None if that cannot be read.
+    tenants: Mapping[int, Mapping[str, list[str]] | None] = field(default_factory=dict)  # whose rows, by table
 
     def writes_to(self, table: SourceTable) -> bool:
         relids = (table.relid, *table.ancestors, *table.leaves.values())
-        return self.relids is None or any(relid in self.relids for relid in relids)
+        return self.relids is None or any(relid in self.relids and not self._spares(relid, table) for relid in relids)
+
+    def _spares(self, relid: int, table: SourceTable) -> bool:
+        """Whether it writes only the rows of other tenants than the table's."""
+        theirs = self.tenants.get(relid) or {}
+        return any(set(theirs[name]).isdisjoint(values) for name, values in table.tenant.items() if name in theirs)
 
 
 def _feeds(source: Session, besides: Subscription) -> Iterator[Feed]:
@@ -71,6 +79,7 @@ def _feeds(source: Session, besides: Subscription) -> Iterator[Feed]:
                 set(row.relids),
                 hint,
                 local_only=row.local_only,
+                tenants=dict(json.loads(row.tenants)),
             )
     if can_read is False and locks.any_runner(source):
         yield Feed("pgsub subscription of another role", None, None, "Cut that subscription over first, or drop it.")

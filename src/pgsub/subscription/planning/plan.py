@@ -35,7 +35,7 @@ def select(source: Session, subscription: Subscription, strict: bool = False) ->
         published_tables = subscription.as_defined(source, catalog)
         published_tables = {relid: table for relid, table in published_tables.items() if relid not in skipped.relids}
         if publication.takes_all(source, subscription.publications):
-            taken, whole = catalog.keys() - skipped.relids, not definition.mapping
+            taken, whole = catalog.keys() - skipped.relids, not (definition.mapping or definition.tenants)
         else:
             taken, whole = selection.with_partitions(set(published_tables), catalog), False
         return Selection(catalog, taken, published_tables, whole, (), skipped, mapped=mapped)
@@ -50,6 +50,10 @@ def select(source: Session, subscription: Subscription, strict: bool = False) ->
     taken -= selection.with_partitions(removed, catalog)
     taken |= added  # a partition that was added by name stays, even if its root was removed
     taken -= skipped.relids
+    if subscription.reverses and definition.tenants:  # Shared tables stay in use on the old database.
+        described = subscription.as_own(source, [catalog[relid] for relid in taken])
+        kept = [table for table in described.values() if not table.is_shared]
+        taken &= {relid for table in kept for relid in (table.relid, *table.ancestors)}
     rowless = frozenset(selection.rowless(definition, catalog, path) & taken - added)
     with_rows = (table for table in catalog.values() if table.relid in taken and table.relid not in rowless)
     streamed = [table for table in with_rows if table.kind == "r" and not selection.why_not_streamed(table)]
@@ -57,7 +61,7 @@ def select(source: Session, subscription: Subscription, strict: bool = False) ->
     wanted = [patterns.parse_pattern(each, 1)[0] for each in definition.schemas]
     named = {name: oid for name, oid in schemas.items() if any(pattern.fullmatch(name) for pattern in wanted)}
     anchors = [*(relid for relid in taken if definition.narrowed and catalog[relid].kind == "p"), *named.values()]
-    whole = not definition.narrowed
+    whole = not (definition.narrowed or definition.tenants)
     return Selection(catalog, taken, published_tables, whole, anchors, skipped, list(named), mapped, rowless)
 
 
