@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q -n 4 --dist worksteal
 
-.PHONY: soak demo test test-all lint matrix torture torture-cutover clones migrations statements bench install
+.PHONY: soak demo test test-all lint matrix torture torture-cutover torture-tenants clones migrations statements bench install
 
 demo: install  ## replicate a busy shop between two throwaway servers
 	$(BIN)/pgsub demo
@@ -24,6 +24,9 @@ matrix: install  ## the cases, with every version on each side
 
 torture: install  ## FAULTS=1000 SEED=1
 	$(BIN)/python tests/torture.py --faults $(or $(FAULTS),1000) --seed $(or $(SEED),1)
+
+torture-tenants: install  ## ROUNDS=50 SEED=1
+	$(BIN)/python tests/torture_tenants.py --rounds $(or $(ROUNDS),50) --seed $(or $(SEED),1)
 
 torture-cutover: install  ## ROUNDS=300 SEED=1
 	$(BIN)/python tests/torture_cutover.py --rounds $(or $(ROUNDS),300) --seed $(or $(SEED),1)

@@ -13,6 +13,7 @@ from bench import (
     servers,
     snapshots,
     statements,
+    tenants,
 )
 from bench.arena import arena
 from bench.measure import report
@@ -28,6 +29,7 @@ APART = {
     "following": following.run,
     "ceiling": ceiling.run,
     "snapshots": snapshots.run,
+    "tenants": tenants.run,
     "first_reads": first_reads.run,
 }
 OTHERS = ("latency", "operations")

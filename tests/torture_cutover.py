@@ -80,6 +80,8 @@ def draw(chance):
     changes = chance.choice(["none", "carried"] + ["followed"] * (selection != "columns"))
     clients = chance.choice(["direct", "command", *poolers()])
     faulty = chance.choice(["cutover", "cutover --reverse", "rollback"])
+    if selection == "rows":  # which has no way back
+        faulty = "cutover"
     is_pooled = clients in POOLERS
     points = ["prepared", "fenced", "drained", "closed", "finishing", "decided", "decided", "done"]
     points += ["reversed"] * (faulty == "cutover --reverse") + ["switched"] * 2 * is_pooled
@@ -156,9 +158,6 @@ class Round:
     def play(self):
         self.start()
         self.change_schema()
-        if self.draw.selection == "rows":
-            assert "row filter" in self.lab.cli(*self.command("cutover"), code=3).stderr
-            return self.judge(self.old)
         comes_back = self.draw.faulty != "cutover"
         self.switch("cutover", *["--reverse"] * comes_back)
         if comes_back:
