@@ -215,7 +215,7 @@ class Subscriber:
         exclude_databases: Sequence[str] = (),
         tenants: Sequence[str] = (),
     ) -> None:
-        self._endpoints = Endpoints(source, target or "", name, tenants=tenants)
+        self._endpoints = Endpoints(source, target or "", name, tenants=tuple(tenants))
         self._has_target = target is not None
         if exclude_databases and not all_databases:
             raise Usage("--exclude-database needs --all-databases")

@@ -5,8 +5,9 @@ CREATE SCHEMA IF NOT EXISTS pgsub_fences;
 CREATE OR REPLACE FUNCTION pgsub_fences.is_held(place text, keys text[]) RETURNS bool LANGUAGE plpgsql
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS {is_held};
 
--- This runs for every row that is written, so it is one expression, and sets nothing.
-CREATE OR REPLACE FUNCTION pgsub_fences.is_fenced(text, text, text) RETURNS bool LANGUAGE plpgsql AS {is_fenced};
+-- This runs for every row that is written, so it is one expression, sets nothing, and takes no snapshot.
+CREATE OR REPLACE FUNCTION pgsub_fences.is_fenced(text, text, text) RETURNS bool STABLE LANGUAGE plpgsql
+AS {is_fenced};
 
 CREATE OR REPLACE FUNCTION pgsub_fences.refuse() RETURNS trigger LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $body$
