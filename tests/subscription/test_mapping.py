@@ -19,7 +19,7 @@ def test_two_sources_feed_one_target_under_other_names(lab):
     lab.target.sql(
         'CREATE SCHEMA east; CREATE TABLE east.t (id serial PRIMARY KEY, v int); CREATE TABLE "West" (id serial PRIMARY KEY, v int)'
     )
-    assert "no table nowhere.t" in lab.cli("check", "--map-schema", "public=nowhere", code=3).stdout
+    assert "no table nowhere.t" in lab.cli("check", "--map-table", "t=nowhere.t", code=3).stdout
     lab.cli("run", "--map-table", "absent=t", code=2)
     lab.start("--map-schema", "public=east")
     other.cli("run", "--name", "west", "--map-table", 't="West"', "--endpos", "now")

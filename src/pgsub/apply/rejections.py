@@ -12,6 +12,7 @@ from pgsub.apply.segments import Segment, SegmentWriter
 from pgsub.core.errors import Blocked
 from pgsub.core.lsn import Lsn
 from pgsub.model import statements
+from pgsub.model.names import Names
 from pgsub.model.reading import read_tables
 from pgsub.pg.protocol.pgoutput import UNCHANGED, Row, decode_change
 from pgsub.pg.protocol.walsender import timestamp
@@ -66,7 +67,7 @@ def _missing_column_hint(source: Session, subscription: Subscription, rel: Rel, 
     if column is None:
         resync = subscription.command(f"resync {rel.argument}")
         return f"The source has dropped or renamed the column since. Give the target the same columns, then: {resync}"
-    fix = fit.addition(source, rel.relid, column, error.table)
+    fix = fit.addition(source, rel.relid, column, error.table, Names.read(source, subscription.definition.renamed))
     for earlier in rel.source.columns:
         if earlier.attnum == column.attnum and earlier.name != name:
             fix = statements.rename_column(error.table.holder(earlier.name), earlier.label, column.label) + ";"

@@ -91,7 +91,7 @@ SELECTION: Group = {
     "no_copy_data": _switch("--no-copy-data", "Copy nothing, and stream only new changes."),
     "follow_ddl": _switch("--follow-ddl", "Follow schema changes. It can be turned on later."),
     "widen_keys": _switch("--widen-keys", "Make integer keys bigint on the target, with what refers to them."),
-    "map_schemas": _repeatable("--map-schema", metavar="OLD=NEW", text="Write a schema's tables to yours in another."),
+    "map_schemas": _repeatable("--map-schema", metavar="OLD=NEW", text="Give a schema another name on the target."),
     "map_tables": _repeatable(
         "--map-table", metavar="OLD=NEW", text="Write a table to one of yours with another name."
     ),

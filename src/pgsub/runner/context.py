@@ -13,6 +13,7 @@ from pgsub.core import causes, sync
 from pgsub.core.errors import Error
 from pgsub.core.lsn import Lsn
 from pgsub.core.sync import TableState
+from pgsub.model.names import Names
 from pgsub.pg.sessions import Endpoints, Reconnecting, Session
 from pgsub.runner.channel import Channel
 from pgsub.runner.options import RunOptions
@@ -69,6 +70,7 @@ class Context:
     def __post_init__(self, position: Lsn) -> None:
         self.name = self.endpoints.name
         self.source_major = self.source().major
+        self.names = Names.read(self.writer, self.subscription.definition.renamed)
         self.gate = Gate(self.source, self.writer, lambda: self.rels)
         self.engine = Engine(
             self.subscription,

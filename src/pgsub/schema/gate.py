@@ -16,6 +16,7 @@ from typing import Any
 from pgsub.core.errors import Blocked, Transient
 from pgsub.core.polling import poll
 from pgsub.core.sync import TableState
+from pgsub.model.names import Names, mentioned
 from pgsub.model.statements import quoted
 from pgsub.pg.sessions import Session
 from pgsub.schema.archive import privileges, roles
@@ -57,6 +58,10 @@ def _schemas(rels: Iterable[Rel]) -> set[str]:
     return {rel.source.schema for rel in rels if rel.created}
 
 
+def _names(target: Session) -> Names:
+    return Names.read(target, store.require(target.state).definition.renamed)
+
+
 def misplaced(source: Session, target: Session, rels: Iterable[Rel]) -> set[int]:
     """The tables through which the target alone still shows the rows of these.
 
@@ -69,10 +74,11 @@ def misplaced(source: Session, target: Session, rels: Iterable[Rel]) -> set[int]
         left = {link.parent for link in rel.source.links}.difference(now.ancestors.values())
         if not left and now.schema == rel.source.schema:
             continue
+        names = _names(target)
         for there in access.places(target, [target.value("SELECT to_regclass($1::text)::oid", quoted(*rel.target))]):
-            if there.ancestors.keys() - now.ancestors.keys():
+            if there.ancestors.keys() - map(names.label, now.ancestors):
                 found |= left
-            if there.schema != now.schema and set(there.users) - set(now.users):
+            if there.schema != names.schema(now.schema) and set(there.users) - set(now.users):
                 found.add(now.oid)
     return found
 
@@ -92,7 +98,7 @@ def close_schemas(source: Session, target: Session, rels: Iterable[Rel]) -> None
             if lost := {reader.role for reader in now.revoked_since(stored.get(oid, now))}:
                 # Those who keep it on the source have had it through PUBLIC.
                 keeping = {reader.role for reader in now.readers} if PUBLIC in lost else set()
-                _revoke_usage(target, now.schema, lost, keeping)
+                _revoke_usage(target, _names(target).schema(now.schema), lost, keeping)
             stored_access.store(target.state, {oid: now})
 
 
@@ -195,7 +201,8 @@ class Gate:
         rel = self._rels().get(oid)
         own = rel if rel and rel.scope is None else None
         labels = [quoted(*own.target)] if own else []
-        labels += (quoted(each.schema, each.name) for each in names)
+        mapped = _names(self._target)
+        labels += (quoted(mapped.schema(each.schema), each.name) for each in names)
         return next(iter(self._target.rows(_FIND, own.target_oid if own else 0, labels)), None)
 
     def _close(self, oid: int, was: Access, now: Access, acls: Mapping[int, privileges.Acl]) -> None:
@@ -256,6 +263,9 @@ class Gate:
 
     def _replace_policies(self, oid: int, table: Any, former: Iterable[str]) -> None:
         policies = access.policy_statements(self._source(), oid)
+        schemas = _names(self._target).schemas
+        if any(mentioned(policy.definition, schemas) for policy in policies):
+            raise Blocked("a policy names a mapped schema, so only a comparison of the schemas can bring it")
         for name in {*former, *(policy.name for policy in policies)}:
             self._target.run(f"DROP POLICY IF EXISTS {quoted(name)} ON {table.label}")
         for policy in policies:

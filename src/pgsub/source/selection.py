@@ -46,6 +46,8 @@ class Definition:
     # And it has the name of its move here, if another tenant's way back has taken that name on the old database.
     move: str = ""
     widen_keys: bool = False  # On a reverse subscription, it keeps the old database's keys narrow.
+    # The mapped schemas in which pgsub has had to create tables, by their old names. See `renamed`.
+    renamed_schemas: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name in (each.name for each in fields(self) if each.type == Sequence[str]):
@@ -68,8 +70,8 @@ class Definition:
             raise Usage("--origin must be any or none")
         if self.local_only and (self.follow_ddl or self.from_clone):
             raise Usage("--origin none cannot be combined with --follow-ddl or --from-clone")
-        if self.mapping and self.follow_ddl:
-            raise Usage("--follow-ddl cannot be combined with --map-schema or --map-table")
+        if self.map_tables and self.follow_ddl:
+            raise Usage("--follow-ddl cannot be combined with --map-table")
         for pattern in (*self.tables, *self.exclude_tables, *self.exclude_table_data):
             parse_pattern(pattern, 2)
         for pattern in self.schemas:
@@ -84,6 +86,12 @@ class Definition:
     @property
     def mapping(self) -> Mapping:
         return parse(tuple(self.map_schemas), tuple(self.map_tables))
+
+    @property
+    def renamed(self) -> dict[str, str]:
+        """The mapped schemas whose objects pgsub creates and alters under the new name. The others are the user's."""
+        mapped = {old: new for old, new in self.mapping.schemas.items() if old != new}
+        return {old: new for old, new in mapped.items() if self.follow_ddl or old in self.renamed_schemas}
 
     @property
     def local_only(self) -> bool:

@@ -7,8 +7,8 @@ from pgsub.state.store import Subscription
 
 def require_same(subscription: Subscription, given: Definition) -> None:
     """Refuse options that contradict the stored ones. Only --follow-ddl and --exclude-database can be added."""
-    if given.follow_ddl and subscription.definition.mapping:
-        raise Refused(f"--follow-ddl cannot be turned on for subscription {subscription.name}, which maps names")
+    if given.follow_ddl and subscription.definition.map_tables:
+        raise Refused(f"--follow-ddl cannot be turned on for subscription {subscription.name}, which has --map-table")
     if given.follow_ddl and subscription.definition.local_only:
         raise Refused(f"--follow-ddl cannot be turned on for subscription {subscription.name}, which has --origin none")
     stored = subscription.definition.flags()

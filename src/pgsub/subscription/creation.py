@@ -44,6 +44,7 @@ def survey(
     subscription = Subscription(
         endpoints.name, secrets.token_hex(4), planned_as, server.identity(source), reverses=reverses
     )
+    subscription = plan.with_renamed_schemas(source, target, subscription)
     findings = [*checks.on_every_run(endpoints, source, target)]
     findings += checks.on_creation(endpoints, source, target, subscription)
     if definition.follow_ddl and ddl_triggers.can_install(source, endpoints.name):
@@ -61,7 +62,7 @@ def survey(
             findings += publication.check_identity(source, table, set_identity=False)
     planned.findings = [*findings, *selected.skipped.findings(), *plan.unstreamed(selected), *planned.findings]
     planned.findings += rowless.findings(source, definition, selected)
-    planned.shapes = plan.shapes_to_follow(before, selected, selected.published_tables)
+    planned.shapes = plan.shapes_to_follow(subscription, before, selected, selected.published_tables)
     known = {(table.schema, table.name) for table in selected.catalog.values()}
     for unknown in definition.mapping.tables.keys() - known:
         raise Usage(f"the source has no table {'.'.join(unknown)} to map")

@@ -11,7 +11,7 @@ from pgsub.core.polling import attempts, poll
 from pgsub.core.sync import TableState
 from pgsub.model.objects import SourceTable
 from pgsub.pg.sessions import Endpoints, Session
-from pgsub.schema.archive import reprinting
+from pgsub.schema.archive import renaming, reprinting
 from pgsub.source import fence, fence_triggers, row_fences, server, slots
 from pgsub.source.selection import Definition
 from pgsub.state import layout, locks, step_queue, store, subscriptions
@@ -78,7 +78,7 @@ def drop(
         except Blocked as error:
             log.warning("a half-copied table keeps the rows that it has got so far: %s", error.message)
     _drop_origins(target, subscription)
-    reprinting.drop_scratch(target, [reprinting.scratch_name(subscription)])
+    reprinting.drop_scratch(target, [reprinting.scratch_name(subscription), renaming.scratch_name(subscription)])
     pending = step_queue.read(target.state, *Stage)
     with target.atomic(durable=True):
         layout.forget(target.state)

@@ -60,7 +60,7 @@ def add(
             request_first()
         return []
     make = partial(plan.make, endpoints, source, target, subscription, selected, tables, [*rels.values()], set_identity)
-    planned = _with_shapes(source, selected, tables, make) if subscription.follows else make()
+    planned = _with_shapes(source, subscription, selected, tables, make) if subscription.follows else make()
     raise_blockers(planned.findings)
     log_summary(planned.findings)
     for table in tables if set_identity else ():  # now, since the runner may not have been given the option
@@ -86,10 +86,14 @@ def request_adding(target: Session, planned: plan.SubscriptionPlan) -> None:
 
 
 def _with_shapes(
-    source: Session, selected: Selection, tables: Sequence[SourceTable], make: Callable[[], plan.SubscriptionPlan]
+    source: Session,
+    subscription: Subscription,
+    selected: Selection,
+    tables: Sequence[SourceTable],
+    make: Callable[[], plan.SubscriptionPlan],
 ) -> plan.SubscriptionPlan:
     """Make a plan, with the shapes that the tables had all the while."""
-    followed = list(plan.tables_to_follow(selected, [table.relid for table in tables]))
+    followed = list(plan.tables_to_follow(subscription, selected, [table.relid for table in tables]))
     since = server.now(source)
     before = tables_among(read_definitions(source, followed))
     planned = make()

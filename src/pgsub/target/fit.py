@@ -13,6 +13,7 @@ from psycopg.postgres import types as builtin
 from pgsub.core.codes import Code
 from pgsub.core.findings import Finding, blocker, warning
 from pgsub.model import statements
+from pgsub.model.names import Names
 from pgsub.model.objects import BasicColumn, Column, SourceTable, Table
 from pgsub.model.reading import read_definition
 from pgsub.pg.sessions import Session
@@ -115,10 +116,11 @@ def loss(type_oid: int, typmod: int, column: BasicColumn) -> Loss | None:
     return None if target_type in holds_all else Loss.POSSIBLE
 
 
-def addition(source: Session, relid: int, column: Column, target: TargetTable) -> str:
+def addition(source: Session, relid: int, column: Column, target: TargetTable, names: Names | None = None) -> str:
     """The SQL that gives the target a column that it lacks."""
     table = read_definition(source, relid)
     with_text = table.by_attnum.get(column.attnum, column) if isinstance(table, Table) else column
+    with_text = names.as_advised(source, with_text) if names else with_text
     if target.is_partition or target.partitioned:  # Before 17, those cannot be given an identity.
         with_text = replace(with_text, identity="")
     return statements.script(statements.add_column(target.holder(column.name), with_text, complete=True))

@@ -84,7 +84,7 @@ class NextAttempt:
             planned.rels = [replace(rel, created=rel.target not in by_user) for rel in planned.rels]
             if definition.follow_ddl:
                 planned.shapes = plan.shapes_to_follow(
-                    read_definitions(old), selected, [table.relid for table in tables]
+                    subscription, read_definitions(old), selected, [table.relid for table in tables]
                 )
             findings = [*planned.findings, *checks.decoding(old)]
         return [

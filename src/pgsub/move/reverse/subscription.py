@@ -91,7 +91,11 @@ class ReverseSubscription:
             definition = selection.without_rows(source, definition, self._forward, catalog, rowless, kept - rowless)
             schemas, tables = mapping.inverse(arrived)
             given = self._forward.definition
+            if tables and given.follow_ddl:
+                message = "--follow-ddl cannot tell to which of the merged schemas a change belongs"
+                return [blocker(Code.REVERSE, f"{NO_REVERSE}: {message}")]
             definition = replace(definition, map_schemas=schemas, map_tables=tables, follow_ddl=given.follow_ddl)
+            definition = replace(definition, renamed_schemas=list(given.renamed.values()))
             left = selection.left_columns(rels, catalog)
             if left and given.follow_ddl:
                 message = "--follow-ddl would also alter the old database's columns that the publication leaves out"

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from pgsub.core.codes import Code
 from pgsub.core.findings import Finding, blocker, log_summary
+from pgsub.model.names import OnTarget
 from pgsub.model.objects import Definition, KeptTable, Known, SourceTable
 from pgsub.runner.context import Context
 from pgsub.runner.tablesync_workers import TablesyncWorkers
@@ -53,7 +54,7 @@ def adopt(
     if blockers := [finding for finding in planned.findings if finding.level == "blocker"]:
         return [*obstacles, *blockers]
     relids = [rel.relid for rel in planned.rels]
-    fresh = plan.tables_to_follow(selected, [*rels, *relids]) & found.keys() - known.keys()
+    fresh = plan.tables_to_follow(context.subscription, selected, [*rels, *relids]) & found.keys() - known.keys()
     with writer.atomic(durable=True):
         store.add_anchors(writer.state, selected.anchors)
         shapes.store(writer.state, [found[oid] for oid in fresh])
@@ -78,9 +79,10 @@ def _obstacles(context: Context, table: SourceTable, known: Mapping[int, Known])
     if context.subscription.own_publication:
         yield from publication.check_identity(context.source(), table, context.options.set_identity)
     for kept in (each for each in known.values() if isinstance(each, KeptTable) and each.label == table.label):
-        if context.writer.value("SELECT to_regclass($1::text)::oid", table.label):
+        label = context.names.label(table.label)
+        if context.writer.value("SELECT to_regclass($1::text)::oid", label):
             message = f"the new table {table.label} waits, since the target has kept a dropped one of that name"
-            yield blocker(Code.TARGET_TABLE, message, "Or rename it.", target=f"DROP TABLE {table.label};")
+            yield blocker(Code.TARGET_TABLE, message, "Or rename it.", target=f"DROP TABLE {label};")
         else:
             shapes.delete(context.writer.state, kept.oid)
 
@@ -91,7 +93,8 @@ def _free_the_name(context: Context, known: Mapping[int, Known], table: Definiti
     The source may have had a view of that name, or this very table as an unlogged one.
     """
     writer = context.writer
-    going = dependents.drops(writer, known, dependents.named(writer, table), already_ours=False)
+    nodes = dependents.named(writer, context.names.of(table))
+    going = dependents.drops(writer, OnTarget(known, context.names), nodes, already_ours=False)
     loses_nothing = not going.foreign and not going.tables
     if going.statements and loses_nothing:
         with writer.atomic():

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from pgsub.core.errors import Blocked
 from pgsub.core.findings import some
 from pgsub.core.sync import TableState
+from pgsub.model.names import OnTarget
 from pgsub.model.objects import Known, Table, Type, tables_among
 from pgsub.model.reading import read_tables
 from pgsub.runner.context import Context
@@ -89,8 +90,8 @@ class Fallback:
         writer = self._context.writer
         tree = Tree(known)
         shapes = [each for each in map(known.get, oids) if isinstance(each, Table | Type)]
-        nodes = [node for shape in shapes for node in dependents.named(writer, shape)]
-        going = dependents.drops(writer, known, nodes, already_ours=True, for_good=False)
+        nodes = [node for shape in shapes for node in dependents.named(writer, context.names.of(shape))]
+        going = dependents.drops(writer, OnTarget(known, context.names), nodes, already_ours=True, for_good=False)
         if not going.statements or not all(self.is_ours(tree, oid) for oid in going.tables):
             return False
         if any(self.has_only_copy(tree, oid) for oid in going.tables):

@@ -11,7 +11,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import TypeGuard
+from typing import TypeGuard, TypeVar
 
 from pgsub.apply.batch_writer import as_description
 from pgsub.apply.engine import TryAgain
@@ -20,6 +20,7 @@ from pgsub.core.errors import Blocked
 from pgsub.core.lsn import Lsn
 from pgsub.model import inference, statements, type_changes
 from pgsub.model.changes import affects_rows, left_parents
+from pgsub.model.names import OnTarget
 from pgsub.model.objects import (
     Definition,
     Description,
@@ -52,6 +53,8 @@ from pgsub.target.catalog import TableName
 
 log = logging.getLogger(__name__)
 
+_D = TypeVar("_D", bound=Definition)
+
 
 class Follower:
     def __init__(self, context: Context, tablesyncs: TablesyncWorkers, relid: int | None) -> None:
@@ -63,6 +66,7 @@ class Follower:
         self._context = context
         self._tablesyncs = tablesyncs
         self._writer = context.writer
+        self._names = context.names
         self._known: dict[int, Known] = {}
         self._served_when_read: int | None = None  # `Context.served` when the shapes were last read
         self._expected: dict[int, Relation] = {}
@@ -151,10 +155,15 @@ class Follower:
         self._survey = survey = placing.Surveyor(context, known).survey(descriptions)
         if survey.changed or survey.dropped or survey.stale:
             self._clear_the_way(known, final_lsn)
-        self._editor = Editor(self._writer, self.known, self._is_ours, self._may_drop, survey.dropped)
+        on_target = OnTarget(self.known, self._names)
+        self._editor = Editor(self._writer, on_target, self._is_ours, self._may_drop, survey.dropped)
         self._renamed_or_dropped = set()
         for enum in survey.enums:
             self._add_labels(enum)
+
+    def _mapped(self, definition: _D) -> _D:
+        """Shapes have the source's names, and the editor takes the target's."""
+        return self._names.of(definition, self._known)
 
     def _is_ahead(self, description: Description) -> bool:
         return (description.table if isinstance(description, IndexRename) else description.oid) in self._ahead
@@ -199,7 +208,7 @@ class Follower:
         old = self._known.get(new.oid)
         if isinstance(old, Type) and len(new.members) > len(old.members):
             with self._writer.atomic():
-                on_target = self._editor.on_target(old) if self._is_shared(old) else None
+                on_target = self._editor.on_target(self._mapped(old)) if self._is_shared(old) else None
                 for change in type_changes.add_labels(old, new, on_target) if on_target else ():
                     self._editor.run(old, change)
                 self._store([type_changes.with_new_labels(old, new)])
@@ -242,7 +251,8 @@ class Follower:
                 self._known[new.oid] = new
             elif new.bound and not new.is_partitioned and not left_parents(old, new):
                 # Their parent's statements have usually seen to its partitions, so these are read together.
-                partitions = partitions or self._editor.all_on_target(list(filter(_is_partition, changed[place:])))
+                later = map(self._mapped, filter(_is_partition, changed[place:]))
+                partitions = partitions or self._editor.all_on_target(list(later))
                 self._known[new.oid] = self._change_table(old, new, rels, partitions.get(new.oid))
             else:
                 self._known[new.oid] = self._change_table(old, new, rels, None)
@@ -273,18 +283,24 @@ class Follower:
         return known.oid in used or holds_table or objects.has_record(self._writer.state, known.oid)
 
     def _change_type_or_schema(self, old: Definition, new: Definition, rels: dict[int, Rel]) -> None:
-        if self._is_shared(old):
+        if self._is_shared(old) and not self._is_mapped(old, new):
             self._rename(old, new, rels)
             if isinstance(old, Type) and isinstance(new, Type):
-                self._editor.alter_type(old, new)
+                self._editor.alter_type(self._mapped(old), self._mapped(new))
         if isinstance(new, Schema):
             self._move_contents(old, new, rels)
+
+    def _is_mapped(self, *schemas: Definition) -> bool:
+        """A mapped schema may hold more than the source's on the target, so it is neither renamed nor dropped there."""
+        return any(isinstance(each, Schema) and each.name in self._names.schemas for each in schemas)
 
     def _move_contents(self, old: Definition, new: Definition, rels: dict[int, Rel]) -> None:
         """After a schema has been renamed, store the new names of everything in it."""
         for each in list(self._known.values()):
             if isinstance(each, Table | Type) and each.schema == old.name:
                 moved = replace(each, schema=new.name, label=new.label + each.label.removeprefix(old.label))
+                if self._is_mapped(old, new) and (isinstance(each, Table) or self._is_shared(each)):
+                    self._editor.rename(self._mapped(each), self._mapped(moved))
                 self._store([moved])
                 self._retarget(each, moved, rels)
 
@@ -293,19 +309,18 @@ class Follower:
         self._rename(old, new, rels)
         self._known[new.oid] = replace(old, schema=new.schema, name=new.name, label=new.label)
         if not on_target or old.label != new.label:
-            on_target = self._editor.on_target(new)
+            on_target = self._editor.on_target(self._mapped(new))
         # The target has no such table if it is still to be created, or if its rows go to a partitioned root.
         if not on_target:
             return new
         is_leaf = new.oid in rels and not new.is_partitioned
         relids = {new.oid} if is_leaf else Tree(self._known).concerned([new.oid], rels)
         is_empty = relids <= self._context.awaiting_schema
-        kept = self._editor.alter_table(
-            old, self._with_new_keys_wide(old, new, on_target), on_target, is_empty=is_empty
-        )
+        wide = self._with_new_keys_wide(old, new, on_target)
+        kept = self._editor.alter_table(self._mapped(old), self._mapped(wide), on_target, is_empty=is_empty)
         if (rel := rels.get(new.oid)) and rel.scope is not None and old.bound and not new.bound:
             # The partition has been detached. Its rows went through the root, and now go to the table of its own name.
-            self._store_rel(replace(rel, target=TableName(new.schema, new.name), scope=None, target_oid=0), rels)
+            self._store_rel(replace(rel, target=self._target_of(new), scope=None, target_oid=0), rels)
         return replace(new, kept_columns=tuple(kept))
 
     def _with_new_keys_wide(self, old: Table, new: Table, on_target: Table) -> Table:
@@ -332,23 +347,26 @@ class Follower:
             name = statements.temporary_name(holder)
             label = name if isinstance(holder, Schema) else statements.quoted(holder.schema, name)
             aside = replace(holder, name=name, label=self._writer.value(_AS_THE_SERVER_QUOTES, label))
-            self._editor.rename(holder, aside)
+            self._editor.rename(self._mapped(holder), self._mapped(aside))
             self._store([aside])
             self._retarget(holder, aside, rels)
             if isinstance(holder, Schema):
                 self._move_contents(holder, aside, rels)
-        self._editor.rename(old, new)
+        self._editor.rename(self._mapped(old), self._mapped(new))
         self._retarget(old, new, rels)
 
     def _retarget(self, old: Definition, new: Definition, rels: dict[int, Rel]) -> None:
         """After a table has been renamed, make the subscribed tables that refer to it use the new name."""
         if not (isinstance(old, Table) and isinstance(new, Table)):
             return
-        was, now = (TableName(table.schema, table.name) for table in (old, new))
+        was, now = self._target_of(old), self._target_of(new)
         for rel in [rel for rel in rels.values() if rel.target == was or rel.relid == new.oid]:
             if rel.relid == new.oid:
-                rel = replace(rel, source=replace(rel.source, schema=now.schema, name=now.name, label=new.label))
+                rel = replace(rel, source=replace(rel.source, schema=new.schema, name=new.name, label=new.label))
             self._store_rel(replace(rel, target=now) if rel.target == was else rel, rels)
+
+    def _target_of(self, table: Table) -> TableName:
+        return TableName(self._names.schema(table.schema), table.name)
 
     def _store_rel(self, rel: Rel, rels: dict[int, Rel]) -> None:
         rels[rel.relid] = rel
@@ -357,14 +375,13 @@ class Follower:
 
     def _drop(self, known: Known, rels: dict[int, Rel]) -> None:
         oid = known.oid
-        editor = self._editor
         if isinstance(known, KeptTable):
             return
         if not isinstance(known, Table):
             self._drop_type_or_schema(known)
         elif self._may_drop(oid):
-            editor.drop(known, dependents.named(self._writer, known), already_ours=True)
-        elif editor.oid(known):
+            self._drop_on_target(known)
+        elif self._editor.oid(self._mapped(known)):
             log.warning("%s has been dropped on the source, and stays on the target", known.label)
             self._store([KeptTable(oid=oid, label=known.label)])
             objects.disown(self._writer.state, oid)
@@ -377,9 +394,13 @@ class Follower:
 
     def _drop_type_or_schema(self, known: Type | Schema) -> None:
         """Drop a type or a schema. If an object of the user's needs it, it stays, and the reconciler reports that."""
-        if self._is_shared(known):
+        if self._is_shared(known) and not self._is_mapped(known):
             with suppress(Blocked), self._writer.atomic():
-                self._editor.drop(known, dependents.named(self._writer, known), already_ours=True)
+                self._drop_on_target(known)
+
+    def _drop_on_target(self, known: Definition) -> None:
+        mapped = self._mapped(known)
+        self._editor.drop(mapped, dependents.named(self._writer, mapped), already_ours=True)
 
     def _stays_in_root(self, rel: Rel) -> bool:
         """A partition that leaves its rows in a root of the user's stays subscribed, so that they are reported."""

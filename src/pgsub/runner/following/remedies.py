@@ -143,7 +143,8 @@ class Remedies:
         try:
             with context.writer.atomic():
                 for table in new:
-                    _create_partition(context.writer, table, known[table.parents[0]].label)
+                    parent = context.names.label(known[table.parents[0]].label)
+                    _create_partition(context.writer, context.names.of(table), parent)
                 shapes.store(context.writer.state, new)
         except Blocked:
             return False

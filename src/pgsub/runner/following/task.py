@@ -114,7 +114,14 @@ def _first_shapes(context: Context) -> Iterable[Definition]:
     source = context.source()
     rels = store.read_rels(context.writer.state)
     selected = plan.select(source, context.subscription)
-    followed = plan.shapes_to_follow(read_definitions(source), selected, rels.keys() & selected.catalog.keys())
+    followed = plan.shapes_to_follow(
+        context.subscription, read_definitions(source), selected, rels.keys() & selected.catalog.keys()
+    )
     current = {each.oid: each for each in followed}
-    same_name = [rel.source for rel in rels.values() if not context.subscription.definition.mapping or rel.created]
+    definition = context.subscription.definition
+    same_name = [
+        rel.source
+        for rel in rels.values()
+        if not definition.mapping or rel.created or (rel.relid in current and rel.source.schema in definition.renamed)
+    ]
     return (current | inference.as_stored(same_name, current)).values()

@@ -20,6 +20,8 @@ A *record* notes on the target that an object has come from the source (state/ob
 A *step* is the SQL that removes one difference (steps.py). A step that cannot run yet is stored on the target as a
 *queued step* (state/step_queue.py).
 
+Under --map-schema, the source's archive is first given the new names by a scratch database (renaming.py).
+
 To *converge* is to remove every difference between the schemas, as a cutover and --follow-ddl do. A new subscription
 only creates what the target lacks.
 """

@@ -15,15 +15,24 @@ from pgsub.model.statements import Change, Kind
 from pgsub.model.widths import Widths
 from pgsub.pg.sessions import Session
 from pgsub.schema.archive import catalog
-from pgsub.schema.archive.toc import TABLES, Address, Archive, TocEntry
+from pgsub.schema.archive.toc import NO_ADDRESS, TABLES, Address, Archive, TocEntry
 from pgsub.source import identities
 
 KINDS = (*TABLES, "SEQUENCE", "TYPE", "DOMAIN")
+_PG_TYPE = 1247
+_PG_CLASS = 1259
 _PG_ATTRDEF = 2604
 _PG_CONSTRAINT = 2606
 _AT_A_TIME = 500  # objects. Describing one locks it until the transaction ends.
 _SEPARATE = ""  # stands for a default that has an entry of its own
 _Object = Table | Type | NumberSequence
+
+
+@dataclass(frozen=True)
+class Side:
+    session: Session
+    archive: Archive
+    originals: Mapping[Address, Address] = field(default_factory=dict)  # if it is a scratch copy of the source
 
 
 @dataclass(frozen=True)
@@ -51,8 +60,8 @@ class Alteration:
 
 
 def find(
-    source: tuple[Session, Archive],
-    target: tuple[Session, Archive],
+    source: Side,
+    target: Side,
     entries: Sequence[TocEntry],
     currency: str,
     former_checks: Callable[[TocEntry], Sequence[str]],
@@ -61,7 +70,7 @@ def find(
     """Yield the key of each of the source's entries, with the alteration of the target's object of that name."""
     for at in range(0, len(entries), _AT_A_TIME):
         some = entries[at : at + _AT_A_TIME]
-        wanted, present = (_read(*side, some, currency) for side in (source, target))
+        wanted, present = (_read(side, some, currency) for side in (source, target))
         for entry in (entry for entry in some if entry.label in wanted and entry.label in present):
             new, on_target = wanted[entry.label], present[entry.label]
             changes: list[Change] = []
@@ -70,16 +79,17 @@ def find(
             if isinstance(new, Table) and isinstance(on_target, Table):
                 changes += widths.lacking(new.oid, on_target)
                 new, on_target = widths.of_table(new), widths.once_widened(new.oid, on_target)
-                with catalog.quoting(target[0], currency):
-                    on_target = _Rewording(target[0], entry.label).of_table(new, on_target)
+                with catalog.quoting(target.session, currency):
+                    on_target = _Rewording(target.session, entry.label).of_table(new, on_target)
             constraints = () if isinstance(new, NumberSequence) else new.constraints
             checks = {check.name: (_PG_CONSTRAINT, check.oid) for check in constraints}
             changes += settings.differences(new, on_target, former_checks(entry))
             yield entry.key, Alteration(changes, checks)
 
 
-def _read(session: Session, archive: Archive, entries: Sequence[TocEntry], currency: str) -> dict[str, _Object]:
+def _read(side: Side, entries: Sequence[TocEntry], currency: str) -> dict[str, _Object]:
     """Describe objects as they are without pgsub, less the checks and defaults that have entries of their own."""
+    session, archive = side.session, side.archive
     relations = [entry.label for entry in entries if entry.kind not in ("TYPE", "DOMAIN")]
     types = [entry.label for entry in entries if entry.kind in ("TYPE", "DOMAIN")]
     former_identities = identities.altered(session)
@@ -96,7 +106,19 @@ def _read(session: Session, archive: Archive, entries: Sequence[TocEntry], curre
         if not isinstance(each, NumberSequence):
             own = [check for check in each.constraints if (_PG_CONSTRAINT, check.oid) not in archive.addresses]
             found[label] = replace(each, constraints=own)
-    return found
+    return {label: _as_original(each, side.originals) for label, each in found.items()} if side.originals else found
+
+
+def _as_original(copy: _Object, originals: Mapping[Address, Address]) -> _Object:
+    """Give an object of a scratch database, and its constraints, the OIDs that they have on the source."""
+
+    def original(catalog: int, oid: int) -> int:
+        return originals.get((catalog, oid), NO_ADDRESS)[1]
+
+    copy = replace(copy, oid=original(_PG_TYPE if isinstance(copy, Type) else _PG_CLASS, copy.oid))
+    if isinstance(copy, NumberSequence):
+        return copy
+    return replace(copy, constraints=[replace(c, oid=original(_PG_CONSTRAINT, c.oid)) for c in copy.constraints])
 
 
 class _Rewording:

@@ -7,6 +7,7 @@ the same comparison for another plan without it.
 from collections import ChainMap
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -22,6 +23,7 @@ from pgsub.schema.archive import (
     database,
     privileges,
     rekeying,
+    renaming,
     reprinting,
     roles,
     selection,
@@ -31,6 +33,7 @@ from pgsub.schema.archive import (
 )
 from pgsub.schema.archive.diff import Action, Diff, EntryChange, Knowledge, is_equal
 from pgsub.schema.archive.dumper import Dumper
+from pgsub.schema.archive.old_names import OldNames
 from pgsub.schema.archive.selection import Scope
 from pgsub.schema.archive.skipping import PG_CLASS
 from pgsub.schema.archive.steps import Builder, Step
@@ -83,6 +86,12 @@ class SchemaComparison:
         self._dumper = Dumper.between(endpoints, source, target)
         self._stored = objects.read(target.state) if purpose is not Purpose.CREATE else {}
         self.wanted: list[TocEntry] = []
+        self._renamed: renaming.Renamed | None = None
+        self._old_names: OldNames | None = None
+        with ExitStack() as self._scratch:
+            self._read(source, target, scope, purpose)
+
+    def _read(self, source: Session, target: Session, scope: Scope, purpose: Purpose) -> None:
         self._read_archives()
         self._dumped_digests = self._widen() if scope.widths else {}
         self._records = self._stored
@@ -94,7 +103,7 @@ class SchemaComparison:
         self._rights = roles.read_rights(target, self.wanted, self._acls.source)
         self.wanted = [entry for entry in self.wanted if self._is_restorable(entry)]
         self._known = self._judge()
-        if purpose.converges and not subscription.reverses:
+        if purpose.converges and not self._subscription.reverses:
             self._note_widened()
         self.wanted = [self._with_its_tables_owner(entry) for entry in self.wanted]
 
@@ -149,7 +158,21 @@ class SchemaComparison:
         ]
         self.archive = whole.without(closed)
         self._closed = [entry for entry in whole if entry.id in closed and entry.table in scope.tables]
+        if self._subscription.definition.renamed:
+            self._rename()
         self._present = dumping.result() if dumping else self._present_by_name()
+        if self._old_names and dumping:
+            self._old_names.look_at(target, self._present)
+
+    def _rename(self) -> None:
+        """From here on, the source is seen under the names that --map-schema gives its objects."""
+        original = renaming.Original(self._source, self.archive, self.wanted, self._facts, self._scope)
+        renaming_it = renaming.renamed(self._dumper, self._target, self._subscription, original)
+        self._renamed = renamed = self._scratch.enter_context(renaming_it)
+        self.archive, self._facts, self._scope = renamed.archive, renamed.facts, renamed.scope
+        self.wanted = list(self.archive)
+        self._closed += renamed.closed
+        self._old_names = OldNames(self._source, self.archive, self._subscription.definition.renamed)
 
     def _widen(self) -> dict[str, str]:
         """Have the source's entries create wide keys. Returns the digests that the changed entries had, by key."""
@@ -178,6 +201,8 @@ class SchemaComparison:
 
     def _read_acls(self, session: Session) -> list[privileges.Acl]:
         acls = privileges.read(session, with_maintain=min(self._source.major, self._target.major) >= 17)
+        if self._renamed and session is self._source:
+            acls = self._renamed.acls(acls)
         fences = ((self._source, self._subscription.source_fence), (self._target, self._subscription.target_fence))
         if not any(fence.is_permanent(*each) for each in fences):
             return acls
@@ -218,8 +243,11 @@ class SchemaComparison:
             reprinting.read_back(self._target, self._present, self._records)
         pairs = ((entry, self._present.by_key.get(entry.key)) for entry in self.wanted)
         differing = {entry.key: (entry, old) for entry, old in pairs if old and old.digest != entry.digest}
+        adapted = self._old_names.adapted if self._old_names else set()
+        differing = {key: pair for key, pair in differing.items() if key not in adapted}
         alterable = [entry for entry, _ in differing.values() if entry.kind in alterations.KINDS]
-        sides = (self._source, self.archive), (self._target, self._present)
+        described = self._renamed.described if self._renamed else alterations.Side(self._source, self.archive)
+        sides = described, alterations.Side(self._target, self._present)
         altered = dict(alterations.find(*sides, alterable, self._dumper.currency, self._checks, self._scope.widths))
         for key in [key for key, each in altered.items() if each.extra and self._is_outdated(*differing[key])]:
             del altered[key]  # No stream has told of a dropped or renamed column, so the table is made anew.
@@ -227,7 +255,7 @@ class SchemaComparison:
         undumped = {address for address in self._facts.identities if address not in self.archive.addresses}
         return Knowledge(
             self._records,
-            self._reprinted([pair for pair in undecided if reprinting.may_be_reprinted(pair[0])]),
+            self._reprinted([pair for pair in undecided if reprinting.may_be_reprinted(pair[0])]) | adapted,
             altered,
             self._scope.made_by_user,
             undumped - {entry.address for entry in self._closed},
@@ -301,6 +329,7 @@ class SchemaComparison:
         skipped = {*failed, *(entry.key for entry in lost)}
         changes, early = self._before_attaching(diff.changes(skipped | self._postponed()))
         plan = SchemaPlan(findings=list(self._unresolved(changes)), unalterable=dict(self._unalterable(changes)))
+        plan.findings += self._old_names.findings() if self._old_names else ()
         if not converging:
             plan.for_cutover = blocking(plan.findings)
             plan.findings = []
@@ -328,6 +357,7 @@ class SchemaComparison:
             for finding, is_urgent in roles.unassignable(self.archive, created, self._rights):
                 (plan.findings if converging or is_urgent else plan.for_cutover).append(finding)
             plan.findings += self._hidden_mappings(created)
+            plan.findings += [f for f in self._renamed.failures if f not in plan.findings] if self._renamed else ()
         plan.steps = [step for step in plan.steps if step.key not in skipped]
         removed = {c.old.key for c in changes if c.old and c.action in _REMOVING} - self.archive.by_key.keys()
         plan.records += [record for record in self.adopted() if record.key not in removed]
@@ -473,6 +503,8 @@ class SchemaComparison:
         titles = [entry.title for entry in self._skipped if entry.kind not in ANNOTATIONS]
         yield from skipping.listing(self._source, self._scope.skipped, titles)
         yield from self.omissions()
+        if self._old_names:
+            yield from (finding for finding in self._old_names.findings() if finding.level != "blocker")
         if self._scope.schemas is None and self._purpose is not Purpose.ADD:
             yield from access.public_lost_create(self._acls)
             if names := self._source.column(_SUBSCRIPTIONS):
@@ -522,7 +554,7 @@ class SchemaComparison:
         """
         if not self._subscription.reverses or self._purpose is not Purpose.CREATE or not layout.version(self._source):
             return []
-        forward = objects.read(self._source.state)
+        forward = {} if self._renamed else objects.read(self._source.state)  # whose keys are of other names
         differing = [c.entry for c in changes if c.entry.key in self.archive.by_key and c.entry.key not in forward]
         inherited = [
             self._record(e, restored=False) if (e := self.archive.by_key.get(key)) else Record(key) for key in forward

@@ -129,10 +129,15 @@ def _default_acl(owner: str, schema: str, letter: str, items: list[str], managea
     objects, _, of_owner, of_all = _DEFAULTS_FOR[letter]
     standard = {Grant(who, _WORDS[each]) for who, letters in ((OWNER, of_owner), (PUBLIC, of_all)) for each in letters}
     initial = frozenset(each for each in standard if not schema and (with_maintain or each.privilege != "MAINTAIN"))
-    place = f" IN SCHEMA {quoted(schema)}" if schema else ""
-    prefix = f"ALTER DEFAULT PRIVILEGES FOR ROLE {quoted(owner)}{place} "
     grants = _parse(tuple(items), owner, with_maintain)
-    return Acl(objects, "", owner, grants, initial, manageable=manageable, prefix=prefix, schema=schema)
+    return in_schema(Acl(objects, "", owner, grants, initial, manageable=manageable), schema)
+
+
+def in_schema(defaults: Acl, schema: str) -> Acl:
+    """These default privileges, for one schema or, without a name, for all."""
+    place = f" IN SCHEMA {quoted(schema)}" if schema else ""
+    prefix = f"ALTER DEFAULT PRIVILEGES FOR ROLE {quoted(defaults.owner)}{place} "
+    return replace(defaults, prefix=prefix, schema=schema)
 
 
 @cache

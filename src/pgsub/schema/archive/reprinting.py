@@ -18,7 +18,7 @@ from pgsub.schema.archive import running
 from pgsub.schema.archive.dumper import Dumper
 from pgsub.schema.archive.steps import Builder, Step
 from pgsub.schema.archive.toc import Archive, TocEntry
-from pgsub.state import objects, step_queue
+from pgsub.state import objects
 from pgsub.state.objects import Record
 from pgsub.state.store import Subscription
 
@@ -75,12 +75,8 @@ def through_scratch(
         Step(entry.title, builder.creation(entry), "", entry.key, owner=builder.evaluator(entry)) for entry in needed
     ]
     try:
-        with _scratch(dumper, target, scratch_name(subscription)) as scratch:
-            size = running.most_relations(target)
-            for at in range(0, len(steps), size):
-                with scratch.atomic():
-                    step_queue.prepare(scratch)
-                    running.run(scratch, steps[at : at + size], Archive())
+        with scratch_database(dumper, target, scratch_name(subscription)) as scratch:
+            running.run_in_parts(scratch, steps, Archive())
             restored = dumper.read(scratch).by_key
     except Error as error:
         log.warning("cannot compare through a scratch database: %s", error.message)
@@ -89,7 +85,7 @@ def through_scratch(
 
 
 @contextmanager
-def _scratch(dumper: Dumper, target: Session, name: str) -> Iterator[Session]:
+def scratch_database(dumper: Dumper, target: Session, name: str) -> Iterator[Session]:
     """Create a scratch database. Other roles are kept out, since it has the source's functions without their ACLs."""
     database = sql.Identifier(name)
     with dumper.endpoints.target("scratch") as keeper:

@@ -69,6 +69,21 @@ def run(target: Session, steps: Sequence[Step], archive: Archive) -> list[Failur
     return failures
 
 
+def run_in_parts(target: Session, steps: Sequence[Step], archive: Archive) -> list[Failure]:
+    """Commit the steps that pass, in as many transactions as the server's locks call for."""
+    failures: list[Failure] = []
+    size = most_relations(target)
+    for at in range(0, len(steps), size):
+        failed = (archive.by_key[each.step.key] for each in failures if each.step.key in archive.by_key)
+        lost = {entry.key for entry in archive.with_dependents(failed)}
+        part = [step for step in steps[at : at + size] if step.key not in lost]
+        with target.atomic():
+            step_queue.prepare(target)
+            if any(step.owner for step in part) or (part and attempt(target, _as_one(part))):
+                failures += run(target, part, archive)
+    return failures
+
+
 def rehearse(target: Session, steps: Sequence[Step], archive: Archive) -> list[Failure]:
     """Run the steps and roll them back. One transaction can lock only so much, so a large schema goes in groups."""
     steps = sorted(steps, key=lambda step: _ORDER.index(step.stage))

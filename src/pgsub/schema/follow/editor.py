@@ -3,7 +3,7 @@
 A change drops only what has come from the source. If anything else is in its way, the stream stops for a person.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -60,7 +60,7 @@ def would_lose(foreign: Sequence[str], detail: str) -> Blocked:
 @dataclass
 class Editor:
     target: Session
-    known: dict[int, Known]
+    known: Mapping[int, Known]  # These, and all that the methods are given, have the target's names.
     is_ours: Callable[[int], bool]  # whether pgsub has made a followed table, and may drop its columns
     may_drop: Callable[[int], bool]
     dropping: set[int] = field(default_factory=set)  # what the source's transaction drops
@@ -90,6 +90,9 @@ class Editor:
         for change in planned:
             if change.kind is Kind.STILL_INHERITED and not given.keeps_columns:
                 raise unplaced([new.oid], f"it still inherits the column {change.column}")
+            column = new.by_name.get(change.column) if change.kind in (Kind.ADD_COLUMN, Kind.SET_EXPRESSION) else None
+            if column and column.generated and not column.default:
+                raise unplaced([new.oid], f"the expression of its column {column.name} names a mapped schema")
             if change.kind is Kind.ADDED_OTHERWISE:
                 hint = f"The stream goes on once this has run on the target: {change.sql};"
                 raise unplaced([], change.problem, hint=hint)
@@ -180,10 +183,12 @@ class Editor:
         if not isinstance(needed, Type):
             return
         if self.oid(needed):
-            others = (each for each in self.known.values() if isinstance(each, Type) and each is not needed)
+            others = (each for each in self.known.values() if isinstance(each, Type) and each.oid != oid)
             if any(each.label == needed.label for each in others):
                 raise unplaced([subject.oid], f"the type {needed.label} has been replaced by another of its name")
             return
+        if needed.kind in ("domain", "range") and not needed.body:
+            raise unplaced([subject.oid], f"the definition of {needed.label} names a mapped schema")
         for part in needed.needs:
             self._need_type(part, subject)
         self.need_schema(needed.schema, subject)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pgsub.core.codes import Code
 from pgsub.core.findings import Finding, blocker, some
 from pgsub.core.sync import TableState
+from pgsub.model.names import Names
 from pgsub.model.objects import SourceTable
 from pgsub.pg.sessions import Session
 from pgsub.source import ddl_triggers, publication, tenants
@@ -80,8 +81,9 @@ def compare(source: Session, target: Session, subscription: Subscription) -> Dri
     roots = {relid: catalog[relid] for relid in root_ids}
     names = [subscription.target_of(table) for table in (*current.values(), *roots.values())]
     targets = describe(target, {*names, *(rel.target for rel in rels.values())}, replica=True)
+    renaming = Names.read(target, subscription.definition.renamed)
     sides = BothCatalogs(
-        source, target, subscription, catalog, targets, {each.oid for each in targets.values()}, rewrites
+        source, target, subscription, catalog, targets, {each.oid for each in targets.values()}, rewrites, renaming
     )
     copied = [rel for rel in rels.values() if rel.state not in (TableState.INIT, TableState.DATASYNC)]
     if not result.unfollowed:
@@ -92,8 +94,8 @@ def compare(source: Session, target: Session, subscription: Subscription) -> Dri
         for rel in [rel for rel in copied if rel.relid not in result.stale]:
             _record(result, rel, TableComparison(sides, rel, current.get(rel.relid)), subscription)
 
-    if not follows and not subscription.definition.mapping:
-        result.drift += _renamed_roots(rels, catalog, targets)
+    if not follows and not subscription.definition.map_tables:
+        result.drift += _renamed_roots(rels, catalog, targets, renaming)
 
     result.drift = list(dict.fromkeys(result.drift))  # A type's change is found in each table that has the type.
     if len(copied) == len(rels) and not result.drift and not result.unfollowed:
@@ -127,7 +129,8 @@ def _record(result: Drift, rel: Rel, table: TableComparison, subscription: Subsc
         sql_is_enough = all(each.side == "target" and not each.hint for each in drift)
         is_dropped = rel.relid not in result.selected.catalog and rel.scope is None
         definition = subscription.definition
-        is_original = subscription.reverses and not (definition.mapping or definition.left_columns)
+        is_users = definition.map_tables or definition.mapping.schemas != definition.renamed
+        is_original = subscription.reverses and not (is_users or definition.left_columns)
         if (rel.created or is_original) and (sql_is_enough or is_dropped):
             result.followable.update(drift)
     elif table.now != rel:
@@ -170,11 +173,11 @@ def _maybe_rewritten(rels: dict[int, Rel], catalog: dict[int, SourceTable]) -> I
 
 
 def _renamed_roots(
-    rels: dict[int, Rel], catalog: dict[int, SourceTable], targets: dict[TableName, TargetTable]
+    rels: dict[int, Rel], catalog: dict[int, SourceTable], targets: dict[TableName, TargetTable], names: Names
 ) -> Iterator[Finding]:
     """Report renamed roots of partitioned tables that pgsub has created. The stream names only their leaves."""
     tops = {
-        (target.top, catalog[table.ancestors[-1]].label)
+        (target.top, names.label(catalog[table.ancestors[-1]].label))
         for rel in rels.values()
         if rel.created and (table := catalog.get(rel.relid)) and (target := targets.get(rel.target))
         if target.is_partition and table.ancestors and table.ancestors == rel.source.ancestors

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from pgsub.model import type_changes
 from pgsub.model.changes import Circumstances, affects_rows, changes
+from pgsub.model.names import Names
 from pgsub.model.objects import Column, SourceTable, Table, Type, tables_among
 from pgsub.model.reading import read_by_label, read_definitions, read_tables
 from pgsub.model.statements import Change, Kind, quoted
@@ -18,14 +19,14 @@ from pgsub.target.catalog import TargetTable
 
 
 def of_columns(
-    source: Session, target: Session, was: SourceTable, table: SourceTable, there: TargetTable
+    source: Session, target: Session, was: SourceTable, table: SourceTable, there: TargetTable, mapped: Names
 ) -> Iterator[Change]:
     """The changes of the columns that are sent or generated. An inherited one is altered in its parent."""
     expressions = [[column.default_oid for column in each.columns if column.generated] for each in (was, table)]
     if expressions[0] == expressions[1] and not affects_rows(_only(was, was.columns), _only(was, table.columns)):
         return  # which spares the lock that reading the text takes
     current = tables_among(read_definitions(source, [table.oid])).get(table.oid, table)
-    before, after = was.by_attnum, current.by_attnum
+    before, after = ({c.attnum: mapped.as_advised(source, c) for c in each.columns} for each in (was, current))
 
     def is_relevant(number: int) -> bool:
         old, new = before.get(number), after.get(number)

@@ -10,6 +10,7 @@ from itertools import groupby
 
 from pgsub.core.codes import Code
 from pgsub.core.findings import Finding, blocker, some
+from pgsub.model.names import Names
 from pgsub.model.objects import SourceTable
 from pgsub.model.statements import Change, Kind, script
 from pgsub.pg.sessions import Session
@@ -33,6 +34,7 @@ class BothCatalogs:
     targets: dict[TableName, TargetTable]
     target_oids: set[int]
     rewrites: Rewrites
+    names: Names
 
 
 class TableComparison:
@@ -47,6 +49,7 @@ class TableComparison:
         self._targets = sides.targets
         self._target_oids = sides.target_oids
         self._rewrites = sides.rewrites
+        self._names = sides.names
         self._rel = rel
         self._table = table
         self._resync = f"To copy it again: {subscription.command(f'resync {rel.argument}')}"
@@ -197,7 +200,7 @@ class TableComparison:
         causes = self._rewrites.causes(self._rel, table, was, table, target)
         causes = {name: cause for name, cause in causes.items() if name in table.published}
         if not self._subscription.follows:
-            found = pending.of_columns(self._source, self._target, was, table, target)
+            found = pending.of_columns(self._source, self._target, was, table, target, self._names)
             for name, changes in groupby(found, lambda change: change.column):
                 yield from self._column(list(changes), causes.pop(name, None), table, target)
         yield from map(self._needs_copy, causes.values())
@@ -209,7 +212,7 @@ class TableComparison:
         change = next((change for change in changes if change.problem), None)
         fix = script(change for change in changes if change.problem or change.column) if change else ""
         if change and change.kind is Kind.ADD_COLUMN and change.column in table.by_name:
-            fix = addition(self._source, table.oid, table.by_name[change.column], target)
+            fix = addition(self._source, table.oid, table.by_name[change.column], target, self._names)
         if rewrite:
             is_retyped = change and change.kind is Kind.ALTER_COLUMN
             hint = "If the values do not convert so, use the source's own statement. " if is_retyped else ""

@@ -1,7 +1,7 @@
 """What it takes to subscribe to some tables: where each goes, what is created for it, and what stands in the way."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pgsub.core.codes import Code
 from pgsub.core.errors import Refused
@@ -133,6 +133,25 @@ def route(
     return plan
 
 
+def with_renamed_schemas(source: Session, target: Session, subscription: Subscription) -> Subscription:
+    """Decide in which mapped schemas a new subscription creates the objects: in those where a table is lacking."""
+    definition = subscription.definition
+    if not definition.map_schemas or subscription.reverses:
+        return subscription
+    selected = select(source, subscription)
+    catalog = selected.catalog
+    tables = list(selected.published_tables.values())
+    found = describe(target, map(subscription.target_of, catalog.values()), replica=True)
+    router = Router(source, subscription, catalog, found, tables, ())
+    lacking = [table for table in tables if router.is_created(table, router.route(table)[0])]
+    lacking += [catalog[relid] for table in lacking for relid in table.ancestors]
+    schemas = {table.schema for table in lacking if (table.schema, table.name) not in definition.mapping.tables}
+    # A schema that streams no rows goes with the others.
+    schemas |= definition.mapping.schemas.keys() - {table.schema for table in tables} if schemas else set()
+    renamed = sorted(schemas & definition.mapping.schemas.keys())
+    return replace(subscription, definition=replace(definition, renamed_schemas=renamed))
+
+
 def make(
     endpoints: Endpoints,
     source: Session,
@@ -145,15 +164,15 @@ def make(
 ) -> SubscriptionPlan:
     """Make a plan for adding `tables`. `existing` is None for a subscription that is being created."""
     plan = route(source, target, subscription, selected, tables, existing or (), set_identity)
-    names = {(table.schema, table.name) for table in selected.catalog.values() if table.kind == "p"}
+    users = selected.left_to_user(subscription.definition)
+    names = {subscription.target_of(t) for t in selected.catalog.values() if t.kind == "p" and t.relid not in users}
     unmade = [
         rel
         for rel in plan.rels
-        if (rel.created and subscription.target_of(rel.source) != (rel.source.schema, rel.source.name))
-        or (rel.created and rel.scope is not None and rel.target not in names)
+        if rel.created and (rel.relid in users or (rel.scope is not None and rel.target not in names))
     ]
     if unmade:
-        hint = "Create it. pgsub creates no table under another name."
+        hint = "Create it. pgsub creates none for --map-table, or in a mapped schema whose tables were all yours."
         plan.findings += [
             blocker(Code.TARGET_TABLE, f"the target has no table {'.'.join(rel.target)} for {rel.label}", hint)
             for rel in unmade
@@ -188,15 +207,17 @@ def rehearse(target: Session, planned: SubscriptionPlan) -> list[Finding]:
     return [each.finding for each in failures if not (lacks_roles and each.step.kind in ("POLICY", "USER MAPPING"))]
 
 
-def tables_to_follow(selected: Selection, relids: Iterable[int]) -> set[int]:
+def tables_to_follow(subscription: Subscription, selected: Selection, relids: Iterable[int]) -> set[int]:
     """The subscribed tables, those above and below them, and the selected ones that are partitioned or rowless."""
     family = selection.with_partitions({*relids, *selected.rowless}, selected.catalog)
     roots = {relid for relid in selected.taken if selected.catalog[relid].kind == "p"}
     parents = {link.parent for relid in family for link in selected.catalog[relid].links}
     logged = {relid for relid in family | roots if not selected.catalog[relid].unlogged}
-    return (logged | (parents & selected.catalog.keys())).difference(selected.mapped)
+    return (logged | (parents & selected.catalog.keys())) - selected.left_to_user(subscription.definition)
 
 
-def shapes_to_follow(found: dict[int, Definition], selected: Selection, relids: Iterable[int]) -> list[Definition]:
-    tables = tables_to_follow(selected, relids)
+def shapes_to_follow(
+    subscription: Subscription, found: dict[int, Definition], selected: Selection, relids: Iterable[int]
+) -> list[Definition]:
+    tables = tables_to_follow(subscription, selected, relids)
     return [each for oid, each in found.items() if not isinstance(each, Table) or oid in tables]

@@ -18,7 +18,7 @@ from pgsub.schema.archive.comparison import Purpose, SchemaComparison
 from pgsub.schema.archive.selection import Scope, Syncing
 from pgsub.schema.archive.skipping import Skipped
 from pgsub.source import publication
-from pgsub.source.selection import with_partitions
+from pgsub.source.selection import Definition, with_partitions
 from pgsub.state import step_queue
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Rel, Subscription
@@ -38,6 +38,12 @@ class Selection:
     schemas: Sequence[str] = ()  # those that patterns have taken, with or without tables
     mapped: Collection[int] = ()  # the tables that have other names on the target
     rowless: frozenset[int] = frozenset()  # the taken tables whose rows are neither copied nor streamed
+
+    def left_to_user(self, definition: Definition) -> set[int]:
+        """The mapped tables that pgsub neither creates nor alters."""
+        renamed = definition.renamed
+        tables = map(self.catalog.__getitem__, self.mapped)
+        return {t.relid for t in tables if t.schema not in renamed or (t.schema, t.name) in definition.mapping.tables}
 
     @property
     def with_rows(self) -> set[int]:
@@ -75,13 +81,19 @@ class _Tables:
         self.rels = [rel for rel in self.rels if rel.relid in catalog]
         self.streamed_by = _streamed_by(self.rels, catalog)
         self._parents = dict(self.source.rows("SELECT inhrelid, array_agg(inhparent) FROM pg_inherits GROUP BY 1"))
-        # What needs a table that has another name on the target is left out, or it would get an empty one.
-        self._same_name = {relid for relid, table in catalog.items() if table.readable}.difference(self.selected.mapped)
-        self.created = with_partitions({_receiving_table(rel, catalog) for rel in self.rels if rel.created}, catalog)
+        # What needs a table that the user has made under another name is left out, or it would get an empty one.
+        self._same_name = {relid for relid, table in catalog.items() if table.readable}
+        self._same_name -= self.selected.left_to_user(self.subscription.definition)
+        self.created = with_partitions({self._receiving_table(rel) for rel in self.rels if rel.created}, catalog)
         self._by_user = {rel.relid for rel in self.rels if not rel.created and rel.scope is None} & self._same_name
         self._roots = {root for rel in self.rels for root in catalog[rel.relid].ancestors} & self._same_name
         self._unstreamed = self._find_unstreamed()
         self.kept = self._above(self.created | self._by_user | self._unstreamed | self._roots | set(self.new))
+
+    def _receiving_table(self, rel: Rel) -> int:
+        """The source's table under whose name the target gets this table's rows: itself, or an ancestor."""
+        roots = () if rel.scope is None else (self.catalog[relid] for relid in self.catalog[rel.relid].ancestors)
+        return next((root.relid for root in roots if self.subscription.target_of(root) == rel.target), rel.relid)
 
     def _above(self, relids: set[int]) -> set[int]:
         """These tables, together with every table that they inherit from."""
@@ -100,7 +112,7 @@ class _Tables:
         """`add` compares only the tables that arrive with it."""
         if self.purpose is not Purpose.ADD:
             return self.kept
-        arriving = {*self.new, *(_receiving_table(rel, self.catalog) for rel in self.rels if rel.relid in self.new)}
+        arriving = {*self.new, *(self._receiving_table(rel) for rel in self.rels if rel.relid in self.new)}
         return self._above(with_partitions(arriving, self.catalog) & self.kept)
 
     def made_by_user(self, target: Session) -> set[int]:
@@ -179,12 +191,6 @@ def _syncing(target: Session, rels: Collection[Rel], waiting: Collection[int]) -
     return Syncing(unready, (unready | building).difference(waiting), set(filter(None, set_aside)))
 
 
-def _receiving_table(rel: Rel, catalog: dict[int, SourceTable]) -> int:
-    """The source's table under whose name the target gets this table's rows: itself, or an ancestor."""
-    roots = () if rel.scope is None else (catalog[relid] for relid in catalog[rel.relid].ancestors)
-    return next((root.relid for root in roots if (root.schema, root.name) == rel.target), rel.relid)
-
-
 def _streamed_by(rels: Collection[Rel], catalog: dict[int, SourceTable]) -> dict[int, set[int]]:
     """Map each table, including roots, to the subscribed tables whose streams carry its rows."""
     streamed_by = defaultdict(set)
@@ -207,4 +213,4 @@ def _schemas(subscription: Subscription, selected: Selection) -> set[str] | None
     if not (definition.tables or definition.schemas or definition.mapping or unpublished):
         return None
     names = {catalog[relid].schema for relid in selected.taken} | set(selected.schemas)
-    return names - definition.mapping.schemas.keys()
+    return names - (definition.mapping.schemas.keys() - definition.renamed.keys())

@@ -70,7 +70,9 @@ def survey(endpoints: Endpoints, source: Session, clone: Session, given: Definit
         *planned.findings,
     ]
     if definition.follow_ddl:
-        planned.shapes = plan.shapes_to_follow(read_definitions(clone), selected, selected.published_tables)
+        planned.shapes = plan.shapes_to_follow(
+            subscription, read_definitions(clone), selected, selected.published_tables
+        )
     here, there = (publication.members(side, subscription.slot) for side in (source, clone))
     # A table that the source has dropped since is still in the stream until then.
     still_there = set(source.column("SELECT oid FROM pg_class WHERE oid = ANY ($1::oid[])", list(there)))
