@@ -328,3 +328,14 @@ def test_the_librarys_workers_keep_none_of_the_callers_files_nor_hold_up_its_exi
 def test_shell_completion(lab):
     lab.env |= {"_PGSUB_COMPLETE": "complete_bash", "COMP_WORDS": "pgsub run --on-", "COMP_CWORD": "2"}
     assert lab.cli().stdout.split() == ["--on-conflict", "--on-missing"]
+
+
+def test_a_stop_that_reaches_the_worker_first_is_no_error(lab):
+    lab.source.sql(TABLE)
+    runner = lab.start()
+    runner.send_signal(signal.SIGSTOP)
+    os.killpg(runner.pid, signal.SIGTERM)
+    until(lambda: not lab.source.value("SELECT bool_or(active) FROM pg_replication_slots WHERE database = current_database()"))  # fmt: skip
+    runner.send_signal(signal.SIGCONT)
+    assert runner.wait(60) == 0
+    assert "ERROR" not in lab.log

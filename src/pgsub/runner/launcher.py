@@ -136,9 +136,11 @@ class Launcher:
         self._statuses: dict[str, Status] = {}
         self._scout_at = 0.0
         self._is_ending = False
+        self._stop = threading.Event()  # `run` is given the real one.
 
     def run(self, stop: threading.Event) -> None:
         """Returns when told to stop, or when the run is over. Raises the error that ends it."""
+        self._stop = stop
         try:
             if multiprocessing.current_process().daemon:
                 raise Usage("run cannot fork its workers from a daemonic process", hint="Use a thread instead.")
@@ -198,7 +200,7 @@ class Launcher:
             for other in [each for each in self._children if each[0] == name and each[1] > APPLY]:
                 self._reap(other, kill=True)
             self._deal(name, Demand())
-            if not self._is_ending:
+            if not (self._is_ending or self._stop.is_set()):  # A service manager signals the workers too.
                 self._after_apply_worker(self._databases[name], code)
 
     def _after_apply_worker(self, database: _Database, code: int | None) -> None:
