@@ -240,3 +240,20 @@ def test_changed_rows_are_found_by_the_index_of_a_key_of_a_users_type(make_lab, 
     lab.release("index_built")
     lab.assert_equal()
     until(lambda: lab.source.value("SELECT idx_scan FROM pg_stat_user_indexes WHERE indexrelname = 'big_pkey'"))
+
+
+@pytest.mark.long
+def test_a_key_that_changes_under_another_replica_identity_leaves_no_old_row(lab):
+    create(lab)
+    lab.source.sql("ALTER TABLE big ALTER n SET NOT NULL")
+    lab.arm("chunk_committed", "pause")
+    lab.run("--max-rate", "8MB", "--max-snapshot-age", "1")
+    lab.hit("chunk_committed")
+    lab.stop(signal.SIGKILL)
+    lab.release("chunk_committed")
+    lab.source.sql(
+        """ALTER TABLE big REPLICA IDENTITY USING INDEX big_n_key; UPDATE big SET id = -id WHERE id % 100 = 0;
+           ALTER TABLE big REPLICA IDENTITY DEFAULT"""
+    )
+    lab.start("--max-rate", "none")
+    lab.assert_equal()

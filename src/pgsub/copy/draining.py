@@ -85,5 +85,8 @@ def _route(block: bytes, route: Route, table: SourceTable, until: Lsn) -> None:
                 raise StartOver("it was truncated")
             case Relation(table.relid, attributes=attributes) if len(attributes) != len(table.published):
                 raise StartOver("its columns have changed")
+            case Relation(table.relid, attributes=attributes) if not table.is_partitioned:
+                if not all(attributes[table.published.index(name)].is_key for name in table.row_key):
+                    raise StartOver("its replica identity has changed")
         if route.position >= until:
             break
