@@ -170,3 +170,35 @@ def test_what_is_not_streamed_is_the_tenants_alone(lab):
     assert lab.target.value("SELECT nextval('file_id_seq')") > 50
     closed = ["DELETE FROM visit WHERE org = 'a'", "DELETE FROM file WHERE id = 1"]
     assert refused(lab.source, *closed, "DELETE FROM file WHERE id = 2", "TRUNCATE cache") == closed
+
+
+@pytest.mark.long
+def test_a_plain_role_fences_a_tenant_in_the_partitions_of_an_old_source(make_lab, own_server):
+    lab = make_lab(own_server(14))
+    lab.source.sql("CREATE ROLE app LOGIN REPLICATION", f"GRANT CREATE ON DATABASE {lab.source.name} TO app")
+    lab.source.sql(
+        """CREATE TABLE task (org int, id int, PRIMARY KEY (org, id)) PARTITION BY LIST (id);
+           CREATE TABLE early PARTITION OF task FOR VALUES IN (1); INSERT INTO task VALUES (1, 1), (2, 1)""",
+        user="app",
+    )
+    as_app = "--source", lab.source.server.conninfo(lab.source.name, "app")
+    lab.target.sql("CREATE TABLE task (org int, id int, PRIMARY KEY (org, id))")
+    lab.cli("migrate", "--yes", "--accept-differences", *ONE, *as_app)
+    lab.source.sql("CREATE TABLE late PARTITION OF task DEFAULT", user="app")
+    assert open_tenants(lab.source) == [0, 2, 3]
+    assert refused(lab.source, "DELETE FROM early") == ["DELETE FROM early"]
+    lab.cli("drop", "--yes", "--lift-fence", *as_app)
+    assert lab.source.column(OWN_OBJECTS) == []
+
+
+@pytest.mark.long
+def test_a_table_that_follows_the_way_back_is_fenced_for_its_tenant(lab):
+    lab.source.sql(SCHEMA, ROWS)
+    lab.cli("migrate", "--yes", "--reverse", "--follow-ddl", *ONE)
+    lab.target.sql("CREATE TABLE note (org int PRIMARY KEY); INSERT INTO note VALUES (1)")
+    way_back = Lab(lab.target, lab.source, lab.folder, lab.forks)
+    way_back.runners = lab.runners
+    way_back.start()
+    assert refused(lab.source, "DELETE FROM note", "INSERT INTO note VALUES (2)") == ["DELETE FROM note"]
+    lab.cli("rollback", "--yes")
+    assert lab.source.column("DELETE FROM note RETURNING org") == [1]
