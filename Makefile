@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q -n 4 --dist worksteal
 
-.PHONY: soak demo test test-all lint matrix torture torture-cutover torture-tenants clones migrations statements bench install
+.PHONY: dist soak demo test test-all lint matrix torture torture-cutover torture-tenants clones migrations statements bench install
 
 demo: install  ## replicate a busy shop between two throwaway servers
 	$(BIN)/pgsub demo
@@ -47,6 +47,9 @@ bench: install  ## ONLY="tpcb copy" runs some of the workloads
 
 soak: install  ## MINUTES=30
 	$(BIN)/python -m bench.soak $(MINUTES)
+
+dist: install  ## the sdist, and from it a wheel with the compiled loop
+	$(BIN)/python -m build
 
 install: .venv/installed
 	@$(BIN)/python -m compileall -q src

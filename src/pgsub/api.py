@@ -1,5 +1,6 @@
 """The library: what each command does, as typed calls."""
 
+import copy
 import inspect
 import os
 import threading
@@ -33,6 +34,7 @@ from pgsub.move.verify import TableVerdict, Verification, VerifyOptions
 from pgsub.pg.narration import narrating
 from pgsub.pg.sessions import Endpoints, Session
 from pgsub.runner.options import DEFAULT_JOBS, DEFAULT_SNAPSHOT_AGE, MIGRATE_WRITERS, RunOptions
+from pgsub.runner import process
 from pgsub.source.selection import Definition
 from pgsub.state import store, subscriptions
 from pgsub.state.problems import Resolution
@@ -87,6 +89,7 @@ _RUNNING_DEFAULTS = {
     "max_rate": None,
     "max_snapshot_age": DEFAULT_SNAPSHOT_AGE,
 }
+_NOT_PASSED_ON = ("self", "stop", "on_ready", "on_status", "choice")
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -217,6 +220,7 @@ class Subscriber:
     ) -> None:
         self._endpoints = Endpoints(source, target or "", name, tenants=tuple(tenants))
         self._has_target = target is not None
+        self._may_fork = False
         if exclude_databases and not all_databases:
             raise Usage("--exclude-database needs --all-databases")
         self._scope = Definition(all_databases=all_databases, exclude_databases=exclude_databases, tenants=tenants)
@@ -291,9 +295,14 @@ class Subscriber:
     ) -> None:
         """Create the subscription or resume it, and stream until `stop` is set or `endpos` is reached.
 
-        The workers are forked from the calling process. `on_ready` is called once the subscription exists, and
-        `on_status` a few times a second.
+        The work is done by new processes, which end with this one. `on_ready` is called once the subscription exists,
+        and `on_status` a few times a second.
         """
+        if not self._may_fork:
+            given = {name: value for name, value in locals().items() if name not in _NOT_PASSED_ON}
+            self._definition(choice)
+            call = partial(self._in_this_process().run, **given, **choice)
+            return process.run_until(stop or threading.Event(), self._endpoints.name, call, on_ready, on_status)
         _check_jobs(jobs)
         _check_writers(writers)
         if not 0 <= read_ahead <= MOST_JOBS:
@@ -325,7 +334,13 @@ class Subscriber:
         databases.activate_next_attempt()
         first, options, whole_server = databases.provide(options)
         launcher = Launcher(first, options, on_status, on_ready or (lambda: None), databases.recover, whole_server)
-        launcher.run(stop or threading.Event())
+        return launcher.run(stop or threading.Event())
+
+    def _in_this_process(self) -> "Subscriber":
+        """A twin whose `run` forks the workers itself. That is only for a process of pgsub's own, with no threads."""
+        twin = copy.copy(self)
+        twin._may_fork = True
+        return twin
 
     def wait(self, timeout: float | None = None) -> str:
         """Wait until every table is ready and the target shows all that is committed now. Returns that position."""
@@ -500,7 +515,7 @@ class Subscriber:
     ) -> Cutover:
         """The whole move: check, run, verify, cutover. Called again, it goes on where it was.
 
-        `confirm` is asked before the fence, while the stream goes on. The runner is forked from the calling process.
+        `confirm` is asked before the fence, while the stream goes on.
         """
         _check_jobs(jobs)
         _check_writers(options.setdefault("writers", MIGRATE_WRITERS))
@@ -516,7 +531,8 @@ class Subscriber:
         databases.activate_next_attempt()
         steps = whole_move.Steps(
             check=lambda: self._check(databases, choice, request, jobs),
-            run=lambda stop, on_ready: self.run(jobs=jobs, stop=stop, on_ready=on_ready, **running),
+            name=self._endpoints.name,
+            run=partial(self._in_this_process().run, jobs=jobs, **running),
             databases=databases.once_subscribed,
             verify=partial(self._verify, VerifyOptions(jobs, trusts_finished=True, pacer=Pacer(max_age=max_age))),
             check_queries=self.check_queries,

@@ -1,5 +1,6 @@
 """The sdist and the wheel install and run outside the checkout."""
 
+import ctypes.util
 import os
 import shutil
 import subprocess
@@ -41,3 +42,17 @@ def test_a_wheel_from_the_sdist_replicates(lab, sdist, tmp_path, compiler, loop)
     lab.start("--follow-ddl")
     lab.source.sql("INSERT INTO t VALUES (2)")
     lab.assert_equal()
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("pq"), reason="the system has no libpq")
+def test_the_systems_libpq_serves(lab):
+    lab.env["PSYCOPG_IMPL"] = "python"
+    lab.source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
+    lab.start()
+    lab.source.sql("INSERT INTO t VALUES (2)")
+    lab.assert_equal()
+
+
+def test_check_names_the_slow_loop(lab):
+    lab.env["PGSUB_PURE_PYTHON"] = "1"
+    assert "not compiled" in lab.cli("check").stdout

@@ -339,3 +339,14 @@ def test_a_stop_that_reaches_the_worker_first_is_no_error(lab):
     runner.send_signal(signal.SIGCONT)
     assert runner.wait(60) == 0
     assert "ERROR" not in lab.log
+def test_the_library_never_forks_its_caller(lab):
+    lab.source.sql(TABLE)
+    program = """if True:
+        import logging, os, pgsub
+        os.register_at_fork(before=lambda: print("forked"))
+        logging.basicConfig(level="INFO")
+        subscriber = pgsub.Subscriber(os.environ["PGSUB_SOURCE"], os.environ["PGSUB_TARGET"])
+        subscriber.run(endpos="now", on_ready=lambda: print("ready"))
+        print(subscriber.migrate().outcome)"""
+    done = subprocess.run([sys.executable, "-c", program], env=lab.environment(), capture_output=True, timeout=90)
+    assert done.stdout == b"ready\ndone\n" and b"created subscription" in done.stderr

@@ -3,7 +3,7 @@
 import pytest
 from lab import Db
 
-from pgsub.core.errors import Error
+from pgsub.core.errors import Error, explain
 from pgsub.pg.sessions import Session
 
 SCHEMA = """
@@ -53,3 +53,13 @@ def test_values_are_withheld_and_names_are_not(request, shared_server, language)
             assert "4111" not in f"{vars(copied.value)} {vars(inserted.value)}"
         with pytest.raises(Error, match='relation "absent"' if english else "Relation »absent«"):
             session.run("ALTER TABLE absent ADD n int")
+
+
+def test_the_traceback_of_an_internal_error_has_no_value(caplog):
+    caplog.set_level("DEBUG", "pgsub")
+    secret = "".join(["hunter", "2"])
+    try:
+        int(secret)
+    except ValueError as error:
+        assert secret not in str(explain(error))
+    assert "int(secret)" in caplog.text and "ValueError" in caplog.text and secret not in caplog.text

@@ -7,7 +7,7 @@ import sys
 from setproctitle import setproctitle
 
 from pgsub.api import Subscriber
-from pgsub.move.whole_move import ChildStop
+from pgsub.runner.process import ChildStop
 
 if __name__ == "__main__":
     parent, name, database = sys.argv[1:]
@@ -16,4 +16,4 @@ if __name__ == "__main__":
         signal.signal(number, lambda *_: stop.set())
     subscriber = Subscriber(os.environ["PGSUB_SOURCE"], os.environ["PGSUB_TARGET"], name, all_databases=bool(database))
     setproctitle(f"pgsub run {name}")
-    subscriber.run(stop=stop)
+    subscriber._in_this_process().run(stop=stop)

@@ -35,6 +35,7 @@ from pgsub.cli.options import (
     Writers,
     Yes,
     taking,
+    with_common_options,
 )
 from pgsub.cli.options import subscriber as subscriber_for
 from pgsub.core import units
@@ -119,7 +120,7 @@ def run(
             from pgsub.cli.display import progress
 
             show = stack.enter_context(progress())
-        subscriber.run(
+        subscriber._in_this_process().run(
             jobs=jobs,
             writers=writers,
             loop=not no_loop,
@@ -349,6 +350,8 @@ def drop(
 
 # Click would cut a long first sentence short in the list of commands. One that it is given, it wraps.
 for _registered in app.registered_commands:
+    assert _registered.callback
+    _registered.callback = with_common_options(_registered.callback)
     _registered.short_help = str(_registered.callback.__doc__).split(". ")[0].split(".\n")[0].rstrip(".") + "."
 
 

@@ -12,7 +12,7 @@ from typer.models import OptionInfo
 from pgsub.api import Subscriber
 from pgsub.apply.policy import OnConflict, OnMissing
 from pgsub.apply.read_ahead import DEFAULT_READERS
-from pgsub.cli import output
+from pgsub.cli import option_file, output
 from pgsub.move.cutover.options import DEFAULT_MAX_PAUSE
 from pgsub.runner.options import DEFAULT_SNAPSHOT_AGE
 
@@ -47,7 +47,8 @@ SetIdentity = Annotated[
 ]
 Jobs = Annotated[int, Option("--jobs", "-j", metavar="N", help="Tables, chunks and indexes to work on at once.")]
 LogAs = Annotated[LogFormat, Option(callback=_log_as, is_eager=True, help="Of the lines on stderr.")]
-Verbose = Annotated[bool, Option("--verbose", "-v", help="Log more.")]
+_VERBOSE = "Log more, and the traceback of an internal error."
+Verbose = Annotated[bool, Option("--verbose", "-v", help=_VERBOSE)]
 
 
 class Flag(NamedTuple):
@@ -157,6 +158,45 @@ Writers = Annotated[int, Option(metavar="N", help="Connections that write a back
 Rehearse = Annotated[bool, Option("--rehearse", help="Time the steps, and fence nothing.")]
 
 
+def _be_verbose(verbose: bool) -> None:
+    if verbose:
+        output.start_logging(verbose=True)
+
+
+_CONFIG = Option(
+    "--config",
+    envvar="PGSUB_CONFIG",
+    metavar="FILE",
+    callback=option_file.load,
+    is_eager=True,
+    help="Read options from a TOML file.",
+)
+_OF_EVERY_COMMAND: Group = {
+    "config": Flag(str | None, _CONFIG),
+    "verbose": Flag(bool, Option("--verbose", "-v", callback=_be_verbose, help=_VERBOSE), False),
+}
+
+
+def with_common_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that do their work as they are read, unless the command has them itself."""
+    own = signature(command).parameters
+    added = {keyword: flag for keyword, flag in _OF_EVERY_COMMAND.items() if keyword not in own}
+
+    @wraps(command)
+    def call(**given: object) -> None:
+        command(**{keyword: value for keyword, value in given.items() if keyword not in added})
+
+    call.__signature__ = Signature([*own.values(), *_parameters(added)])  # type: ignore[attr-defined]
+    return call
+
+
+def _parameters(flags: Group) -> list[Parameter]:
+    return [
+        Parameter(keyword, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
+        for keyword, (kind, option, default) in flags.items()
+    ]
+
+
 def subscriber(source: str, target: str | None, name: str, options: dict[str, Any]) -> Subscriber:
     """This takes the options of SERVER and TENANT out of `options`."""
     return Subscriber(
@@ -174,10 +214,7 @@ def taking(*groups: Group) -> Callable[[Callable[..., None]], Callable[..., None
             command(**{keyword: value for keyword, value in given.items() if value is not None or keyword not in flags})
 
         own = [each for each in signature(command).parameters.values() if each.kind is not Parameter.VAR_KEYWORD]
-        shared = [
-            Parameter(keyword, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
-            for keyword, (kind, option, default) in flags.items()
-        ]
+        shared = _parameters(flags)
         own = [each.replace(kind=Parameter.KEYWORD_ONLY) for each in own]
         call.__signature__ = Signature([*own[:_ADDRESSES], *shared, *own[_ADDRESSES:]])  # type: ignore[attr-defined]
         return call

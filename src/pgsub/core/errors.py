@@ -5,7 +5,9 @@ passed on whole where the fields that no translation touches (the SQLSTATE, the 
 show that it cannot hold one. Every other error is told in pgsub's own words.
 """
 
+import logging
 import re
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -205,11 +207,16 @@ def explain(error: Exception) -> Error:
     if isinstance(error, OSError):
         return Blocked(str(error))
     # The exception's own text is left out, since it may hold a value.
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    logging.getLogger(__name__).debug("Traceback (most recent call last):\n%s%s", frames, type(error).__name__)
     trace = error.__traceback__
     while trace and trace.tb_next:
         trace = trace.tb_next
     where = f" at {trace.tb_frame.f_globals['__name__']}:{trace.tb_lineno}" if trace else ""
-    return Blocked(f"internal error: {type(error).__name__}{where}", hint="This is a bug in pgsub; please report it.")
+    return Blocked(
+        f"internal error: {type(error).__name__}{where}",
+        hint="This is a bug in pgsub. Please report it, with the traceback that --verbose prints.",
+    )
 
 
 def hide_passwords(text: str) -> str:

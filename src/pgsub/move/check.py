@@ -19,6 +19,7 @@ from pgsub.move.forecast import Forecast, Limits
 from pgsub.move.reverse.checks import crossing_keys, foresee
 from pgsub.move.unstreamed import refreshable
 from pgsub.move.unstreamed.sequences import Sequences
+from pgsub.pg.protocol import loop
 from pgsub.pg.sessions import Endpoints, Session
 from pgsub.schema.archive import converge
 from pgsub.source import ddl_triggers, fence, publication, server, tenants
@@ -80,6 +81,9 @@ def check(
     if request.only_for_run:
         return result(findings, len(rels))
     findings += key_listing.findings(source, subscription, rels)
+    if not loop.COMPILED:
+        message = "pgsub's row loop is not compiled, so the copy and the stream are slower"
+        findings.append(warning(Code.SLOW, message, "Install a wheel, or install again with a C compiler."))
     findings += refreshable.foresee(source, target)
     findings += readable.findings(source, target, rels)
     findings += foresee(source, target, rels)

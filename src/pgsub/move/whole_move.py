@@ -4,17 +4,12 @@ It stores nothing of its own. Each step can be repeated, and the subscription's 
 """
 
 import logging
-import multiprocessing
-import os
-import signal
-import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from multiprocessing.connection import Connection
 
 from pgsub.core.codes import Code
-from pgsub.core.errors import Blocked, Error, Transient, explain
+from pgsub.core.errors import Blocked, Error
 from pgsub.core.findings import Finding, accepting, blocking, require_accepted, some, summarized
 from pgsub.core.phases import Phase
 from pgsub.move import forecast
@@ -25,12 +20,11 @@ from pgsub.move.queries.options import NoStatements
 from pgsub.move.queries.verdicts import QueryCheck
 from pgsub.move.verify import TableVerdict, Verification
 from pgsub.pg.sessions import Endpoints
+from pgsub.runner import process
 from pgsub.state import store
 from pgsub.subscription import waiting
 
 log = logging.getLogger(__name__)
-
-Run = Callable[[threading.Event, Callable[[], None]], None]  # runs the runner, given `stop` and `on_ready`
 
 
 @dataclass(frozen=True)
@@ -38,7 +32,8 @@ class Steps:
     """The commands that a move is made of, each with its options."""
 
     check: Callable[[], Check]
-    run: Run
+    name: str
+    run: process.Run
     databases: Callable[[], Sequence[Endpoints]]  # waits until each has its subscription
     verify: Callable[[], Verification]
     check_queries: Callable[[], QueryCheck]
@@ -59,7 +54,7 @@ def migrate(
     if not is_interrupted:
         log.info("checking both servers")
         told = _require_ready(steps.check())
-    with _streaming(steps.run, told):
+    with _streaming(steps, told):
         verified = None if is_interrupted else _caught_up_and_verified(steps, options.set_replica_identity)
         of_statements = [] if is_interrupted else _require_working_statements(steps, options)
         if not (options.rehearse or steps.confirm()):
@@ -106,62 +101,15 @@ def _require_working_statements(steps: Steps, options: CutoverOptions) -> list[F
     return warnings
 
 
-class ChildStop(threading.Event):
-    """An event that also counts as set once the parent process is gone.
-
-    A thread could watch for that instead, but the runner forks, and so must have no threads.
-    """
-
-    def __init__(self, parent: int) -> None:
-        super().__init__()
-        self._parent = parent
-
-    def is_set(self) -> bool:
-        return super().is_set() or os.getppid() != self._parent
-
-
-def _serve(run: Run, parent: Connection, parent_pid: int, told: Collection[str]) -> None:
-    """Sends None once the subscription exists, and then the error that has ended the run, if any has."""
-    stop = ChildStop(parent_pid)
-    logging.getLogger("pgsub.subscription.creation").addFilter(lambda record: record.getMessage() not in told)
-    signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent may have a fence to lift first
-    try:
-        run(stop, lambda: parent.send(None))
-    except Exception as error:
-        parent.send(explain(error))
-
-
 @contextmanager
-def _streaming(run: Run, told: Collection[str] = ()) -> Iterator[None]:
-    """Run a runner in a child process, and enter the block once its subscription exists.
-
-    If another runner is alive, the new one stands by. It does not repeat the warnings that have been `told`.
-    """
-    ours, theirs = multiprocessing.Pipe(duplex=False)
-    process = multiprocessing.get_context("fork").Process(target=_serve, args=(run, theirs, os.getpid(), told))
-    process.start()
-    theirs.close()
-    try:
-        if failure := _receive(ours):
-            raise failure
-        yield
-    except Error:
-        if ours.poll() and isinstance(failure := _receive(ours), Blocked):  # the runner's error is the cause
-            raise failure from None
-        raise
-    finally:
-        process.terminate()
-        process.join()
-        ours.close()
-
-
-def _receive(runner: Connection) -> Error | None:
-    try:
-        message: Error | None = runner.recv()
-    except EOFError:
-        return Transient("the runner has ended")
-    return message
+def _streaming(steps: Steps, told: Collection[str]) -> Iterator[None]:
+    with process.running(steps.name, steps.run, told) as runner:
+        try:
+            yield
+        except Error:
+            if isinstance(runner.failure, Blocked):  # The runner's error is the cause.
+                raise runner.failure from None
+            raise
 
 
 def _require_ready(found: Check) -> list[str]:

@@ -1,6 +1,7 @@
 """Finds PostgreSQL's programs on this machine, or fetches them from conda-forge into a cache folder.
 
-A fetched version counts only once its marker file exists, so an interrupted download is never used.
+programs.toml pins each package and its checksum. A fetched version counts only once its marker file exists, so an
+interrupted download is never used.
 """
 
 import fcntl
@@ -71,32 +72,24 @@ def find(programs: Sequence[str], majors: Sequence[int]) -> Path:
     return _fetch(majors[0])
 
 
-# This runs in a process of its own, since rattler starts threads and pgsub's processes fork.
-_FETCH = """
-import asyncio, os, sys, rattler
-async def main():
-    specs = [sys.argv[1], "tzdata"]
-    packages = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
-    await rattler.install(packages, sys.argv[2], show_progress=False)
-asyncio.run(main())
-os._exit(0)
-"""
-
-
 def python(*arguments: str) -> list[str]:
     """The command for a child interpreter. Without -P, a script in the working directory could pass for a module."""
     return [sys.executable, "-P", *arguments]
 
 
 def _fetch(major: int) -> Path:
-    package = f"postgresql {major}.*"
+    package = f"PostgreSQL {major}"
     prefix = cache() / str(major)
-    prefix.mkdir(parents=True, exist_ok=True)
+    try:
+        prefix.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        message = f"cannot fetch {package} into {cache()}: {error.strerror}"
+        raise Refused(message, hint="Set PGSUB_CACHE to a folder that you may write to.") from None
     with (cache() / f"{major}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (prefix / _COMPLETE).exists():
             log.info("fetching %s from conda-forge into %s", package, prefix)
-            command = python("-c", _FETCH, package, str(prefix))
+            command = python("-m", "pgsub.pg.fetching", str(major), str(prefix))
             done = subprocess.run(command, capture_output=True, text=True, check=False, umask=0o022)
             if done.returncode:
                 raise Transient(f"cannot fetch {package} from conda-forge: {one_line(done.stderr)[-300:]}")

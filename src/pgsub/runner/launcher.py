@@ -85,8 +85,8 @@ def _release_inherited_files(keep: set[int]) -> None:
     """In a new worker, point every inherited file descriptor at /dev/null, except those to `keep`.
 
     A pipe or a socket stays open while any process holds it. Without this, a sibling would not notice the launcher's
-    death, and a program that uses pgsub as a library could not close its own connections. The descriptors are replaced
-    instead of closed, since the Python objects that own them may still close their numbers.
+    death. The descriptors are replaced instead of closed, since the Python objects that own them may still close their
+    numbers.
     """
     null = os.open(os.devnull, os.O_RDWR)
     for number in {int(entry.name) for entry in Path("/dev/fd").iterdir()} - {0, 1, 2, null, *keep}:
@@ -142,8 +142,6 @@ class Launcher:
         """Returns when told to stop, or when the run is over. Raises the error that ends it."""
         self._stop = stop
         try:
-            if multiprocessing.current_process().daemon:
-                raise Usage("run cannot fork its workers from a daemonic process", hint="Use a thread instead.")
             while not stop.is_set() and not self._is_over:
                 self._start_what_is_due()
                 self._receive(0.1)

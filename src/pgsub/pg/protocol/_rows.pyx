@@ -69,7 +69,10 @@ cdef class Buffer:
 
 # The very libpq that psycopg has loaded: symbols are looked up through its extension module.
 cdef uintptr_t libpq(name) except 0:
-    library = ctypes.CDLL(sys.modules[psycopg.pq.PGconn.__module__].__file__)
+    if psycopg.pq.__impl__ == "python":  # It has no such module, and has loaded the system's library.
+        library = ctypes.CDLL(psycopg.pq.misc.find_libpq_full_path())
+    else:
+        library = ctypes.CDLL(sys.modules[psycopg.pq.PGconn.__module__].__file__)
     return ctypes.cast(library[name], ctypes.c_void_p).value
 
 

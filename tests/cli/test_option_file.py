@@ -1,0 +1,37 @@
+"""--config reads a command's options from TOML."""
+
+import pytest
+
+
+def test_one_file_serves_several_commands_and_the_command_line_wins(lab, tmp_path):
+    lab.source.sql(*(f"CREATE TABLE {name} (id int PRIMARY KEY)" for name in ("a", "b", "c")))
+    text = """Name = "shop"
+              exclude_table = ["b", "c"]
+              jobs = 2
+              json = true
+
+              [run]
+              endpos = "now"
+              no-loop = true"""
+    (path := tmp_path / "move.toml").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
+    assert lab.json("check", "--config", path, "--exclude-table", "b")["tables"] == 2
+    lab.cli("run", "--config", path)
+    assert lab.target.rows("SELECT subscription, table_name FROM pgsub.subscription_rel") == [("shop", "public.a")]
+    assert '"equal": true' in lab.cli("verify", "--config", path).stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("max-rat = '5MB'", "no option max-rat\nHINT: Did you mean max-rate?"),
+        ("[check]\nendpos = 'now'", "in [check]: there is no option endpos"),
+        ("follow-ddl = 'yes'", "true or false"),
+        ("name = ['a']", "text or a number"),
+        ("max-rate = 50MB", "not TOML"),
+        (None, "cannot read"),
+    ],
+)
+def test_a_mistake_is_named(lab, tmp_path, text, words):
+    if text:
+        (tmp_path / "move.toml").write_text(text)
+    assert words in lab.cli("check", "--config", tmp_path / "move.toml", code=2).stderr
