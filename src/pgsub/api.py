@@ -33,8 +33,8 @@ from pgsub.move.unstreamed import refreshing
 from pgsub.move.verify import TableVerdict, Verification, VerifyOptions
 from pgsub.pg.narration import narrating
 from pgsub.pg.sessions import Endpoints, Session
-from pgsub.runner.options import DEFAULT_JOBS, DEFAULT_SNAPSHOT_AGE, MIGRATE_WRITERS, RunOptions
 from pgsub.runner import process
+from pgsub.runner.options import DEFAULT_JOBS, DEFAULT_SNAPSHOT_AGE, MIGRATE_WRITERS, RunOptions
 from pgsub.source.selection import Definition
 from pgsub.state import store, subscriptions
 from pgsub.state.problems import Resolution

@@ -5,6 +5,7 @@ import pytest
 
 def test_one_file_serves_several_commands_and_the_command_line_wins(lab, tmp_path):
     lab.source.sql(*(f"CREATE TABLE {name} (id int PRIMARY KEY)" for name in ("a", "b", "c")))
+    lab.env["PGSUB_NAME"] = None
     text = """Name = "shop"
               exclude_table = ["b", "c"]
               jobs = 2
