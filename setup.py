@@ -13,7 +13,6 @@ psycopg = "psycopg" if os.environ.get("PGSUB_SYSTEM_LIBPQ") else "psycopg[binary
 setup(
     ext_modules=extensions,
     install_requires=[
-        "pgdumplib>=4.0",
         "prometheus-client>=0.20",
         f"{psycopg}>=3.2.3",
         "rich>=13.7",

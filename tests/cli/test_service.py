@@ -339,6 +339,8 @@ def test_a_stop_that_reaches_the_worker_first_is_no_error(lab):
     runner.send_signal(signal.SIGCONT)
     assert runner.wait(60) == 0
     assert "ERROR" not in lab.log
+
+
 def test_the_library_never_forks_its_caller(lab):
     lab.source.sql(TABLE)
     program = """if True:

@@ -67,6 +67,22 @@ def takes_all(source: Session, names: Sequence[str]) -> bool:
     return bool(source.value("SELECT bool_or(puballtables) FROM pg_publication WHERE pubname = ANY ($1)", list(names)))
 
 
+def excepted(catalog: dict[int, SourceTable], published: Iterable[SourceTable]) -> set[int]:
+    """The tables that publications of all tables leave out with EXCEPT, and the parents of only those."""
+    sent = {relid for table in published for relid in table.leaves.values()}
+    could = (table for table in catalog.values() if table.kind == "r" and not table.unlogged)
+    left = {table.relid for table in could if table.relid not in sent}
+    above_left = {each for relid in left for each in catalog[relid].ancestors}
+    return left | above_left - {each for relid in sent for each in catalog[relid].ancestors}
+
+
+def excepting(source: Session, relids: Iterable[int]) -> set[tuple[int, int]]:
+    """The catalog and OID of each publication that names one of these tables after EXCEPT."""
+    query = """SELECT p.tableoid, p.oid FROM pg_publication p JOIN pg_publication_rel ON prpubid = p.oid
+               WHERE prexcept AND prrelid = ANY ($1::oid[])"""
+    return {(catalog, oid) for catalog, oid in source.rows(query, list(relids))}
+
+
 def containers(source: Session, names: Sequence[str]) -> list[int]:
     """The tables and schemas that publications list. Whatever is created in one of them is published too."""
     query = "SELECT prrelid FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid WHERE pubname = ANY ($1)"

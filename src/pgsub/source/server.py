@@ -61,7 +61,9 @@ def is_standby(source: Session) -> bool:
 def too_low_wal_level(session: Session) -> str | None:
     """The setting, unless a logical slot can be made. Since 19 the first such slot raises a primary's level itself."""
     level: str = session.value("SHOW wal_level")
-    is_enough = level == "logical" or (level == "replica" and session.major >= 19)
+    is_enough = level == "logical"
+    if level == "replica" and session.major >= 19:  # A standby cannot, and has its primary's.
+        is_enough = not is_standby(session) or session.value("SHOW effective_wal_level") == "logical"
     return None if is_enough else level
 
 

@@ -46,6 +46,8 @@ class QueuedStep:
 OBJECTS = """
     SELECT classid, objid, found.type || ' ' || found.identity AS identity
     FROM (SELECT DISTINCT classid, objid FROM pg_catalog.pg_depend WHERE objid >= 16384
+            AND classid <> ALL (ARRAY(SELECT oid FROM pg_catalog.pg_class WHERE relnamespace = 11  -- parts of a graph,
+                                      AND relname ~ '^pg_propgraph_'))  -- some of which pg_identify_object refuses
           UNION SELECT tableoid, oid FROM pg_catalog.pg_namespace
           UNION SELECT tableoid, oid FROM pg_catalog.pg_extension
           UNION SELECT tableoid, oid FROM pg_catalog.pg_language

@@ -37,7 +37,7 @@ from pgsub.schema.archive.old_names import OldNames
 from pgsub.schema.archive.selection import Scope
 from pgsub.schema.archive.skipping import PG_CLASS
 from pgsub.schema.archive.steps import Builder, Step
-from pgsub.schema.archive.toc import ANNOTATIONS, TABLES, Archive, TocEntry, hashed
+from pgsub.schema.archive.toc import ANNOTATIONS, KNOWN, TABLES, Archive, TocEntry, hashed
 from pgsub.source import fence, revoked
 from pgsub.state import layout, objects, step_queue
 from pgsub.state.objects import Record
@@ -330,6 +330,13 @@ class SchemaComparison:
         changes, early = self._before_attaching(diff.changes(skipped | self._postponed()))
         plan = SchemaPlan(findings=list(self._unresolved(changes)), unalterable=dict(self._unalterable(changes)))
         plan.findings += self._old_names.findings() if self._old_names else ()
+        plan.findings += (
+            blocker(
+                Code.SCHEMA, f"{entry.title} is of a kind that pgsub does not know, so its owner and grants may be lost"
+            )
+            for entry in self.wanted
+            if entry.kind not in KNOWN
+        )
         if not converging:
             plan.for_cutover = blocking(plan.findings)
             plan.findings = []

@@ -21,6 +21,7 @@ from pgsub.core.errors import LOCK_NOT_AVAILABLE, Refused, Transient, one_line
 from pgsub.model.reading import OWN_SCHEMAS, USER_SCHEMA
 from pgsub.pg import programs
 from pgsub.pg.sessions import Endpoints, Session
+from pgsub.schema.archive import loading
 from pgsub.schema.archive.toc import ANNOTATIONS, TABLES, Archive, TocEntry, cut
 from pgsub.source import identities
 from pgsub.source.guard import yielding_to_ddl
@@ -156,8 +157,6 @@ def _connection_settings(session: Session, application: str) -> tuple[dict[str, 
 
 
 def _archive(session: Session, path: Path) -> Archive:
-    from pgsub.schema.archive import loading  # imported late, since most commands do not need pgdumplib
-
     entries = _as_without_pgsub(loading.load(path), identities.altered(session))
     entries = list(_completed(entries, _tables_of(session, entries)))
     own = {tuple(row) for row in session.rows(_OWN_OBJECTS)}

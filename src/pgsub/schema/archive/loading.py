@@ -1,68 +1,81 @@
-"""Reads the entries from a file of pg_dump's custom format, with pgdumplib."""
+"""Reads the table of contents from a file of pg_dump's custom format, as pg_backup_archiver.c writes it."""
 
 import sys
 from pathlib import Path
-
-from pgdumplib.dump import Dump
-from pgdumplib.models import Entry
+from typing import BinaryIO
 
 from pgsub.core.errors import Refused
 from pgsub.schema.archive.toc import ANNOTATIONS, NO_ADDRESS, TocEntry, address
 
+_VERSIONS = range(14, 17)  # of the format, after "1.". pg_dump 13 writes the first, and 17 to 19 the last.
 _NO_OBJECTS = ("ENCODING", "STDSTRINGS", "SEARCHPATH", "DATABASE", "DATABASE PROPERTIES")
 
 
 def load(path: Path) -> list[TocEntry]:
-    reader = _Reader()
-    try:
-        reader.load(path)
-    except ValueError as error:
-        raise Refused(f"cannot read pg_dump's archive: {error}", hint="Upgrade pgdumplib, or pgsub.") from None
-    # The reader leaves objects behind only if pgdumplib no longer calls its method.
-    return reader.converted + [_converted(entry) for entry in reader.entries if _is_object(entry)]
+    with path.open("rb") as file:
+        reader = _Reader(file)
+        entries = (reader.entry() for _ in range(reader.number()))
+        return [entry for entry in entries if entry.kind not in _NO_OBJECTS and not _is_about_the_database(entry)]
 
 
-class _Reader(Dump):
-    """Converts each entry once it is read, since pgdumplib's own take several times the memory."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.converted: list[TocEntry] = []
-
-    def _read_entry(self) -> None:
-        super()._read_entry()
-        if _is_object(self.entries[-1]):
-            self.converted.append(_converted(self.entries.pop()))
-
-
-def _is_object(entry: Entry) -> bool:
-    return entry.desc not in _NO_OBJECTS and not _is_about_the_database(entry)
-
-
-def _is_about_the_database(entry: Entry) -> bool:
+def _is_about_the_database(entry: TocEntry) -> bool:
     """Whether this is the database's own comment or label. Its SQL has the source's name for the database."""
-    return entry.desc in ("COMMENT", "SECURITY LABEL") and (entry.tag or "").startswith("DATABASE ")
+    return entry.kind in ("COMMENT", "SECURITY LABEL") and entry.name.startswith("DATABASE ")
 
 
-def _converted(entry: Entry) -> TocEntry:
-    create = (entry.defn or "").strip()
-    drop = (entry.drop_stmt or "").strip()
-    if (entry.desc, entry.tag) == ("SCHEMA", "public"):  # which every database starts with
-        create = 'CREATE SCHEMA IF NOT EXISTS "public";'
-        drop = 'DROP SCHEMA "public";'
-    # Both sides' archives have mostly the same texts, which then share their memory.
-    texts = (entry.desc, entry.namespace, entry.tag, create, drop, entry.owner)
-    kind, schema, name, create, drop, owner = (sys.intern(text or "") for text in texts)
-    return TocEntry(
-        entry.dump_id,
-        kind,
-        schema,
-        name,
-        create,
-        drop,
-        owner,
-        tuple(entry.dependencies),
-        NO_ADDRESS if entry.desc in ANNOTATIONS else address(entry.table_oid, entry.oid),
-        access_method=sys.intern(entry.tableam or ""),
-        tablespace=entry.tablespace or "",
-    )
+class _Reader:
+    def __init__(self, file: BinaryIO) -> None:
+        """Reads the header."""
+        self._file = file
+        major, self._version, _, self._number_bytes, self._offset_bytes, _ = self._bytes(11)[len("PGDMP") :]
+        if major != 1 or self._version not in _VERSIONS:
+            message = f"pg_dump has written an archive of version {major}.{self._version}, which pgsub cannot read"
+            raise Refused(message, hint="Upgrade pgsub, or put an older pg_dump on PATH.")
+        self._bytes(1 if self._version >= 15 else 1 + self._number_bytes)  # the compression
+        self._bytes(7 * (1 + self._number_bytes))  # the time
+        for _ in ("database", "server's version", "pg_dump's version"):
+            self._text()
+
+    def _bytes(self, count: int) -> bytes:
+        if len(data := self._file.read(count)) < count:
+            raise Refused("pg_dump's archive is cut short")
+        return data
+
+    def number(self) -> int:
+        data = self._bytes(1 + self._number_bytes)
+        return int.from_bytes(data[1:], "little") * (-1 if data[0] else 1)
+
+    def _text(self) -> str:
+        """NULL is empty. Both sides' archives have mostly the same texts, which then share their memory."""
+        return sys.intern(self._bytes(max(0, self.number())).decode())
+
+    def _statement(self) -> str:
+        return sys.intern(self._text().strip())
+
+    def entry(self) -> TocEntry:
+        number, _has_data = self.number(), self.number()
+        catalog, oid, name, kind = self._text(), self._text(), self._text(), self._text()
+        _section = self.number()
+        create, drop, _copy = self._statement(), self._statement(), self._text()
+        schema, tablespace, access_method = self._text(), self._text(), self._text()
+        if self._version >= 16:
+            _relkind = self.number()
+        owner, _with_oids = self._text(), self._text()
+        needs = tuple(map(int, iter(self._text, "")))
+        self._bytes(1 + self._offset_bytes)  # where its data is
+        if (kind, name) == ("SCHEMA", "public"):  # which every database starts with
+            create, drop = 'CREATE SCHEMA IF NOT EXISTS "public";', 'DROP SCHEMA "public";'
+        place = NO_ADDRESS if kind in ANNOTATIONS else address(catalog, oid)
+        return TocEntry(
+            number,
+            kind,
+            schema,
+            name,
+            create,
+            drop,
+            owner,
+            needs,
+            place,
+            access_method=access_method,
+            tablespace=tablespace,
+        )

@@ -3,9 +3,9 @@
 WITH schemas AS (SELECT oid FROM pg_namespace n WHERE nspname = 'pg_catalog' OR {user_schema}),
 objects (catalog, oid, kind, owner, acl, standard) AS (
     SELECT tableoid, oid, 'SCHEMA', nspowner, nspacl, 'n' FROM pg_namespace WHERE oid IN (TABLE schemas)
-    UNION ALL SELECT tableoid, oid, CASE relkind WHEN 'S' THEN 'SEQUENCE' ELSE 'TABLE' END, relowner, relacl,
-                     CASE relkind WHEN 'S' THEN 's' ELSE 'r' END
-        FROM pg_class WHERE relkind IN ('r', 'p', 'f', 'v', 'm', 'S') AND relnamespace IN (TABLE schemas)
+    UNION ALL SELECT tableoid, oid, CASE relkind WHEN 'S' THEN 'SEQUENCE' WHEN 'g' THEN 'PROPERTY GRAPH' ELSE 'TABLE' END,
+                     relowner, relacl, CASE relkind WHEN 'S' THEN 's' ELSE 'r' END
+        FROM pg_class WHERE relkind IN ('r', 'p', 'f', 'v', 'm', 'S', 'g') AND relnamespace IN (TABLE schemas)
     UNION ALL SELECT tableoid, oid, 'ROUTINE', proowner, proacl, 'f' FROM pg_proc WHERE pronamespace IN (TABLE schemas)
     UNION ALL SELECT tableoid, oid, 'TYPE', typowner, typacl, 'T' FROM pg_type t
         WHERE typnamespace IN (TABLE schemas) AND typtype <> 'm' AND typarray <> 0
@@ -29,7 +29,8 @@ FROM objects o
 LEFT JOIN pg_init_privs ON (objoid, classoid, objsubid) = (o.oid, catalog, 0)
 LEFT JOIN pg_depend member ON (classid, objid, deptype) = (catalog, o.oid, 'e')
 LEFT JOIN of_columns c ON c.oid = o.oid AND kind = 'TABLE',
-LATERAL (SELECT acldefault(standard::"char", owner) AS standard_acl,
+LATERAL (SELECT CASE kind WHEN 'PROPERTY GRAPH' THEN ARRAY[makeaclitem(owner, owner, 'SELECT', false)]
+                          ELSE acldefault(standard::"char", owner) END AS standard_acl,
                 (o.oid < 16384 AND kind <> 'DATABASE') OR member.objid IS NOT NULL AS given) facts
 WHERE NOT given OR acl IS NOT NULL OR initprivs IS NOT NULL OR c.oid IS NOT NULL
 ORDER BY o.oid

@@ -29,7 +29,7 @@ _NAMES = f"""
 _RELATIONS = f"""
     SELECT c.oid, nspname AS schema, relname AS name, relkind::text AS kind
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-    WHERE relkind IN ('r', 'p', 'f', 'v', 'm', 'S') AND {USER_SCHEMA}"""
+    WHERE relkind IN ('r', 'p', 'f', 'v', 'm', 'S', 'g') AND {USER_SCHEMA}"""
 
 
 @dataclass(frozen=True)

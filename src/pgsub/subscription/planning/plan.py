@@ -33,9 +33,12 @@ def select(source: Session, subscription: Subscription, strict: bool = False) ->
     mapped = {relid for relid, table in catalog.items() if subscription.target_of(table) != (table.schema, table.name)}
     if not subscription.own_publication:
         published_tables = subscription.as_defined(source, catalog)
+        excepted = publication.excepted(catalog, published_tables.values()) if source.major >= 19 else set()
         published_tables = {relid: table for relid, table in published_tables.items() if relid not in skipped.relids}
         if publication.takes_all(source, subscription.publications):
-            taken, whole = catalog.keys() - skipped.relids, not (definition.mapping or definition.tenants)
+            taken, whole = catalog.keys() - skipped.relids - excepted, not (definition.mapping or definition.tenants)
+            if excepted:  # A publication cannot be restored without the tables that it names.
+                skipped = replace(skipped, addresses={*skipped.addresses, *publication.excepting(source, excepted)})
         else:
             taken, whole = selection.with_partitions(set(published_tables), catalog), False
         return Selection(catalog, taken, published_tables, whole, (), skipped, mapped=mapped)
