@@ -15,6 +15,7 @@ from pgsub.core.findings import Finding, warning
 from pgsub.core.units import duration, size
 from pgsub.model.reading import sizes
 from pgsub.pg.sessions import Session
+from pgsub.pg.versions import since
 from pgsub.runner.options import DEFAULT_JOBS, DEFAULT_SNAPSHOT_AGE
 from pgsub.source import server
 from pgsub.state.store import Rel, Subscription
@@ -27,7 +28,9 @@ ASSUMED_RATE = 50 << 20
 _SINCE_CHECKPOINT = f"""
     SELECT ({server.POSITION} - redo_lsn) / greatest(extract(epoch FROM now() - checkpoint_time), 60)
     FROM pg_control_checkpoint()"""
-_SINCE_RESET = "SELECT wal_bytes / greatest(extract(epoch FROM now() - stats_reset), 60) FROM pg_stat_wal"
+_SINCE_RESET = "SELECT " + since(
+    14, "wal_bytes / greatest(extract(epoch FROM now() - stats_reset), 60) FROM pg_stat_wal", "0"
+)
 _ALLOWED = "SELECT nullif(setting::int8, -1) << 20 FROM pg_settings WHERE name = 'max_slot_wal_keep_size'"
 
 
@@ -116,7 +119,7 @@ def _timed(forecast: Forecast, limits: Limits) -> Forecast:
 def _wal_rate(source: Session) -> int | None:
     """The higher of the recent rate and the long-term one, since a copy outlasts a quiet hour."""
     rates = []
-    for query in (_SINCE_CHECKPOINT, _SINCE_RESET) if source.major >= 14 else (_SINCE_CHECKPOINT,):
+    for query in _SINCE_CHECKPOINT, _SINCE_RESET:
         with suppress(Blocked):  # A managed service may lack either.
             rates.append(round(source.value(query) or 0))
     return max(rates, default=None)
