@@ -202,3 +202,31 @@ def test_a_table_that_follows_the_way_back_is_fenced_for_its_tenant(lab):
     assert refused(lab.source, "DELETE FROM note", "INSERT INTO note VALUES (2)") == ["DELETE FROM note"]
     lab.cli("rollback", "--yes")
     assert lab.source.column("DELETE FROM note RETURNING org") == [1]
+
+
+@pytest.mark.long
+def test_the_deletions_reach_no_row_that_has_not_moved(lab):
+    lab.source.sql(
+        """CREATE TABLE project (id int PRIMARY KEY, org int, parent int REFERENCES project ON DELETE SET NULL);
+           CREATE TABLE "it's$$" (id int PRIMARY KEY, org int, project int REFERENCES project ON DELETE CASCADE) PARTITION BY LIST (id);
+           CREATE TABLE part PARTITION OF "it's$$" DEFAULT;
+           CREATE TABLE audit (id int PRIMARY KEY, org int, project int REFERENCES project ON DELETE CASCADE);
+           INSERT INTO project VALUES (1, 1, NULL), (2, 2, NULL), (3, 1, 1); INSERT INTO part VALUES (1, 1, 1), (2, 2, 2)"""
+    )
+    deletions = lab.json("migrate", "--yes", "--exclude-table", "audit", *ONE)["deletions"]
+    for row in ("project VALUES (9, 2, 1)", "part VALUES (9, 2, 1)", "part VALUES (9, NULL, 1)", "audit VALUES (9, 1, 1)"):
+        with lab.source.connect() as conn, pytest.raises(psycopg.errors.ForeignKeyViolation):
+            conn.execute("".join([deletions[0], f"INSERT INTO {row};", *deletions[1:]]))
+    lab.source.psql("\n".join(deletions))
+    assert lab.source.column("SELECT id FROM project UNION ALL SELECT id FROM part") == [2, 2]
+
+
+@pytest.mark.long
+def test_a_whole_move_warns_of_a_tenant_that_has_left_and_takes_no_fence_along(make_lab):
+    first, spare = make_lab(), make_lab()
+    whole = Lab(first.source, spare.target, spare.folder, spare.forks)
+    first.source.sql(SCHEMA, ROWS)
+    first.cli("migrate", "--yes", *ONE)
+    assert "stale copies" in whole.cli("run", "--endpos", "now").stderr
+    assert "tenant" in [each["code"] for each in whole.json("cutover", "--yes")["warnings"]]
+    assert whole.target.column(OWN_OBJECTS) == ["pgsub"]

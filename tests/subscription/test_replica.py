@@ -118,6 +118,15 @@ def test_a_repair_ends_the_warning_and_raises_none(lab):
     assert written_by_others(lab).keys() == {"public.b"}
 
 
+def test_migrate_reads_a_verified_table_again_once_someone_else_has_written_to_it(lab):
+    lab.source.sql(*TABLES)
+    lab.start()
+    lab.cli("verify")
+    notices_a_write(lab, "a")
+    lab.target.sql("UPDATE a SET v = -1")
+    assert "rows differ" in lab.cli("migrate", "--rehearse", "--accept-differences", code=3).stderr
+
+
 def test_a_second_subscription_is_no_stranger(lab, make_lab):
     other = make_lab()
     other.target = lab.target

@@ -20,7 +20,7 @@ from pgsub.core.findings import counted
 from pgsub.core.sync import TableState
 from pgsub.pg.versions import with_partitions
 from pgsub.runner.context import Context
-from pgsub.state import locks, other_writes
+from pgsub.state import locks, other_writes, store
 from pgsub.state.shared_targets import other_tables
 from pgsub.state.store import Rel, Subscription
 from pgsub.target.catalog import TableName
@@ -154,4 +154,5 @@ class OtherWriters:
         state = self._context.writer.state
         if rels[0].relid not in other_writes.read(state):
             log.warning("%s: someone else has written %s on the target", rels[0].label, counted(rows, "row"))
+        store.delete_for(state, [rel.relid for rel in rels], "verified")
         other_writes.add(state, {rel.relid: rows for rel in rels})

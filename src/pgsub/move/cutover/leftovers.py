@@ -1,12 +1,14 @@
 """Composes the statements that would delete the moved rows from the database that they have left. pgsub runs none."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import count
 
 from psycopg import sql
 
 from pgsub.model.objects import SourceTable
 from pgsub.pg.sessions import Session
+from pgsub.source import foreign_keys
 
 _REFERENCES = "SELECT DISTINCT conrelid, confrelid FROM pg_constraint WHERE contype = 'f'"
 
@@ -26,13 +28,36 @@ def deletions(source: Session, tables: Iterable[SourceTable], password: str) -> 
     for referring, referred in source.rows(_REFERENCES):
         for relid in leaves[referred]:
             referrers[relid] |= leaves[referring] - {relid}
-    statements = []
+    statements = list(_guards(source, left))
     while free := [relid for relid in left if left.keys().isdisjoint(referrers[relid])]:
         statements += [f"{_delete(left.pop(relid))};" for relid in free]
     if left:
         *first, last = map(_delete, left.values())
         statements.append(f"WITH {', '.join(f'd{n} AS ({each})' for n, each in enumerate(first, 1))} {last};")
     return ["BEGIN;", sql.SQL("SET LOCAL pgsub.pass = {};").format(password).as_string(), *statements, "COMMIT;"]
+
+
+def _guards(source: Session, tables: Mapping[int, SourceTable]) -> Iterator[str]:
+    """Statements that fail if a key's ON DELETE action would reach a row that stays, such as another tenant's."""
+
+    def is_moved(relids: list[int]) -> str:
+        by_filter = defaultdict(list)
+        for relid in sorted(tables.keys() & relids):
+            by_filter[tables[relid].row_filter].append(str(relid))
+        cases = (f"tableoid IN ({', '.join(oids)}) AND ({row_filter})" for row_filter, oids in by_filter.items())
+        return " OR ".join(cases) or "false"
+
+    for key in foreign_keys.read(source):
+        if key.acts_on_delete and tables.keys() & key.to_relids:
+            staying = f"SELECT * FROM {key.rows} WHERE ({is_moved(key.from_relids)}) IS NOT TRUE"
+            moved = f"SELECT * FROM {key.parents} WHERE {is_moved(key.to_relids)}"
+            message = sql.quote(f"the foreign key {key.name} would change rows of {key.label} that have not moved")
+            body = (
+                f"BEGIN IF EXISTS (SELECT FROM ({staying}) c JOIN ({moved}) p ON {key.joins}) "
+                f"THEN RAISE foreign_key_violation USING MESSAGE = {message}; END IF; END"
+            )
+            tag = next(tag for n in count() if (tag := f"${'_' * n}$") not in body)
+            yield f"DO {tag} {body} {tag};"
 
 
 def _delete(table: SourceTable) -> str:

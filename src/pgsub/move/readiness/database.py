@@ -10,7 +10,7 @@ from pgsub.move.cutover import carried_slots, fencing
 from pgsub.move.readiness import function_bodies, old_server, settings
 from pgsub.pg.sessions import Session
 from pgsub.state.store import Rel, Subscription
-from pgsub.subscription.planning import narrow_keys
+from pgsub.subscription.planning import checks, narrow_keys
 from pgsub.subscription.planning.plan import SubscriptionPlan
 from pgsub.subscription.starts import clone
 
@@ -59,6 +59,7 @@ def of_database(
         yield blocker(Code.PRIVILEGE, f"the role cannot {what}", source=fix)
     if subscription.reverses:
         return
+    yield from checks.stale_rows(source, subscription, (rel.source for rel in rels))
     yield from _large_objects_owners(source, target)
     yield from function_bodies.refused(source, target, subscription, carries_settings, planned)
     yield from narrow_keys.obstacles(source, target, subscription, rels)

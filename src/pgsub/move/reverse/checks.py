@@ -15,8 +15,7 @@ from pgsub.model.objects import SourceTable
 from pgsub.model.reading import read_tables
 from pgsub.move.cutover import fencing
 from pgsub.pg.sessions import Session, Side
-from pgsub.pg.versions import PARENT_CONSTRAINT, with_partitions
-from pgsub.source import publication, server, services, slots
+from pgsub.source import foreign_keys, publication, server, services, slots
 from pgsub.state.store import Rel
 from pgsub.subscription.planning.checks import state_published
 from pgsub.target.catalog import TableName, describe
@@ -26,20 +25,6 @@ from pgsub.write.writer import can_enter_replica_mode, unsilenced_finding
 NO_REVERSE = "there can be no reverse subscription"
 _NO_REVERSE_LATER = f"{NO_REVERSE} (cutover --reverse)"  # `check` names the option that would fail
 _OTHER: dict[str, Side] = {"source": "target", "target": "source"}
-_CROSSING = f"""
-    SELECT quote_ident(conname) AS name, conrelid::regclass::text AS label, confrelid::regclass::text AS referenced,
-           concat(CASE c.relkind WHEN 'r' THEN 'ONLY ' END, conrelid::regclass) AS rows,
-           concat(CASE p.relkind WHEN 'r' THEN 'ONLY ' END, confrelid::regclass) AS parents, columns.*
-    FROM pg_constraint JOIN pg_class c ON c.oid = conrelid JOIN pg_class p ON p.oid = confrelid, LATERAL (
-        SELECT string_agg(format('c.%I IS NOT NULL', own.attname), ' AND ') AS is_set,
-               string_agg(format('p.%I OPERATOR(%s.%s) c.%I', theirs.attname, oprnamespace::regnamespace, oprname,
-                                 own.attname), ' AND ') AS joins
-        FROM unnest(conkey, confkey, conpfeqop) pair (here, there, equals) JOIN pg_operator o ON o.oid = equals
-        JOIN pg_attribute own ON (own.attrelid, own.attnum) = (conrelid, here)
-        JOIN pg_attribute theirs ON (theirs.attrelid, theirs.attnum) = (confrelid, there)) columns
-    WHERE contype = 'f' AND {PARENT_CONSTRAINT} = 0 AND 1 = (
-        SELECT count(*) FROM unnest(ARRAY[conrelid, confrelid]) side WHERE {with_partitions("side")} && $1::oid[])
-    ORDER BY 2, 1"""
 _NUMBERED = """
     SELECT indrelid FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey)
     LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
@@ -97,7 +82,7 @@ def crossing_keys(
     staying = {table.relid for table in rowless}
     moving = [table.relid for table in fenced if table.kind == "r" and table.relid not in staying]
     moving += [relid for rel in rels if rel.source.is_shared for relid in rel.source.leaves.values()]
-    for key in old.rows(_CROSSING, moving):
+    for key in foreign_keys.crossing(old, moving):
         yield blocker(
             Code.CROSSING_KEY,
             f"the foreign key {key.name} of {key.label} to {key.referenced} joins a table that moves with one "
@@ -109,7 +94,7 @@ def crossing_keys(
 
 def broken_keys(old: Session, moved: list[int]) -> Iterator[Finding]:
     """After a rollback, name those of these keys that rows do break."""
-    for key in old.rows(_CROSSING, moved):
+    for key in foreign_keys.crossing(old, moved):
         orphans = f"FROM {key.rows} c WHERE {key.is_set} AND NOT EXISTS (SELECT FROM {key.parents} p WHERE {key.joins})"
         if old.value(sql.SQL(f"SELECT true {orphans} LIMIT 1")):
             yield warning(

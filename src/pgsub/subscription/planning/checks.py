@@ -4,7 +4,7 @@ Each check yields findings and changes nothing, so that one pass can report ever
 """
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from psycopg import sql
 
@@ -14,7 +14,7 @@ from pgsub.core.findings import Finding, blocker, some, warning
 from pgsub.model.objects import SourceTable
 from pgsub.model.reading import USER_SCHEMA
 from pgsub.pg.sessions import Endpoints, Session, Side, commas
-from pgsub.source import ddl_triggers, publication, server, services, slots
+from pgsub.source import ddl_triggers, publication, row_fences, server, services, slots
 from pgsub.state import subscriptions
 from pgsub.state.store import Rel, Subscription
 from pgsub.stream import local_changes
@@ -50,6 +50,18 @@ def on_every_run(endpoints: Endpoints, source: Session, target: Session) -> Iter
             "Rehearse the move, and run pgsub verify.",
         )
     yield from of_the_source(endpoints, source)
+
+
+def stale_rows(source: Session, subscription: Subscription, tables: Iterable[SourceTable]) -> Iterator[Finding]:
+    """Warn of tables that are taken whole, although some of their rows have moved to another database."""
+    closed = set() if subscription.reverses else row_fences.closed_tables(source)
+    if labels := sorted({table.label for table in tables if table.relid in closed and not table.row_filter}):
+        yield warning(
+            Code.TENANT,
+            "an earlier move has fenced rows on the source, such as a tenant's. Unless they have been deleted, their "
+            f"stale copies reach the target, where nothing refuses a write to them: {some(labels)}",
+            "Run the deletions that its cutover has printed.",
+        )
 
 
 def absent_standby(target: Session) -> Iterator[Finding]:

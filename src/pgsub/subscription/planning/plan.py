@@ -130,6 +130,7 @@ def route(
         source, subscription.definition.tenants, selected.published_tables.values(), catalog
     )
     plan.findings += tenants.unmatched(subscription.definition.tenants, selected.published_tables.values())
+    plan.findings += checks.stale_rows(source, subscription, tables)
     plan.findings += feeds.circles(source, target, subscription, plan.rels)
     plan.findings += feeds.echoes(source, target, subscription, plan.rels)
     plan.findings += checks.target_tables(source, target, subscription, [(r, found.get(r.target)) for r in plan.rels])
