@@ -214,7 +214,12 @@ def test_the_deletions_reach_no_row_that_has_not_moved(lab):
            INSERT INTO project VALUES (1, 1, NULL), (2, 2, NULL), (3, 1, 1); INSERT INTO part VALUES (1, 1, 1), (2, 2, 2)"""
     )
     deletions = lab.json("migrate", "--yes", "--exclude-table", "audit", *ONE)["deletions"]
-    for row in ("project VALUES (9, 2, 1)", "part VALUES (9, 2, 1)", "part VALUES (9, NULL, 1)", "audit VALUES (9, 1, 1)"):
+    for row in (
+        "project VALUES (9, 2, 1)",
+        "part VALUES (9, 2, 1)",
+        "part VALUES (9, NULL, 1)",
+        "audit VALUES (9, 1, 1)",
+    ):
         with lab.source.connect() as conn, pytest.raises(psycopg.errors.ForeignKeyViolation):
             conn.execute("".join([deletions[0], f"INSERT INTO {row};", *deletions[1:]]))
     lab.source.psql("\n".join(deletions))
@@ -230,3 +235,31 @@ def test_a_whole_move_warns_of_a_tenant_that_has_left_and_takes_no_fence_along(m
     assert "stale copies" in whole.cli("run", "--endpos", "now").stderr
     assert "tenant" in [each["code"] for each in whole.json("cutover", "--yes")["warnings"]]
     assert whole.target.column(OWN_OBJECTS) == ["pgsub"]
+
+
+@pytest.mark.long
+def test_a_table_that_the_option_names_comes_back_from_another_schema(lab):
+    lab.source.sql(
+        """CREATE SCHEMA app; CREATE TABLE app.firm (id serial PRIMARY KEY, n int); INSERT INTO app.firm VALUES (1), (2);
+           CREATE TABLE app.task (id serial PRIMARY KEY, org int REFERENCES app.firm)"""
+    )
+    lab.cli(
+        "migrate", "--yes", "--reverse", "--widen-keys", "--map-schema", "app=one", *ONE, "--tenant", "app.firm.id=1"
+    )
+    lab.target.sql("UPDATE one.firm SET n = 1; INSERT INTO one.firm VALUES (2, 2); INSERT INTO one.task VALUES (1, 1)")
+    lab.cli("rollback", "--yes", "--reverse")
+    assert lab.source.rows("TABLE app.firm ORDER BY 1") == [(1, 1), (2, None)]
+    assert lab.source.rows("TABLE app.task") == [(1, 1)]
+    lab.source.sql("UPDATE app.firm SET n = 3")
+    lab.cli("cutover", "--yes")
+    assert lab.target.rows("TABLE one.firm ORDER BY 1") == [(1, 3), (2, 2)]
+
+
+@pytest.mark.long
+def test_a_row_that_refers_to_another_tenants_is_named_in_both_directions(lab):
+    message = "rows of public.task break its foreign key task_project_fkey"
+    lab.both(SCHEMA)
+    lab.source.sql(ROWS, "INSERT INTO task VALUES (1, 100, 2)")
+    assert message in lab.cli("migrate", "--yes", "--reverse", *ONE).stderr
+    lab.target.sql("INSERT INTO project VALUES (500, 3); UPDATE task SET project = 500 WHERE id = 100")
+    assert message in lab.cli("rollback", "--yes").stderr

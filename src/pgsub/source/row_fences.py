@@ -202,7 +202,9 @@ def closed_tables(session: Session) -> set[int]:
     """The tables in which a finished move has fenced rows. Another role's lists are not read, so all of its count."""
     if not (triggers := session.rows(_TRIGGERS, None)) or owner_if_another(session):
         return {each.relid for each in triggers}
-    closed = {place for name, places in _lists(session).items() if fence.is_permanent(session, name) for place in places}
+    closed = {
+        place for name, places in _lists(session).items() if fence.is_permanent(session, name) for place in places
+    }
     return {each.relid for each in triggers if each.place in closed}
 
 

@@ -20,6 +20,7 @@ from pgsub.core.findings import Finding, blocker
 from pgsub.model.objects import Column, SourceTable
 from pgsub.model.reading import read_tables
 from pgsub.pg.sessions import Session
+from pgsub.source.mapping import Mapping
 from pgsub.source.patterns import parse_pattern
 
 _INTEGER_BITS = {builtin["int2"].oid: 16, builtin["int4"].oid: 32, builtin["int8"].oid: 64}
@@ -39,9 +40,11 @@ class Option:
     place: Sequence[re.Pattern[str]]  # its schema and table, as far as they are given
     column: re.Pattern[str]
     value: str
+    way_back: Mapping | None = None  # in a reverse subscription, since `place` has the old database's names
 
     def is_for(self, table: SourceTable) -> bool:
-        names = (table.schema, table.name)[2 - len(self.place) :]
+        name = self.way_back.of(table.schema, table.name) if self.way_back else (table.schema, table.name)
+        names = name[2 - len(self.place) :]
         return all(part.fullmatch(name) for part, name in zip(self.place, names, strict=True))
 
 
@@ -59,18 +62,17 @@ def as_options(options: Sequence[str]) -> str:
     return "".join(f" --tenant {shlex.quote(each)}" for each in options)
 
 
-def restricted(source: Session, options: Sequence[str], tables: dict[int, SourceTable]) -> dict[int, SourceTable]:
+def restricted(source: Session, options: Sequence[Option], tables: dict[int, SourceTable]) -> dict[int, SourceTable]:
     """Give each table its tenant and the row filter for that, or mark it as shared."""
     if not options:
         return tables
-    parsed = list(map(parse, options))
     ancestors = {relid for table in tables.values() for relid in table.ancestors}
-    above = read_tables(source, list(ancestors)) if ancestors and any(each.place for each in parsed) else {}
+    above = read_tables(source, list(ancestors)) if ancestors and any(each.place for each in options) else {}
     result = {}
     for relid, table in tables.items():
         family = [table, *(above[each] for each in table.ancestors if each in above)]
         values = defaultdict(set)
-        for option in (each for each in parsed if any(map(each.is_for, family))):
+        for option in (each for each in options if any(map(each.is_for, family))):
             for column in (each for each in table.columns if option.column.fullmatch(each.name)):
                 values[column.name].add(_as_sent(table, column, option.value))
         table = replace(table, tenant={name: sorted(values[name]) for name in sorted(values)}, is_shared=not values)
@@ -103,9 +105,9 @@ def _as_sent(table: SourceTable, column: Column, value: str) -> str:
     )
 
 
-def unmatched(options: Sequence[str], tables: Collection[SourceTable]) -> Iterator[Finding]:
+def unmatched(options: Sequence[Option], tables: Collection[SourceTable]) -> Iterator[Finding]:
     """A mistyped column would make every table a shared one, and so hand over every tenant."""
-    for option in map(parse, options):
+    for option in options:
         with_column = [table for table in tables if any(map(option.column.fullmatch, table.tenant))]
         if not any(option.is_for(table) or table.ancestors for table in with_column):
             hint = "Put a name with capitals in double quotes."
@@ -113,7 +115,7 @@ def unmatched(options: Sequence[str], tables: Collection[SourceTable]) -> Iterat
 
 
 def obstacles(
-    source: Session, options: Sequence[str], tables: Iterable[SourceTable], catalog: dict[int, SourceTable]
+    source: Session, options: Sequence[Option], tables: Iterable[SourceTable], catalog: dict[int, SourceTable]
 ) -> Iterator[Finding]:
     """Find the shared tables that hold tenants' rows after all, and the columns whose equal values may differ."""
     if not options:
@@ -126,7 +128,7 @@ def obstacles(
         if table := unselected.get(relid):
             return any(
                 option.is_for(table) and option.column.fullmatch(column.name)
-                for option in map(parse, options)
+                for option in options
                 for column in table.columns
             )
         return relid in by_relid and bool(by_relid[relid].tenant)

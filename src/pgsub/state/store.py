@@ -98,6 +98,11 @@ class Subscription:
         return bool(definition.narrowed or definition.exclude_tables or definition.tenants or self.removed)
 
     @property
+    def tenant_options(self) -> list[tenants.Option]:
+        way_back = self.definition.mapping if self.reverses else None
+        return [replace(tenants.parse(each), way_back=way_back) for each in self.definition.tenants]
+
+    @property
     def own_publication(self) -> str | None:
         return None if self.definition.publications else self.slot
 
@@ -124,7 +129,7 @@ class Subscription:
     def as_defined(self, source: Session, catalog: dict[int, SourceTable]) -> dict[int, SourceTable]:
         """Describe the tables that this subscription takes from the user's publications."""
         tables = publication.as_defined(source, self.publications, catalog)
-        return tenants.restricted(source, self.definition.tenants, tables)
+        return tenants.restricted(source, self.tenant_options, tables)
 
     def as_own(self, source: Session, tables: Iterable[SourceTable]) -> dict[int, SourceTable]:
         """Describe tables as this subscription takes them from its own publication."""
@@ -134,7 +139,7 @@ class Subscription:
             ignored = [column.name for column in table.columns if f"{relid}.{column.attnum}" in left]
             published = [name for name in table.published if name not in ignored]
             described[relid] = replace(table, published=tuple(published), ignored=tuple(ignored))
-        return tenants.restricted(source, self.definition.tenants, described)
+        return tenants.restricted(source, self.tenant_options, described)
 
     def target_of(self, table: SourceTable) -> TableName:
         return TableName(*self.definition.mapping.of(table.schema, table.name))

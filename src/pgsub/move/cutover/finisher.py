@@ -70,7 +70,7 @@ class Finisher:
         mapping = subscription.definition.mapping
         self._views = MaterializedViews(source, writer, mapping, self._whole, only_empty=serves_others)
         self.findings = [*self._sequences.findings, *self._unlogged.findings]
-        self.findings += tenants.obstacles(source, subscription.definition.tenants, tables, catalog) if unlogged else ()
+        self.findings += tenants.obstacles(source, subscription.tenant_options, tables, catalog) if unlogged else ()
         self.findings += [*self._extensions.findings, *self._extensions.rehearse()]
         code = (
             Code.VALUES_LEFT_OUT if subscription.reverses else Code.LARGE_OBJECT

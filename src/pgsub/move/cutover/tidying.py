@@ -8,13 +8,12 @@ from pgsub.core.codes import Code
 from pgsub.core.errors import FENCED, Error
 from pgsub.core.findings import Finding, some, warning
 from pgsub.core.phases import Fence, Phase
-from pgsub.move.cutover import undoing
-from pgsub.move.reverse import checks as reverse_checks
+from pgsub.move.cutover import broken_keys, undoing
 from pgsub.move.reverse import next_attempt
 from pgsub.move.unstreamed import statistics, vacuum
 from pgsub.pg.sessions import SILENCE_MS, Endpoints, Session
 from pgsub.source import event_triggers, fence, fence_triggers
-from pgsub.state import overview, requests, step_queue, store
+from pgsub.state import requests, step_queue, store
 from pgsub.state.step_queue import Stage
 from pgsub.state.store import Subscription
 from pgsub.subscription import dropping, publishing
@@ -106,10 +105,11 @@ def validate(endpoints: Endpoints, subscription: Subscription) -> Iterator[Findi
 
 
 def name_broken_keys(endpoints: Endpoints, subscription: Subscription) -> list[Finding]:
-    if not (subscription.reverses and (subscription.partial or subscription.definition.leaves_rows)):
+    definition = subscription.definition
+    if not (definition.tenants or (subscription.reverses and (subscription.partial or definition.leaves_rows))):
         return []
-    with endpoints.target("cutover") as old:
-        return list(reverse_checks.broken_keys(old, overview.target_oids(old.state)))
+    with endpoints.target("cutover") as target:
+        return list(broken_keys.findings(target, subscription))
 
 
 def activate_next_attempt(endpoints: Endpoints, subscription: Subscription) -> list[Finding]:

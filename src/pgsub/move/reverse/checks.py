@@ -92,18 +92,6 @@ def crossing_keys(
         )
 
 
-def broken_keys(old: Session, moved: list[int]) -> Iterator[Finding]:
-    """After a rollback, name those of these keys that rows do break."""
-    for key in foreign_keys.crossing(old, moved):
-        orphans = f"FROM {key.rows} c WHERE {key.is_set} AND NOT EXISTS (SELECT FROM {key.parents} p WHERE {key.joins})"
-        if old.value(sql.SQL(f"SELECT true {orphans} LIMIT 1")):
-            yield warning(
-                Code.CROSSING_KEY,
-                f"rows of {key.label} break its foreign key {key.name}, and have no row in {key.referenced}",
-                f"To list them on the old database: SELECT * {orphans};",
-            )
-
-
 def values_left_out(new: Session, rels: Iterable[Rel]) -> Iterator[Finding]:
     """Before a rollback, find values in the columns that have not moved. They do not come back."""
     for rel in rels:

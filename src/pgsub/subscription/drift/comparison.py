@@ -62,9 +62,7 @@ def compare(source: Session, target: Session, subscription: Subscription) -> Dri
                 blocker(Code.DRIFT, f"the publication {absent[0]} is missing on the source", start_again(subscription))
             )
         return result
-    result.drift += tenants.obstacles(
-        source, subscription.definition.tenants, selected.published_tables.values(), catalog
-    )
+    result.drift += tenants.obstacles(source, subscription.tenant_options, selected.published_tables.values(), catalog)
     result.drift += unlogged.faults(target, subscription, rels)
     follows = subscription.follows
     if subscription.has_ddl_triggers and not ddl_triggers.are_enabled(source, subscription.name):

@@ -126,10 +126,8 @@ def route(
     plan.rerouted = router.rerouted()
     plan.access = gate.first_look(source, plan.rels)
     plan.findings += checks.source_tables(source, subscription, tables, catalog, set_identity)
-    plan.findings += tenants.obstacles(
-        source, subscription.definition.tenants, selected.published_tables.values(), catalog
-    )
-    plan.findings += tenants.unmatched(subscription.definition.tenants, selected.published_tables.values())
+    plan.findings += tenants.obstacles(source, subscription.tenant_options, selected.published_tables.values(), catalog)
+    plan.findings += tenants.unmatched(subscription.tenant_options, selected.published_tables.values())
     plan.findings += checks.stale_rows(source, subscription, tables)
     plan.findings += feeds.circles(source, target, subscription, plan.rels)
     plan.findings += feeds.echoes(source, target, subscription, plan.rels)
