@@ -169,3 +169,22 @@ def test_keys_that_look_like_syntax_are_streamed_and_repaired(lab):
     lab.target.sql("UPDATE person SET n = 0")
     lab.cli("verify", "--repair", "--yes")
     lab.assert_equal()
+
+
+@pytest.mark.long
+def test_rows_from_before_a_table_got_the_column_stop_the_move(lab):
+    lab.source.sql(SCHEMA, ROWS, "CREATE TABLE late (id int PRIMARY KEY); INSERT INTO late VALUES (1), (2)")
+    lab.start(*ONE, "--follow-ddl")
+    lab.source.sql("ALTER TABLE late ADD org int", "UPDATE late SET org = id")
+    until(
+        lambda: lab.target.value(
+            "SELECT count(*) FROM pg_attribute WHERE attrelid = 'late'::regclass AND attname = 'org'"
+        )
+    )
+    lab.api.resync("late")
+    until(lambda: "was copied whole" in lab.problems())
+    assert "was copied whole" in lab.cli("cutover", "--yes", code=3).stderr
+    lab.target.sql("DELETE FROM late WHERE (org = 1) IS NOT TRUE")
+    until(lambda: lab.api.status().healthy)
+    lab.cli("cutover", "--yes")
+    assert lab.target.rows("TABLE late") == [(1, 1)]

@@ -252,6 +252,7 @@ class SourceTable(Table):
     row_filter: str | None = None  # The publication's and the tenant's together.
     tenant: Mapping[str, list[str]] = field(default_factory=dict)  # The values that --tenant allows for each column.
     is_shared: bool = False  # It moves with a tenant, and has no column for that.
+    was_shared: bool = field(default=False, compare=False)  # It has got that column during the move.
     memberships: Sequence[int] = ()  # The catalog rows that publish it.
     by_parent: bool = False  # It is published only as a partition.
     leaves: Mapping[str, int] = field(default_factory=dict)  # The label and relid of each table that holds its rows.

@@ -356,11 +356,16 @@ def store_table_definitions(state: State, rels: Sequence[Rel]) -> None:
     """Store what is known of each table now, unless another attempt to copy it has begun meanwhile.
 
     A table that has lost the tenant's column keeps its old description, by which the stream and the copy refuse it.
+    One that has got the column is marked for good, since the target may have other tenants' rows from before.
     """
     _with_rows(
         state,
         """UPDATE pgsub.rel SET (table_name, description, target_schema, target_table, scope, target_oid)
-               = (new.table_name, new.description, new.target_schema, new.target_table, new.scope, new.target_oid)
+               = (new.table_name,
+                  CASE WHEN new.description -> 'tenant' IS NOT NULL
+                        AND coalesce(rel.description -> 'is_shared', rel.description -> 'was_shared') IS NOT NULL
+                       THEN (new.description::jsonb || '{"was_shared": true}')::json ELSE new.description END,
+                  new.target_schema, new.target_table, new.scope, new.target_oid)
            FROM new WHERE rel.subscription = $1 AND rel.relid = new.relid AND rel.attempt = new.attempt
              AND (rel.description -> 'tenant' IS NULL OR new.description -> 'tenant' IS NOT NULL)""",
         rels,

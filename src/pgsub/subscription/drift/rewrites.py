@@ -6,6 +6,7 @@ and CLUSTER keep each row's xid, so they leave rows from before.
 """
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 
 from psycopg import sql
@@ -20,6 +21,7 @@ from pgsub.source import heaps, publication, server
 from pgsub.state import locks, requests, store, xids
 from pgsub.state.store import Rel, Subscription
 from pgsub.subscription.planning import routing
+from pgsub.target import reads
 from pgsub.target.catalog import TargetTable
 
 _CATCH_UP_SECONDS = 2.0
@@ -97,6 +99,17 @@ class Rewrites:
     def _has_older_row(self, rel: Rel, label: str) -> bool:
         horizon = max(self._horizon, rel.source.horizon)
         return bool(horizon) and heaps.has_row_from_before(self._source, label, horizon)
+
+    def has_rows_beyond(self, table: TargetTable, bounds: str) -> bool:
+        """Whether the target is seen to have a row that does not meet a condition."""
+        with suppress(Error), self._target.atomic(keep=False):
+            self._target.set_local(lock_timeout="200ms", statement_timeout="2s")
+            access = reads.access(self._target, table.oid)
+            access.prepare(self._target)
+            self._target.run(reads.SEAL)
+            query = sql.SQL("SELECT true FROM {} WHERE ({}) IS NOT TRUE LIMIT 1").format(table.only, sql.SQL(bounds))
+            return bool(self._target.value(access.wrap(query, ["bool"])))
+        return False
 
     def _is_empty(self, table: TargetTable, bounds: str | None) -> bool:
         if not self._has_caught_up or (bounds and table.has_code):  # bounds may call the owner's functions

@@ -97,6 +97,13 @@ class TableComparison:
             return
         if target.oid != rel.target_oid and rel.target_oid not in self._target_oids:
             self.now = replace(self.now, target_oid=target.oid)
+        if was.was_shared and rel.created and self._rewrites.has_rows_beyond(target, str(was.tenant_filter)):
+            yield blocker(
+                Code.TENANT,
+                f"{rel.label} was copied whole before it got the tenant's column, so the target has others' rows",
+                "If those are the target's own tenants', remove the table and add it again instead.",
+                target=f"DELETE FROM {target.label} WHERE ({was.tenant_filter}) IS NOT TRUE;",
+            )
         if lost := self._rewrites.lost_leaves(rel, table, target):
             message = f"these partitions of {rel.label} may have been truncated or rewritten, which sends no rows"
             yield self._needs_copy(f"{message}: {some(lost)}")
