@@ -79,7 +79,7 @@ class Positions:
             self._pipeline.defer("SET LOCAL synchronous_commit = on")
         if finishes := self.unfinished and position >= self.unfinished.trace.position:
             self._pipeline.execute([Statement(shares.CLEAR, params[:1])])
-        self._pipeline.commit(store, clock)
+        self._pipeline.commit(store, trace.time if changed else clock)  # A keepalive may have moved the clock on.
         if finishes:
             self.unfinished = None
         self.stored = position
