@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, Literal
 from weakref import WeakSet
 
+from pgsub.core.errors import Transient
 from pgsub.model import wire
 from pgsub.model.objects import Definition, NumberSequence, Schema, SourceTable, Table, Type
 from pgsub.pg.sessions import Session
@@ -52,7 +53,11 @@ def _read(session: Session, oids: Iterable[int] | None, *parts: Part) -> list[An
 
 
 def _load(row: tuple[str]) -> Any:
-    return wire.load(row[0])
+    """The functions that print a name see no snapshot, and give NULL for what has just been dropped."""
+    try:
+        return wire.load(row[0])
+    except TypeError:
+        raise Transient("a schema changed while its catalog was being read") from None
 
 
 def read_tables(source: Session, relids: Iterable[int] | None = None) -> dict[int, SourceTable]:
@@ -88,7 +93,7 @@ def read_definition(session: Session, oid: int) -> Definition | None:
     if session not in _have_prepared:
         session.run(f"PREPARE pgsub_describe (oid) AS {query('text', oids='ARRAY[$1]')}")
         _have_prepared.add(session)
-    found = map(wire.load, session.column(f"EXECUTE pgsub_describe ({oid:d})"))
+    found = map(_load, session.rows(f"EXECUTE pgsub_describe ({oid:d})"))
     return next(filter(is_followed, found), None)
 
 
