@@ -47,11 +47,14 @@ _PAUSE_POLL_SECONDS = 0.25  # a pause whose requester has died ends without a NO
 
 
 def main(channel: Channel, endpoints: Endpoints, options: RunOptions, token: str, known: Subscription | None) -> None:
+    started = None
     try:
         started = startup.start(channel, endpoints, options, token, known)
         if not started or ApplyWorker(*started).run():
             channel.send(Ended(None))
     except Exception as error:
+        if started:
+            started[1].end_worker(explain(error))
         channel.send(Ended(explain(error)))
 
 

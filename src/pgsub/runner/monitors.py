@@ -12,6 +12,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import NoReturn
 
@@ -31,8 +32,20 @@ from pgsub.runner.hangs import Hangs
 from pgsub.runner.options import RunOptions
 from pgsub.schema import gate, roles
 from pgsub.source import server
-from pgsub.state import dumper, locks, pauses, requests, runners, step_queue, store, subscriptions, unlogged, xids
-from pgsub.state.problems import CATALOG, STANDSTILL, VALIDATION
+from pgsub.state import (
+    dumper,
+    locks,
+    pauses,
+    problems,
+    requests,
+    runners,
+    step_queue,
+    store,
+    subscriptions,
+    unlogged,
+    xids,
+)
+from pgsub.state.problems import CATALOG, STANDSTILL, STREAM, VALIDATION
 from pgsub.state.store import Rel, Subscription
 from pgsub.subscription import drift, extension_data, keyless, membership, status, summary
 from pgsub.subscription.planning import checks, feeds
@@ -103,6 +116,7 @@ class Monitors:
         self._rates: Rates | None = None
         self._logged_at = time.monotonic()
         self._phase: Phase | None = None
+        self._began = time.monotonic()
         self._quiet_until = 0.0
         self._stored_rate = math.inf
         self._brake = standbys.Brake()
@@ -134,10 +148,17 @@ class Monitors:
         try:
             work()
         except Exception as error:
-            self._die(explain(error))
+            self.end_worker(explain(error))
 
-    def _die(self, error: Error) -> NoReturn:
-        """End the process from this thread, since the main thread may be waiting for something that will never come."""
+    def end_worker(self, error: Error) -> NoReturn:
+        """End the process from any thread, since the main one may be waiting for something that will never come.
+
+        Its successors may fail alike. So the error is stored, or commands would wait for them for ever.
+        """
+        if self._options.loop and isinstance(error, Blocked) and not isinstance(error, Refused):
+            with suppress(Error), self._endpoints.target("monitor") as target:
+                target.set(lock_timeout="2s")
+                problems.record_error(target.state, STREAM, error, self._began)
         self._channel.send(Ended(error))
         os._exit(1)
 
@@ -216,7 +237,7 @@ class Monitors:
             began = time.monotonic()
             try:
                 if blockers := list(checks.synchronous_standby(self._endpoints, source())):
-                    self._die(Refused(blockers[0].message, hint=blockers[0].fix))
+                    self.end_worker(Refused(blockers[0].message, hint=blockers[0].fix))
                 self._measure(source, target())
                 known = self._compare(source, target, known)
                 self._errors.clear(target(), CATALOG)
@@ -273,7 +294,7 @@ class Monitors:
         if store.require(target().state).publications != subscription.publications:
             return known  # `refresh` has changed them, so the tables were compared with the wrong ones
         for circle in feeds.circles(source(), target(), subscription, found.rels.values()):
-            self._die(Refused(circle.message, hint=circle.fix))
+            self.end_worker(Refused(circle.message, hint=circle.fix))
         log_summary([each for each in found.drift if each.message not in known and not found.stale])
         if found.accepted:
             store.store_table_definitions(target().state, found.accepted)
@@ -331,4 +352,4 @@ class Monitors:
     def _record(self, target: Reconnecting, key: int, error: Error, began: float) -> None:
         self._errors.record(target(), [key], error, began)
         if not self._options.loop:
-            self._die(error)
+            self.end_worker(error)
