@@ -526,7 +526,14 @@ class Subscriber:
         max_age = options.get("max_snapshot_age", DEFAULT_SNAPSHOT_AGE)
         limits = _limits(jobs, options.get("max_rate"), max_age)
         failover = bool(options.get("failover"))
-        request = CheckRequest(settings.set_replica_identity, failover, settings.accepted, True, limits=limits)
+        request = CheckRequest(
+            settings.set_replica_identity,
+            failover,
+            settings.accepted,
+            will_cut_over=True,
+            will_reverse=settings.reverse,
+            limits=limits,
+        )
         databases = self._databases()
         databases.activate_next_attempt()
         steps = whole_move.Steps(

@@ -46,6 +46,7 @@ class CheckRequest:
     failover: bool = False
     accepted: Collection[Code] = ()
     will_cut_over: bool = False  # Otherwise a subscription that could never be cut over counts as a replica's.
+    will_reverse: bool = False  # Otherwise what stands in the way of a reverse subscription is only a warning.
     only_for_run: bool = False
     limits: Limits = field(default_factory=Limits)
 
@@ -86,8 +87,11 @@ def check(
         findings.append(warning(Code.SLOW, message, "Install a wheel, or install again with a C compiler."))
     findings += refreshable.foresee(source, target)
     findings += readable.findings(source, target, rels)
-    findings += foresee(source, target, rels)
-    findings += [replace(each, level="warning") for each in crossing_keys(source, rels, survey.fenced, survey.rowless)]
+    way_back = [*foresee(source, target, rels), *crossing_keys(source, rels, survey.fenced, survey.rowless)]
+    if request.will_reverse:
+        findings += accepting(way_back, request.accepted)
+    else:
+        findings += [replace(each, level="warning") for each in way_back]
     later = [*survey.for_cutover, *_unlogged(source, target, stored)]
     later += readiness.of_database(
         source,

@@ -1,6 +1,7 @@
-"""Names the foreign keys that rows break after a cutover. Replicated rows are written without checking them."""
+"""Names the foreign keys that replicated rows break, since those are written without checking them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from psycopg import sql
 
@@ -12,6 +13,13 @@ from pgsub.source.foreign_keys import ForeignKey
 from pgsub.state import overview, store
 from pgsub.state.store import Subscription
 from pgsub.target.catalog import describe
+
+
+def before_the_fence(target: Session, subscription: Subscription) -> list[Finding]:
+    """A tenant's rows that lack their parents stop its cutover. They do not hold up its way back."""
+    if subscription.reverses or not subscription.definition.tenants:
+        return []
+    return [replace(each, level="blocker") for each in findings(target, subscription)]
 
 
 def findings(target: Session, subscription: Subscription) -> Iterator[Finding]:

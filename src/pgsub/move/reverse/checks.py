@@ -143,13 +143,13 @@ def _acting_twice(old: Session, rels: list[Rel]) -> Iterator[Finding]:
 
 
 def foresee(old: Session, new: Session, rels: list[Rel]) -> Iterator[Finding]:
-    """Give `check` its warnings. `cutover --reverse` makes the full checks, once the target has its tables."""
+    """What can be known before the copy. `cutover --reverse` makes the full checks, once the target has its tables."""
     for found in (*decoding(new), *_silencing(old, rels)):
-        yield replace(found, level="warning", message=f"{_NO_REVERSE_LATER}: {found.message}")
-    for found in (*hazards(old, new, rels, _NO_REVERSE_LATER), *row_filters(rels, _NO_REVERSE_LATER)):
-        yield replace(found, level="warning")
+        yield replace(found, message=f"{_NO_REVERSE_LATER}: {found.message}")
+    yield from hazards(old, new, rels, _NO_REVERSE_LATER)
+    yield from row_filters(rels, _NO_REVERSE_LATER)
     for found in _columns(old, new, rels):
-        yield replace(from_the_other_side(found, _NO_REVERSE_LATER), level="warning")
+        yield from_the_other_side(found, _NO_REVERSE_LATER)
 
 
 def decoding(new: Session) -> Iterator[Finding]:
