@@ -6,7 +6,6 @@ import time
 from statistics import median
 
 from bench.arena import Arena, arena
-from bench.measure import server_cpu
 from bench.operations import running, show
 from bench.servers import cut_over
 from pgsub.sandbox.server import find_programs
@@ -44,21 +43,19 @@ def copies(rounds: int) -> None:
                 show(f"{size:,} of {total:,} rows", [copy(here, org) for _ in range(rounds)])
 
 
-def writes(here: Arena, database: str, statement: str) -> tuple[float, float]:
-    """Transactions a second, and the server's CPU seconds. Prepared statements and no fsync hide nothing."""
+def writes(here: Arena, database: str, statement: str) -> float:
+    """Transactions a second. With prepared statements and no fsync, nothing hides the fence's cost."""
     (script := here.source.home / "write.sql").write_text(statement)
     command = [here.source.bin / "pgbench", "-n", "-Mprepared", "-t20000", "-f", script, here.source.conninfo(database)]
-    before = server_cpu(here.source)
     said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return float(re.findall(r"tps = ([\d.]+)", said)[0]), server_cpu(here.source) - before
+    return float(re.findall(r"tps = ([\d.]+)", said)[0])
 
 
 def compare_writes(here: Arena, left: int, rounds: int) -> None:
     for name, statement in WRITES.items():
         pairs = [(writes(here, "plain", statement), writes(here, "work", statement)) for _ in range(rounds * 3)]
-        lost = median(1 - fenced[0] / plain[0] for plain, fenced in pairs)
-        cpu = median(fenced[1] / plain[1] - 1 for plain, fenced in pairs)
-        print(f"  {name}, {left} tenants have left: {lost:.0%} fewer a second, {cpu:.0%} more CPU", flush=True)
+        lost = median(1 - fenced / plain for plain, fenced in pairs)
+        print(f"  {name}, {left} tenants have left: {lost:.0%} fewer a second", flush=True)
 
 
 def fences(rounds: int) -> None:
