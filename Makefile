@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest -q -n 4 --dist worksteal
 demo: install  ## replicate a busy shop between two throwaway servers
 	$(BIN)/pgsub demo
 
-test: lint  ## the short tests, and a sample of the long ones
+test: lint  ## the short tests, those of the guarantees, and a share of the rest
 	$(PYTEST) --quick
 
 test-all: lint  ## 18 to 18, and the cases and Pagila from 14 to 18

@@ -2,15 +2,15 @@ import itertools
 import signal
 import subprocess
 import tempfile
-from collections import defaultdict
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
 import pytest
+import selection
 from forks import ForkServer
 from hypothesis import HealthCheck, settings
-from lab import SETTINGS, Db, Lab, settings_for
+from lab import SETTINGS, Db, Lab, need, settings_for
 
 from pgsub.sandbox.server import Server, find_programs
 
@@ -25,19 +25,19 @@ TRANSLATED = Path("/usr/lib/postgresql/15/bin")  # Debian's build. Those from co
 
 def pytest_addoption(parser):
     parser.addoption("--pairs", default="18:18,14:18", help="source:target versions for the cases")
-    parser.addoption("--quick", action="store_true", help="leave out the tests that are marked long")
+    parser.addoption("--quick", action="store_true", help="run only a share of the tests that are marked long")
+    turns = range(selection.TURNS)
+    parser.addoption("--turn", type=int, choices=turns, default=selection.turn_of_the_commit(), help="which share")
 
 
 def pytest_collection_modifyitems(config, items):
-    variants = defaultdict(itertools.count)
-
-    def is_kept(item):
-        if not (mark := item.get_closest_marker("long")):
-            return True
-        return "keep_one_in" in mark.kwargs and next(variants[id(mark)]) % mark.kwargs["keep_one_in"] == 0
-
     if config.getoption("quick"):
-        items[:] = filter(is_kept, items)
+        items[:] = selection.quick(items, config.getoption("turn"))
+
+
+def pytest_terminal_summary(config, terminalreporter):
+    if config.getoption("quick"):
+        terminalreporter.write_line(f"to run the same tests: --quick --turn {config.getoption('turn')}")
 
 
 @pytest.fixture(scope="session")
@@ -84,8 +84,7 @@ def locale(built_locales, monkeypatch):
     """Builds a locale for the servers that start afterwards, and returns its name: own_server(lc_monetary=locale("ja_JP"))"""
 
     def build(name):
-        if not Path("/usr/share/i18n/locales", name).exists():
-            pytest.skip("needs the system's locale sources")
+        need(Path("/usr/share/i18n/locales", name).exists(), "the system's locale sources")
         if not (built := built_locales / f"{name}.UTF-8").exists():
             subprocess.run(["localedef", "-i", name, "-f", "UTF-8", built], check=True)
         monkeypatch.setenv("LOCPATH", str(built_locales))
@@ -97,8 +96,7 @@ def locale(built_locales, monkeypatch):
 @pytest.fixture
 def translated_server(locale):
     """Starts a server of version 15 whose messages are in the language of a locale, such as "de_DE"."""
-    if not (TRANSLATED / "postgres").exists():
-        pytest.skip("needs Debian's postgresql-15, which has translations")
+    need((TRANSLATED / "postgres").exists(), "Debian's postgresql-15, which has translations")
     with ExitStack() as stack:
         yield lambda name: stack.enter_context(Server(TRANSLATED, SETTINGS | {"lc_messages": locale(name)}))
 

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psycopg
+import pytest
 
 import pgsub
 from pgsub.sandbox import processes
@@ -29,6 +30,12 @@ SETTINGS = {
     "autovacuum": "off",
     "shared_buffers": "32MB",
 }
+
+
+def need(is_there, program):
+    """CI installs every program, so there a test must not go unrun for lack of one."""
+    if not is_there:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {program}")
 
 
 def settings_for(major):

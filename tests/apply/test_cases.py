@@ -53,7 +53,7 @@ def play(make_lab, case, pair="18:18", *, before_start="", empty_target=False, e
 
 
 @pytest.mark.parametrize("case", CASES + DDL_CASES, ids=lambda case: case.stem)
-@pytest.mark.long(keep_one_in=5)
+@pytest.mark.long
 def test_case(make_lab, case, pair):
     """In an upgrade the target starts empty, where the case allows that."""
     text = case.read_text()
@@ -63,6 +63,6 @@ def test_case(make_lab, case, pair):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.stem)
-@pytest.mark.long(keep_one_in=4)
+@pytest.mark.long
 def test_case_ordered_and_in_python(make_lab, case):
     play(make_lab, case, before_start=FORCE_ORDERED, env={"PGSUB_PURE_PYTHON": "1"})

@@ -5,7 +5,7 @@ import re
 import pytest
 from lab import until
 
-pytestmark = pytest.mark.long(keep_one_in=2)
+pytestmark = pytest.mark.long
 
 ROWS = "SELECT id || ':' || code FROM t ORDER BY id"
 

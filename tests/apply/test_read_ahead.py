@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from lab import until
+from lab import need, until
 
 ITEMS = """CREATE TABLE items (id int PRIMARY KEY, email text, note text) WITH (fillfactor = 10);
            CREATE INDEX ON items (lower(email)) WHERE id > 0;
@@ -18,8 +18,7 @@ SCATTERED = "UPDATE items SET email = md5(email) WHERE id % 6 = 0"
 
 @pytest.fixture
 def make_slow_lab(own_server, make_lab):
-    if not shutil.which("cc"):
-        pytest.skip("needs a C compiler")
+    need(shutil.which("cc"), "a C compiler")
     target = own_server(shared_buffers="16MB", log_min_messages="error")
     library = target.home / "slow_disk.so"
     subprocess.run(
@@ -44,7 +43,7 @@ def slow_lab(make_slow_lab):
     return make_slow_lab()
 
 
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 @pytest.mark.parametrize("trigger", [False, True], ids=["folded", "ordered"])
 def test_other_connections_read_the_pages_and_keep_no_lock(slow_lab, trigger):
     lab = slow_lab

@@ -62,7 +62,7 @@ def test_a_large_batch_has_several_writers_and_a_small_one_has_one(lab):
     assert lab.target.value(TRANSACTIONS.format("items WHERE n = -1")) == 1
 
 
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 @pytest.mark.parametrize("writers", ["1", "2", "5"])
 def test_any_number_of_writers_finishes_an_interrupted_batch(lab, writers):
     interrupted(subscribed(lab))
@@ -144,7 +144,7 @@ def test_a_successor_ends_the_writers_of_a_runner_that_has_lost_its_lock(lab):
     lab.assert_equal()
 
 
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 @pytest.mark.parametrize(
     "change",
     [
@@ -159,7 +159,7 @@ def test_changes_that_depend_on_each_other(lab, change):
     assert_finished(lab, "--writers", "4")
 
 
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 @pytest.mark.parametrize("end", ["SELECT", "TRUNCATE ledger", "UPDATE wide SET id = -id WHERE id < 50"])
 def test_a_transaction_of_several_segments(lab, end):
     subscribed(lab, f"{TABLES}; CREATE TABLE wide (id int PRIMARY KEY, pad text)")

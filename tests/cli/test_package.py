@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from lab import need
 
 ROOT = Path(__file__).parents[2]
 
@@ -21,7 +22,7 @@ def sdist(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("compiler", "loop"), [({"CFLAGS": "-O0"}, "compiled"), ({"CC": "/nonexistent"}, "Python")])
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_a_wheel_from_the_sdist_replicates(lab, sdist, tmp_path, compiler, loop):
     install = [
         sys.executable,
@@ -44,8 +45,8 @@ def test_a_wheel_from_the_sdist_replicates(lab, sdist, tmp_path, compiler, loop)
     lab.assert_equal()
 
 
-@pytest.mark.skipif(not ctypes.util.find_library("pq"), reason="the system has no libpq")
 def test_the_systems_libpq_serves(lab):
+    need(ctypes.util.find_library("pq"), "the system's libpq")
     lab.env["PSYCOPG_IMPL"] = "python"
     lab.source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
     lab.start()

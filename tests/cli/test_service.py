@@ -14,12 +14,12 @@ from pathlib import Path
 
 import psycopg
 import pytest
-from lab import SETTINGS, until
+from lab import SETTINGS, need, until
 
 from pgsub.sandbox import processes
 from pgsub.sandbox.server import Server, free_port
 
-pytestmark = pytest.mark.long(keep_one_in=2)
+pytestmark = pytest.mark.long
 
 ROOT = Path(__file__).parents[2]
 PGBOUNCER = shutil.which("pgbouncer", path=os.environ["PATH"] + ":/usr/sbin")
@@ -110,7 +110,7 @@ def test_failover_to_a_promoted_standby_that_the_source_has_waited_for(make_lab,
 
 
 @pytest.mark.parametrize("lost", ["INSERT INTO t (v) SELECT generate_series(1, 9999)", "SELECT pg_switch_wal()"])
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_a_position_past_the_fork_is_not_trusted(make_lab, own_server, lost):
     with with_failover(make_lab, own_server) as (lab, new):
         new.server.stop()
@@ -193,8 +193,7 @@ def test_metrics_health_json_logs_and_readiness(lab):
     assert "--jobs" in json.loads(lab.cli("run", "--jobs", "x", "--log-format", "json", code=2).stderr)["message"]
     assert "cannot serve metrics" in lab.cli("run", "--metrics", address, code=1).stderr
 
-    if not (promtool := shutil.which("promtool")):
-        pytest.skip("all has passed but for promtool, which is not installed")
+    need(promtool := shutil.which("promtool"), "promtool")
     subprocess.run([promtool, "check", "metrics"], input=scraped.encode(), check=True)
     subprocess.run([promtool, "check", "rules", ROOT / "contrib" / "alerts.yml"], check=True)
 
@@ -258,10 +257,10 @@ def test_tls_and_scram_with_no_password_in_any_arguments(make_lab, own_server, h
     assert "s3cret" not in lab.log
 
 
-@pytest.mark.skipif(not PGBOUNCER, reason="PgBouncer is not installed")
 @pytest.mark.parametrize("mode", ["transaction", "transaction\nserver_round_robin = 1", "statement", "session"])
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_a_pooler_in_front_of_the_target(lab, mode):
+    need(PGBOUNCER, "PgBouncer")
     lab.source.sql(TABLE)
     server, port = lab.target.server, free_port()
     (configuration := server.home / f"pgbouncer{port}.ini").write_text(

@@ -8,7 +8,7 @@ import psycopg
 import pytest
 from lab import Db, Lab, until
 
-pytestmark = pytest.mark.long(keep_one_in=2)
+pytestmark = pytest.mark.long
 
 # About four chunks. `note` is stored out of line for some rows, so that updates leave it out.
 BIG = """CREATE TABLE big (id int {key}, code int, pad text, note text) WITH (fillfactor = 10);
@@ -35,7 +35,7 @@ def pause_after_first_chunk(lab, key="PRIMARY KEY"):
 
 
 @pytest.mark.parametrize("major", [13, 18])
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_finished_chunks_survive_kills_under_key_changing_updates(make_lab, major):
     lab = make_lab(major, 18)
     pause_after_first_chunk(lab)

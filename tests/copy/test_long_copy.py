@@ -42,7 +42,7 @@ def snapshots_until_ready(lab):
     return len(seen)
 
 
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 @pytest.mark.parametrize(("major", "key"), [(18, "integer"), (13, "integer"), (18, "two columns"), (18, "enum")])
 def test_rows_of_many_snapshots_become_exact(make_lab, major, key):
     lab = make_lab(major, 18)

@@ -16,7 +16,7 @@ from schema.test_schema import PAGILA_WRITES, as_plain_role, load_pagila, needs_
 import pgsub
 from pgsub.sandbox import processes
 
-pytestmark = pytest.mark.long(keep_one_in=2)
+pytestmark = pytest.mark.long
 
 SHOP = """
 CREATE TABLE t (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, v int);
@@ -78,7 +78,7 @@ def test_cutover_ends_open_sessions_and_finishes_the_target(lab):
 
 
 @pytest.mark.parametrize("prepared", [False, True])
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_a_writer_from_before_the_fence_is_waited_for_but_not_past_max_pause(lab, prepared):
     lab.source.sql(SHOP)
     lab.start()
@@ -108,7 +108,7 @@ def test_a_writer_from_before_the_fence_is_waited_for_but_not_past_max_pause(lab
 @pytest.mark.parametrize(
     "point", ["prepared", "fenced", "drained", "closed", "reversed", "finishing", "decided", "done"]
 )
-@pytest.mark.long(keep_one_in=3)
+@pytest.mark.long
 def test_a_kill_in_any_phase_is_explained_and_then_finished_or_undone(lab, point):
     lab.source.sql(SHOP)
     lab.start()
@@ -140,6 +140,8 @@ def test_a_kill_in_any_phase_is_explained_and_then_finished_or_undone(lab, point
 def test_what_would_fail_later_is_refused_before_the_fence(make_lab, own_server):
     lab = make_lab(18, own_server(wal_level="replica"))
     lab.source.sql(SHOP)
+    assert "wal_level on the target is replica" in lab.cli("migrate", "--reverse", "--yes", code=3).stderr
+    assert not lab.slots()
     lab.start()
     said = lab.cli("cutover", "--reverse", "--yes", code=3).stderr
     for part in ("new database is the source", "wal_level on the source is replica", "Run on the target: ALTER SYSTEM"):
@@ -175,7 +177,7 @@ def test_held_back_triggers_and_foreign_keys_come_with_cutover(lab):
 
 
 @pytest.mark.parametrize("following", [False, True])
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_what_is_held_back_keeps_up_with_schema_changes(lab, following):
     as_plain_role(lab, role := f"renamer{int(following)}")
     lab.source.sql(
@@ -271,7 +273,7 @@ class Application(threading.Thread):
 
 @needs_datasets
 @pytest.mark.parametrize("role", ["postgres", "managed"])
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_pagila_moves_from_14_to_18_and_back_under_live_writes(make_lab, role):
     lab = make_lab(14, 18)
     if role != "postgres":
@@ -309,7 +311,7 @@ def test_pagila_moves_from_14_to_18_and_back_under_live_writes(make_lab, role):
 
 
 @pytest.mark.parametrize("selection", [("--exclude-table", "junk*"), ("--schema", "public"), ("--table", "ev*")])
-@pytest.mark.long(keep_one_in=3)
+@pytest.mark.long
 def test_the_way_back_of_a_partial_move_takes_what_is_created_later(lab, selection):
     lab.source.sql(
         """CREATE SCHEMA other; CREATE TABLE other.junk (id int PRIMARY KEY); CREATE TABLE junk_kept (id int PRIMARY KEY);
@@ -335,7 +337,7 @@ CREATE EVENT TRIGGER note ON {} EXECUTE FUNCTION note()"""
 
 
 @pytest.mark.parametrize("event", ["ddl_command_start", "ddl_command_end", "sql_drop"])
-@pytest.mark.long(keep_one_in=3)
+@pytest.mark.long
 def test_an_event_trigger_that_logs_ddl_does_not_jam_the_fence(lab, event):
     lab.source.sql(AUDIT.format(event))
     lab.start()
@@ -392,7 +394,7 @@ def test_the_way_back_leaves_alone_what_has_stayed(make_lab):
 
 
 @pytest.mark.parametrize("selection", [("--publication", "mine"), ("--schema", "a", "--follow-ddl")])
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_the_way_back_watches_the_schemas_that_have_moved(lab, selection):
     lab.source.sql(
         "CREATE SCHEMA a; CREATE TABLE a.t (id int PRIMARY KEY); CREATE TABLE stay (id int PRIMARY KEY)",

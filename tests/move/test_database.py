@@ -6,7 +6,7 @@ from schema.test_schema import as_plain_role
 
 import pgsub
 
-pytestmark = pytest.mark.long(keep_one_in=2)
+pytestmark = pytest.mark.long
 
 SHOP = """
 CREATE SCHEMA sales; GRANT USAGE ON SCHEMA sales TO {app};
@@ -58,7 +58,7 @@ def blockers(found):
 
 
 @pytest.mark.parametrize("source", [14, 18])
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_run_restores_everything_and_cutover_carries_a_deployment(make_lab, source):
     lab = make_lab(source, 18)
     app = role(lab)

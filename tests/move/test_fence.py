@@ -137,7 +137,7 @@ def test_the_fingerprint_moves_with_the_schema_and_with_nothing_else(make_lab, m
 
 
 @pytest.mark.parametrize("major", [13, 18])
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_ddl_and_large_objects_are_fenced_on_either_side_and_opened_again(make_lab, major):
     lab = make_lab(major, major)
     lab.source.sql(*(f"ALTER DEFAULT PRIVILEGES GRANT ALL ON {each} TO PUBLIC" for each in ("SEQUENCES", "SCHEMAS")))

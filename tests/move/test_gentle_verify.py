@@ -7,7 +7,7 @@ from lab import until
 
 import pgsub
 
-pytestmark = pytest.mark.long(keep_one_in=3)
+pytestmark = pytest.mark.long
 
 SMALL = """CREATE TABLE a (id int PRIMARY KEY, n int); INSERT INTO a SELECT g, 0 FROM generate_series(1, 100) g;
            CREATE TABLE b (LIKE a INCLUDING ALL); INSERT INTO b TABLE a"""

@@ -7,7 +7,7 @@ from lab import SETTINGS, until
 
 from pgsub.sandbox.server import Server
 
-pytestmark = pytest.mark.long(keep_one_in=3)
+pytestmark = pytest.mark.long
 
 TABLES = """
 CREATE TABLE big (id int PRIMARY KEY, code int UNIQUE, n int);

@@ -172,7 +172,7 @@ def test_nothing_is_fenced_without_a_watchdog(lab):
 
 
 @pytest.mark.parametrize("command", [("run", "--set-replica-identity"), ("cutover", "--yes")])
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_a_command_that_is_suspended_while_it_alters_a_table_does_not_keep_it_locked(lab, command):
     lab.source.sql("CREATE TABLE visit (page text)")
     if command[0] == "cutover":
@@ -194,7 +194,7 @@ def test_a_command_that_is_suspended_while_it_alters_a_table_does_not_keep_it_lo
 
 
 @pytest.mark.parametrize("flags", [(), ("--follow-ddl",), ("--set-replica-identity",)])
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_a_table_that_loses_its_key_takes_updates_and_is_equal_again_with_the_next(lab, flags):
     lab.source.sql("CREATE TABLE item (id int PRIMARY KEY, n int NOT NULL); INSERT INTO item VALUES (1, 1), (2, 2)")
     lab.start(*flags)

@@ -88,7 +88,7 @@ def test_the_fence_lets_through_what_only_passes_by_a_moved_table(lab):
 
 
 @pytest.mark.parametrize("flags", [(), ("--follow-ddl",)])
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_a_rollback_changes_nothing_that_the_tables_which_stayed_rely_on(lab, flags):
     lab.source.sql(SHARED)
     lab.start("--exclude-table", "invoice", *flags)

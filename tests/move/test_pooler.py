@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import psycopg
 import pytest
-from lab import Db, Lab, kill_with_watchdog, until
+from lab import Db, Lab, kill_with_watchdog, need, until
 from move.test_fence import held_at
 from traffic import SALE, Sales
 
@@ -18,8 +18,7 @@ from pgsub.sandbox.pooler import Pooler, find_pgbouncer
 @pytest.fixture
 def make_pooler():
     """Starts the lab's stream, and a pooler in front of it."""
-    if not find_pgbouncer():
-        pytest.skip("needs PgBouncer")
+    need(find_pgbouncer(), "PgBouncer")
 
     def make(lab, pools=None, **options):
         lab.source.sql(SALE)
@@ -76,7 +75,7 @@ def test_bad_input_is_refused_before_the_fence(lab, pooler):
 
 
 @pytest.mark.parametrize("point", ["switched", "fenced", "done", "decided"])
-@pytest.mark.long(keep_one_in=4)
+@pytest.mark.long
 def test_a_killed_cutover_lets_the_clients_go_on_and_is_finished_by_the_same_command(lab, pooler, sales, point):
     lab.arm(f"cutover_{point}", "kill")
     lab.cli("cutover", "--yes", *pooler.options, code=-signal.SIGKILL)
@@ -167,7 +166,7 @@ def test_a_pool_of_the_fallback_entry_is_paused_and_resumed_though_it_is_not_lis
 
 
 @pytest.mark.parametrize("by_socket", [False, True])
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_every_process_on_a_shared_port_is_switched(lab, make_pooler, by_socket):
     pooler = make_pooler(lab, processes=3)
     console = pooler.own_consoles[0] if by_socket else pooler.console

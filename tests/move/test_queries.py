@@ -110,7 +110,7 @@ PLANTED = {
 }  # fmt: skip
 
 
-@pytest.mark.long(keep_one_in=3)
+@pytest.mark.long
 @pytest.mark.parametrize("name", PLANTED)
 def test_a_planted_regression_is_found_with_its_cause(lab, tmp_path, name):
     change, statement, kind, cause = PLANTED[name]

@@ -176,7 +176,7 @@ def test_jobs_are_one_budget_for_all_databases(jobs, turns):
 
 
 @pytest.mark.parametrize("major", [10, 11, 12])
-@pytest.mark.long(keep_one_in=3)
+@pytest.mark.long
 def test_an_old_source_is_upgraded_and_rolled_back(make_lab, major):
     """Version 10 streams no TRUNCATE."""
     lab = make_lab(major, 18)

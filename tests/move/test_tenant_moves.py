@@ -256,10 +256,13 @@ def test_a_table_that_the_option_names_comes_back_from_another_schema(lab):
 
 
 @pytest.mark.long
-def test_a_row_that_refers_to_another_tenants_is_named_in_both_directions(lab):
+def test_a_row_that_refers_to_another_tenants_stops_the_cutover_and_is_named_on_the_way_back(lab):
     message = "rows of public.task break its foreign key task_project_fkey"
     lab.both(SCHEMA)
     lab.source.sql(ROWS, "INSERT INTO task VALUES (1, 100, 2)")
-    assert message in lab.cli("migrate", "--yes", "--reverse", *ONE).stderr
+    assert message in lab.cli("migrate", "--yes", "--reverse", *ONE, code=3).stderr
+    assert not refused(lab.source, "UPDATE project SET n = 1")
+    moved = lab.json("migrate", "--yes", "--reverse", "--accept", "crossing_key", *ONE)
+    assert any(message in each["message"] for each in moved["warnings"])
     lab.target.sql("INSERT INTO project VALUES (500, 3); UPDATE task SET project = 500 WHERE id = 100")
     assert message in lab.cli("rollback", "--yes").stderr

@@ -11,7 +11,7 @@ from move.test_cutover import is_fenced
 import pgsub
 from pgsub.sandbox import processes
 
-pytestmark = pytest.mark.long(keep_one_in=2)
+pytestmark = pytest.mark.long
 
 T = "CREATE TABLE t (id int PRIMARY KEY);"
 
@@ -194,7 +194,7 @@ def test_a_rollback_deletes_more_large_objects_than_one_transaction_can_lock(mak
 
 
 @pytest.mark.parametrize("major", [14, 18])
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_more_sequences_move_than_either_server_can_lock(make_lab, own_server, major):
     small = {"max_connections": 25, "max_locks_per_transaction": 10, "max_prepared_transactions": 0}
     lab = make_lab(own_server(major, **small), own_server(major, **small))

@@ -8,7 +8,7 @@ from lab import until
 
 from pgsub.sandbox import processes
 
-pytestmark = pytest.mark.long(keep_one_in=2)
+pytestmark = pytest.mark.long
 
 TABLES = """
 CREATE TABLE a (id int PRIMARY KEY, n numeric, at timestamptz, note text);
@@ -24,7 +24,7 @@ WRITES = (
 
 
 @pytest.mark.parametrize("major", [13, 18])
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_no_false_alarm_then_every_damaged_key_then_a_repair(make_lab, major):
     lab = make_lab(major, 18)
     lab.source.sql(TABLES if major == 18 else TABLES.replace(' COLLATE "und-x-icu"', ""))
@@ -144,7 +144,7 @@ def test_it_fails_when_the_sides_cannot_be_at_one_position(lab):
 
 
 @pytest.mark.parametrize("command", [["verify"], ["verify", "--repair", "--yes"], ["cutover", "--rehearse"]])
-@pytest.mark.long(keep_one_in=3)
+@pytest.mark.long
 def test_a_runner_that_is_still_starting_is_waited_for(lab, command):
     lab.source.sql(TABLES)
     lab.cli("run", "--endpos", "now")

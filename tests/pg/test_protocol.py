@@ -1,5 +1,6 @@
 """The decoder, and the compiled row loop against the Python one."""
 
+import os
 import random
 import struct
 
@@ -13,7 +14,10 @@ from pgsub.pg.protocol import pgoutput as pg
 from pgsub.pg.protocol import rows
 from pgsub.pg.protocol.walsender import frame
 
-compiled = pytest.importorskip("pgsub.pg.protocol._rows", reason="the row loop was not compiled")
+if os.environ.get("CI"):
+    import pgsub.pg.protocol._rows as compiled
+else:
+    compiled = pytest.importorskip("pgsub.pg.protocol._rows", reason="the row loop was not compiled")
 
 WIDTH = 3
 MESSAGES = {

@@ -52,7 +52,7 @@ def refusals(major, queries):
 
 
 @pytest.mark.parametrize("major", [10, 12])
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_every_query_is_understood(major):
     queries = {text for text in texts() if QUERY.match(text)}
     whole = queries - set(refusals(18, queries))  # The others are parts of queries.

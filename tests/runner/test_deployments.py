@@ -7,7 +7,7 @@ import pytest
 from lab import until
 from schema.test_schema import as_plain_role
 
-pytestmark = pytest.mark.long(keep_one_in=2)
+pytestmark = pytest.mark.long
 
 SHOP = """
     CREATE DOMAIN price AS numeric CHECK (VALUE < 100); CREATE TYPE place AS (city text);
@@ -69,7 +69,7 @@ def without_triggers(lab, role):
 
 
 @pytest.mark.parametrize(("runner", "major"), [("up", 18), ("down", 14)])
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_deployments_of_every_kind(make_lab, runner, major):
     lab = make_lab(major, 18)
     lab.source.sql(SHOP)
@@ -144,7 +144,7 @@ def test_a_conflict_is_not_taken_for_a_schema_change(lab):
         ("ALTER TABLE note ADD remark text", "column remark"),
     ],
 )
-@pytest.mark.long(keep_one_in=3)
+@pytest.mark.long
 def test_a_dropped_table_takes_nothing_along_that_only_the_target_has(lab, own, named):
     lab.source.sql("CREATE TABLE note (id int PRIMARY KEY); INSERT INTO note VALUES (1)")
     lab.start("--follow-ddl")
@@ -249,7 +249,7 @@ def test_partitions_come_and_go_below_a_published_root(lab):
 
 
 @pytest.mark.parametrize("triggers", [True, False])
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_following_is_turned_on_for_a_subscription_that_has_drifted(lab, triggers):
     role = "postgres" if triggers else without_triggers(lab, "latecomer")
     lab.source.sql(SHOP, "CREATE TABLE gone (id int PRIMARY KEY)", user=role)

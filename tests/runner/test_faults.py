@@ -30,7 +30,7 @@ def spools(pid):
 
 
 @pytest.mark.parametrize("point", [point for point in Failpoint if not point.startswith(ELSEWHERE)])
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_a_kill_at_each_durable_step(lab, point):
     lab.source.sql(LEDGER, KEYED)
     lab.arm(point, "kill")
@@ -54,7 +54,7 @@ def test_a_kill_at_each_durable_step(lab, point):
 
 
 @pytest.mark.parametrize("point", ["subscription_stored", "main_slot_created", "sync_slot_created", "syncdone_stored"])
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_drop_finds_every_slot_after_a_crash(lab, point):
     lab.source.sql(LEDGER)
     lab.arm(point, "pause")
@@ -208,3 +208,14 @@ def test_a_backend_that_computes_is_told_from_one_that_waits(lab):
         until(session.is_computing)
         lab.source.value("SELECT pg_terminate_backend(%s)", session.backend)
         until(lambda: not session.is_computing())
+
+
+def test_an_error_that_ends_every_apply_worker_ends_a_wait(lab):
+    lab.source.sql(KEYED)
+    lab.start()
+    lab.target.sql("ALTER TABLE pgsub.hold RENAME TO mislaid")
+    assert "pgsub.hold" in lab.blocked().message
+    lab.target.sql("ALTER TABLE pgsub.mislaid RENAME TO hold")
+    lab.source.sql("UPDATE keyed SET v = 1")
+    until(lambda: lab.api.status().healthy)
+    lab.assert_equal()

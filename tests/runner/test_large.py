@@ -28,7 +28,7 @@ def streamed(lab):
         None,  # another transaction commits
     ],
 )
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_a_large_transaction_that_has_committed(lab, middle):
     with lab.source.holding(FILL) as conn:
         conn.execute(middle) if middle else lab.source.sql("INSERT INTO other VALUES (1)")

@@ -64,7 +64,7 @@ def all_that_is_read(lab, role):
 @MODES
 @pytest.mark.parametrize("closing", CLOSINGS)
 @pytest.mark.parametrize("partitioned", ["", PARTITIONED], ids=["plain", "partitioned"])
-@pytest.mark.long(keep_one_in=3)
+@pytest.mark.long
 def test_a_row_written_after_its_table_was_closed_is_never_shown(lab, ann, partitioned, closing, flags):
     before, change, afterwards = CLOSINGS[closing]
     lab.source.sql(LETTERS.format(ann=ann, partitioned=partitioned) + before)

@@ -10,7 +10,7 @@ from alembic.operations import Operations
 from lab import codes, until
 from schema.test_schema import as_plain_role
 
-pytestmark = pytest.mark.long(keep_one_in=2)
+pytestmark = pytest.mark.long
 
 TABLE = "CREATE TABLE t (id int PRIMARY KEY, a int, b text); INSERT INTO t VALUES (1, 1, 'x')"
 

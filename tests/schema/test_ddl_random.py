@@ -132,7 +132,7 @@ def names(draw, conn, number):
 
 @pytest.mark.parametrize("triggers", [True, False])
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("SEEDS", 1))))
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_random_changes_end_in_equal_dumps(lab, seed, triggers):
     draw, role = random.Random(seed), "postgres"
     if not triggers:

@@ -41,7 +41,7 @@ def take_snapshot(server):
         (13, [INSERT], [INSERT, FILLER]),  # one at the same position, with the same xid
     ],
 )
-@pytest.mark.long(keep_one_in=3)
+@pytest.mark.long
 def test_a_source_that_is_put_back_stops_the_run(make_lab, own_server, major, lost, new):
     lab = make_lab(own_server(major))
     lab.source.sql(TABLE, INSERT)

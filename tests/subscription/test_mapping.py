@@ -5,7 +5,7 @@ from lab import Db, Lab
 
 import pgsub
 
-pytestmark = pytest.mark.long(keep_one_in=2)
+pytestmark = pytest.mark.long
 
 TABLE = "CREATE TABLE t (id serial PRIMARY KEY, v int); INSERT INTO t (v) VALUES (1)"
 INSERT = "INSERT INTO t (v) VALUES (2)"

@@ -6,7 +6,7 @@ import psycopg
 import pytest
 from lab import until
 
-pytestmark = pytest.mark.long(keep_one_in=3)
+pytestmark = pytest.mark.long
 
 TABLES = [f"CREATE TABLE {name} (id int PRIMARY KEY, v int); INSERT INTO {name} VALUES (1, 0)" for name in "abc"]
 

@@ -188,7 +188,7 @@ def long_transactions(db, chance):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CLONES", "2"))))
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_a_clone_from_a_random_moment_ends_equal(lab, seed):
     chance = random.Random(seed)
     with ExitStack() as stack:
@@ -226,7 +226,7 @@ def test_a_whole_server_migrates_from_its_clone(lab):
 
 
 @pytest.mark.parametrize("point", ["builtin_adopted", "subscription_stored", "builtin_disabled", "main_slot_created"])
-@pytest.mark.long(keep_one_in=4)
+@pytest.mark.long
 def test_a_built_in_subscription_is_taken_over_under_load_through_a_kill(make_lab, own_server, point):
     lab = make_lab(own_server(), own_server(wal_retrieve_retry_interval="100ms"))
     stuck = "CREATE TABLE stuck (id int PRIMARY KEY); INSERT INTO stuck VALUES (1)"  # so that its copy keeps failing

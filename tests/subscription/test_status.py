@@ -11,7 +11,7 @@ from lab import until
 
 from pgsub.sandbox import processes
 
-pytestmark = pytest.mark.long(keep_one_in=2)
+pytestmark = pytest.mark.long
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ def test_an_invalidated_slot_is_lost(make_lab, own_server):
 @pytest.mark.parametrize(
     "column", ["c text", "c text NOT NULL DEFAULT 'it''s'", '"C c" timestamptz DEFAULT now()', "c int[] DEFAULT '{1}'"]
 )
-@pytest.mark.long(keep_one_in=2)
+@pytest.mark.long
 def test_a_new_column_stops_the_stream_with_the_alter_that_lets_it_go_on(lab, column):
     lab.start()
     lab.source.sql(f"ALTER TABLE t ADD {column}")
@@ -126,7 +126,7 @@ def test_a_new_column_stops_the_stream_with_the_alter_that_lets_it_go_on(lab, co
         ("ALTER PUBLICATION {0} DROP TABLE t; UPDATE t SET a = 9; ALTER PUBLICATION {0} ADD TABLE t", True),
     ],
 )
-@pytest.mark.long(keep_one_in=3)
+@pytest.mark.long
 def test_drift_is_unhealthy_until_its_fix_has_run(lab, ddl, resync):
     lab.start()
     lab.source.sql(ddl.format(*lab.slots()))

@@ -3,7 +3,7 @@
 import pytest
 from lab import until
 
-pytestmark = pytest.mark.long(keep_one_in=2)
+pytestmark = pytest.mark.long
 
 TABLES = [f"CREATE TABLE {name} (id int PRIMARY KEY, v int); INSERT INTO {name} VALUES (1, 0)" for name in "abc"]
 WRITES = ("UPDATE a SET v = v + 1", "UPDATE b SET v = v + 1")

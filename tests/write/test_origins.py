@@ -5,7 +5,7 @@ import signal
 import pytest
 from lab import Lab, until
 
-pytestmark = pytest.mark.long(keep_one_in=4)
+pytestmark = pytest.mark.long
 
 VISIT = "CREATE TABLE visit (page text); ALTER TABLE visit REPLICA IDENTITY FULL"  # An echo would double a row.
 ITEM = "CREATE TABLE item (id int PRIMARY KEY, v text); INSERT INTO item VALUES (1, 'copied')"
