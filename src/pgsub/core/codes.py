@@ -24,7 +24,6 @@ class Code(StrEnum):
     PUBLICATION = auto()
     REPLICA_IDENTITY = auto()
     REVERSE = auto()
-    ROW_FILTER = auto()  # no longer reported
     ROWS_DIFFER = auto()
     SEQUENCE = auto()
     SERVER = auto()
