@@ -39,3 +39,14 @@ def test_an_excepted_table_stays_behind_and_in_use(nineteen, make_lab):
     lab.cli("migrate", "--yes", "--publication", "most")
     lab.source.sql("INSERT INTO stays VALUES (1)")
     assert lab.target.rows("SELECT to_regclass('t')::text, to_regclass('stays')") == [("t", None)]
+
+
+def test_a_standby_that_cannot_decode_is_refused(nineteen, make_lab):
+    primary = nineteen(wal_level="replica")
+    lab = make_lab(primary, nineteen())
+    lab.source.sql("CREATE TABLE t (id int PRIMARY KEY); CREATE PUBLICATION mine FOR TABLE t")
+    settings = settings_for(19) | {"wal_level": "replica", "hot_standby_feedback": "on"}
+    with Server(primary.bin, settings).as_standby_of(primary) as standby:
+        address = lab.source.on(standby).conninfo
+        assert "wal_level" in lab.cli("check", "--source", address, "--publication", "mine", code=3).stdout
+    lab.cli("check", "--publication", "mine")

@@ -133,3 +133,15 @@ def test_an_unlogged_table_on_the_target_loses_no_rows_in_silence(make_lab, own_
     lab.api.resync("t")
     lab.wait()
     assert lab.target.rows("TABLE t") == lab.source.rows("TABLE t") != []
+
+
+def test_an_archive_entry_of_an_unknown_kind_is_a_finding(lab, tmp_path):
+    """The real pg_dump runs, and one kind gets another name of the same length in its archive."""
+    (wrapper := tmp_path / "pg_dump").write_text(
+        f"""#!/bin/sh\n{lab.source.server.bin / "pg_dump"} "$@" | LC_ALL=C sed 's/\\x00COLLATION\\x00/\\x00COLLISION\\x00/'"""
+    )
+    wrapper.chmod(0o755)
+    lab.env |= {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PGSUB_CACHE": str(tmp_path)}
+    lab.source.sql("""CREATE TABLE t (id int PRIMARY KEY); CREATE COLLATION plain FROM "C" """)
+    assert "a kind that pgsub does not know" in lab.cli("check", code=3).stdout
+    assert "a kind that pgsub does not know" in lab.cli("migrate", "--yes", code=3).stderr
