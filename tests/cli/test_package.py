@@ -57,3 +57,18 @@ def test_the_systems_libpq_serves(lab):
 def test_check_names_the_slow_loop(lab):
     lab.env["PGSUB_PURE_PYTHON"] = "1"
     assert "not compiled" in lab.cli("check").stdout
+
+
+@pytest.mark.parametrize("home", [None, "closed"])
+def test_a_user_without_a_home_finds_the_programs_on_the_path(lab, tmp_path, monkeypatch, home):
+    if os.geteuid():
+        pytest.skip("only root can become another user")
+    (tmp_path / "closed").mkdir(0o700)
+    monkeypatch.delenv("HOME")
+    for name, value in {"PATH": lab.source.server.bin, "HOME": home and tmp_path / home}.items():
+        if value:
+            monkeypatch.setenv(name, str(value))
+    script = """import os; from pgsub.pg import programs; programs.find(["pg_dump"], [18])
+os.setuid(54321); print(programs.find(["pg_dump"], [18]))"""
+    found = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert found.stdout.strip() == str(lab.source.server.bin)

@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -24,16 +25,21 @@ _COMPLETE = ".complete"
 
 
 def cache() -> Path:
-    """Return the cache folder. Root's is outside its home, which the user that its servers run as cannot enter."""
+    """Return the cache folder. Root's is outside its home, which the user that its servers run as cannot enter.
+
+    A container's user may have no home at all.
+    """
     if chosen := os.environ.get("PGSUB_CACHE"):
         return Path(chosen).absolute()
-    if os.geteuid() == 0:
-        return Path("/var/cache/pgsub")
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pgsub")
+    if os.geteuid() != 0:
+        with suppress(RuntimeError):
+            return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pgsub")
+    return Path("/var/cache/pgsub")
 
 
 def _folders(majors: Sequence[int]) -> Iterator[Path]:
-    yield from (cache() / str(major) / "bin" for major in majors if (cache() / str(major) / _COMPLETE).exists())
+    prefixes = (cache() / str(major) for major in majors)
+    yield from (prefix / "bin" for prefix in prefixes if os.access(prefix / _COMPLETE, os.F_OK))
     yield from map(Path, os.get_exec_path())
     for pattern in _INSTALLED:
         yield from sorted(Path("/").glob(pattern), reverse=True)
