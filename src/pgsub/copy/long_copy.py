@@ -84,6 +84,7 @@ class LongCopy:
         self._rel = job.rel
         self._progress = progress
         self._chunks = [chunk for chunk, _ in parts]
+        self._leaves = list(dict.fromkeys(Chunk(each.leaf, each.relid, 0, each.filenode) for each in self._chunks))
         self._left = {number for number, (_, done) in enumerate(parts) if not done}
         self._period = period
         self._commits = commits
@@ -196,10 +197,6 @@ class LongCopy:
                 Failpoint.REPAIR_COMMITTED.reach()
                 if time.monotonic() > deadline:
                     return
-
-    @property
-    def _leaves(self) -> list[Chunk]:
-        return list({chunk.relid: Chunk(chunk.leaf, chunk.relid, 0, chunk.filenode) for chunk in self._chunks}.values())
 
     def _delete_changed(self) -> None:
         if batches := changed_keys.numbers(self._writer.state, self._rel.relid, self._deleted_through):

@@ -137,10 +137,7 @@ class Copier:
                 if rel.target in occupied:
                     raise occupied[rel.target]
                 job, progress = self._job(pipe, snapshot.name, rel, tables.get(rel.relid), targets.get(rel.target))
-                leaves = [Chunk(leaf, relid, size.get(relid, 0)) for leaf, relid in job.source.leaves.items()]
-                if job.source.tenant and sum(leaf.size for leaf in leaves) > self._chunk_bytes:
-                    of_tenant = partial(chunks.of_tenant, snapshot=job.snapshot, table=job.source)
-                    leaves = [pipe.reading(partial(of_tenant, whole=leaf)) for leaf in leaves]
+                leaves = self._leaves(pipe, job, size)
                 described = as_copied(replace(rel, target_oid=job.target.oid), job.source)
                 self._require_no_doubling(described, job.target)
                 if sum(leaf.size for leaf in leaves) > self._chunk_bytes:
@@ -153,6 +150,14 @@ class Copier:
                 self._supervisor.failed(rel, error.within(f"cannot copy {rel.label}", self._hint(rel, error)))
             if is_old():
                 return
+
+    def _leaves(self, pipe: CopyPipe, job: Job, size: dict[int, int]) -> list[Chunk]:
+        """Each with the size of the rows that are to be copied."""
+        leaves = [Chunk(leaf, relid, size.get(relid, 0)) for leaf, relid in job.source.leaves.items()]
+        if job.source.tenant and sum(leaf.size for leaf in leaves) > self._chunk_bytes:
+            of_tenant = partial(chunks.of_tenant, snapshot=job.snapshot, table=job.source)
+            return [pipe.reading(partial(of_tenant, whole=leaf)) for leaf in leaves]
+        return leaves
 
     @property
     def _chunk_bytes(self) -> int:
@@ -344,8 +349,7 @@ class Copier:
             if fault := slots.fault(self._slot, main, rel.lsn):
                 raise StartOver(fault.message)
             table = pipe.reading(lambda source: self._subscription.published(source, [rel.relid]).get(rel.relid))
-            if not table or not rel.source.copies_like(as_copied(rel, table).source):
-                raise StartOver("its definition has changed")
+            table = _unchanged(rel, table)
             if table.row_key:
                 pipe.reading(self._wait_for_a_free_slot)
             if obstacle := self._obstacle_to_new_snapshots(pipe, table):
@@ -388,9 +392,7 @@ class Copier:
         renews: bool,
     ) -> LongCopy:
         def require_same_definition(snapshot: str) -> None:
-            table = self._as_of(pipe, snapshot, [rel.relid]).get(rel.relid)
-            if not table or not rel.source.copies_like(as_copied(rel, table).source):
-                raise StartOver("its definition has changed")
+            _unchanged(rel, self._as_of(pipe, snapshot, [rel.relid]).get(rel.relid))
 
         def finish(position: Lsn, copied: tuple[int, int]) -> None:
             self._finish(position, [rel], [copied])
@@ -407,6 +409,13 @@ class Copier:
             period,
             commits=commits,
         )
+
+
+def _unchanged(rel: Rel, table: SourceTable | None) -> SourceTable:
+    """Return a table's present description, unless its finished chunks do not fit that."""
+    if not table or not rel.source.copies_like(as_copied(rel, table).source):
+        raise StartOver("its definition has changed")
+    return table
 
 
 def as_copied(rel: Rel, table: SourceTable) -> Rel:
