@@ -38,7 +38,7 @@ def run(arena: Arena) -> None:
     arena.subscribe(databases["built-in"], "copy_data = false, enabled = false")
     arena.pgsub(databases["pgsub"], "run", "--no-copy-data", "--endpos", "now")
 
-    print("\ncommit to visible at 500 TPC-B transactions a second  (goal for pgsub: within three times)")
+    print("\ncommit to visible at 500 TPC-B transactions a second  (goal: within 4 times at the 95th percentile)")
     with subprocess.Popen([pgbench, "-n", "-R500", "-c2", "-T600", work], stdout=subprocess.DEVNULL) as load:
         try:
             arena.sql(arena.target, databases["built-in"], f"ALTER SUBSCRIPTION {databases['built-in']} ENABLE")

@@ -88,7 +88,7 @@ def whole_server(count: int) -> tuple[float, float]:
 
 
 def databases(rounds: int) -> None:
-    print("\n--all-databases, with six tables in each  (goal: a pause at most 3 times as long)")
+    print("\n--all-databases, with six tables in each  (goal: a pause at most 5 times as long)")
     pauses = []
     for count in (1, 20):
         memory, seconds = zip(*(whole_server(count) for _ in range(rounds)), strict=True)

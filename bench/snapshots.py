@@ -23,7 +23,7 @@ def run(rounds: int) -> None:
         Path(script.name).write_text(WRITE)
         load = [here.source.bin / "pgbench", "-n", "-R200", "-T9999", "-f", script.name, here.source.conninfo("work")]
         with subprocess.Popen(load, stdout=subprocess.DEVNULL) as application:
-            for _ in range(rounds):
+            for _ in range(1 + rounds):  # The first copy is slow for other reasons, such as files that must grow.
                 age = 900.0
                 for times in samples.values():
                     database = here.new_target()
@@ -33,4 +33,6 @@ def run(rounds: int) -> None:
                     here.pgsub(database, "drop", "--yes")
                     here.sql(here.target, "postgres", f"DROP DATABASE {database} WITH (FORCE)")
             application.terminate()
-    report(f"a copy of {ROWS:,} rows under 200 writes a second", samples, 0.8)
+    report(
+        f"a copy of {ROWS:,} rows under 200 writes a second", {name: each[1:] for name, each in samples.items()}, 0.8
+    )

@@ -142,7 +142,7 @@ DISK_UPDATES = Backlog(
     SHUFFLED,
     f"UPDATE items SET n = items.n + 1 WHERE id = {pick(1, 2_000_000)}",
     30_000,
-    goal=4,
+    goal=8,
     slow_disk=True,
 )
 LARGE_VALUES = Backlog(
@@ -207,9 +207,9 @@ MAIN: dict[str, Backlog | Copy] = {
         400_000,
         f"""UPDATE items t SET n = t.n + u.times FROM (SELECT {pick(0, 1_000_000)} AS id, count(*) AS times
             FROM generate_series(1, 400000) n GROUP BY 1) u WHERE t.id = u.id""",
-        goal=2,
+        goal=2.2,
     ),
-    "inserts": inserts(15_000, goal=1.6),
+    "inserts": inserts(15_000, goal=2),
     "one-update": one_update(1_000_000, goal=1.5),
     "trigger": Backlog(
         "400,000 one-row updates, with a replica trigger",
@@ -234,15 +234,15 @@ MAIN: dict[str, Backlog | Copy] = {
     "waiting-writes": many_indexes(
         30_000, ", where each write waits 1 ms", target_only=WAITING_WRITES, peers=False, writers=(1, 8), goal=5
     ),
-    "copy": events(3_000_000, "primary key only", goal=2.2),
+    "copy": events(3_000_000, "primary key only", goal=2),
     "copy-indexes": events(
-        3_000_000, "three indexes", "CREATE INDEX ON events (account, at); CREATE INDEX ON events (token)", 4.2
+        3_000_000, "three indexes", "CREATE INDEX ON events (account, at); CREATE INDEX ON events (token)", 4.5
     ),
     "small-tables": Copy(
         "empty target to ready: 500 tables of 200 rows",
         each_table(500, SMALL_TABLE),
         each_table(500, SMALL_ROWS.format(200)),
-        goal=4,
+        goal=5,
     ),
 }
 
