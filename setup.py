@@ -1,4 +1,7 @@
-"""Builds the compiled row loop. It is optional: without a C compiler the Python path serves."""
+"""Builds the compiled row loop. It is optional: without a C compiler the Python path serves.
+
+Each version of Python has a wheel of its own. Built for the stable ABI, the loop takes 1.5 to 2 times as long.
+"""
 
 import os
 
