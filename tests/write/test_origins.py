@@ -54,7 +54,12 @@ def test_two_servers_take_writes_and_nothing_comes_back(make_lab, way_back, majo
     there.start(*NONE, "--writers", "2")
     back.start(*NONE)
     message = "SELECT pg_logical_emit_message({}, 'application', 'hello')"
-    there.source.sql("INSERT INTO visit VALUES ('gone')", "TRUNCATE visit", LARGE.format("here"))
+    there.source.sql("INSERT INTO visit VALUES ('gone')")
+    there.wait()
+    back.stop()
+    there.source.sql(f"TRUNCATE visit; {LARGE.format('here')}")  # whose first record on the target has no origin
+    there.wait()
+    back.start()
     there.wait()
     there.target.sql(message.format("false"), f"{message.format('true')}; {LARGE.format('there')}")
     back.wait()
@@ -100,7 +105,8 @@ def test_a_built_in_subscription_and_pgsub_pass_over_each_other(make_lab, own_se
     create = f"CREATE SUBSCRIPTION back CONNECTION '{lab.target.conninfo}' PUBLICATION back"
     lab.source.sql(f"{create} WITH (copy_data = false)")
     try:
-        assert "would bring the source's own changes back" in lab.cli("check", *NONE).stdout
+        assert "would bring the source's own changes back" in lab.cli("check", *NONE, code=3).stdout
+        lab.cli("run", *NONE, "--endpos", "now", code=3)
         lab.source.sql("ALTER SUBSCRIPTION back SET (origin = none)")
         lab.cli("run", *NONE, "--endpos", "now")
         before = lab.source.value("SELECT clock_timestamp()")
@@ -139,6 +145,10 @@ def test_a_target_without_a_free_origin(make_lab, own_server, most):
     lab.assert_equal()
     assert "no replication origin to spare" in lab.log
     assert len(origins(lab.target)) == most
+    if not most:
+        lab.stop()
+        lab.target.sql("SELECT pg_create_logical_replication_slot('of_a_built_in', 'pgoutput')")
+        assert "max_active_replication_origins" in lab.cli("run", "--endpos", "now", "--no-loop", code=3).stderr
 
 
 def test_origin_none_is_refused_where_it_cannot_hold(make_lab):

@@ -164,7 +164,6 @@ def _existing(
         *checks.absent_standby(target),
         *(replace(each, code=Code.DRIFT) for each in comparison.drift),
         *feeds.circles(source, target, subscription, rels),
-        *feeds.echoes(source, target, subscription, rels),
         *publication.failing_writes(source, subscription.definition.publications, tables, selected.catalog),
         *_event_triggers(source, endpoints.name, subscription.awaits_triggers or given.follow_ddl),
     ]

@@ -3,6 +3,9 @@
 Such a transaction says so before its first change. It has an Origin message, or else the logical message of
 `write/origins.py`. From 16 on the source leaves out those that have an origin itself.
 
+Before 16, the stream must not have transactions in progress. The source takes the origin of such a transaction from its
+first record, and a TRUNCATE's first has none.
+
 The transaction's other messages stay. The source sends a Relation only once, and later transactions rely on it.
 """
 
@@ -11,6 +14,7 @@ from pgsub.pg.protocol.walsender import unframe
 
 MARK = "pgsub.replicated"  # the prefix of that logical message
 OLDEST_SOURCE = 14  # Earlier versions cannot send logical messages.
+OLDEST_STREAMING = 16
 
 _CHANGES = frozenset(map(int, (Kind.INSERT, Kind.UPDATE, Kind.DELETE, Kind.TRUNCATE)))
 _XID_BYTES = 4

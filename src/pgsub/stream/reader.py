@@ -99,7 +99,7 @@ class Stream:
         `local_only` leaves out the changes that replication has written on the source.
         """
         self._slot = slot
-        streaming &= source.major >= 14
+        streaming &= source.major >= (local_changes.OLDEST_STREAMING if local_only else 14)
         self._options = {"proto_version": "2", "streaming": "on"} if streaming else {"proto_version": "1"}
         self._options |= {"binary": "true"} if binary else {}
         if local_only:

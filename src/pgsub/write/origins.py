@@ -28,6 +28,8 @@ _FUNCTIONS = """FROM pg_proc WHERE pronamespace = 'pg_catalog'::regnamespace
                 AND proname ~ '^pg_replication_origin_(create|drop|session_setup|session_reset|xact_setup)$'"""
 _MOST = since(18, "'max_active_replication_origins'", "'max_replication_slots'")
 _FREE = f"SELECT current_setting({_MOST})::int - count(*) FROM pg_replication_origin"
+_HAS_OTHER_READERS = """SELECT true FROM pg_replication_slots
+                        WHERE database = current_database() AND plugin = 'pgoutput' AND slot_name !~ '^pgsub_'"""
 # From 19 on, a server can begin to decode at any moment.
 _DECODES = "current_setting('wal_level') " + since(19, "<> 'minimal'", "= 'logical'")
 
@@ -78,6 +80,9 @@ def take(target: Session, *, is_two_way: bool) -> bool:
                 raise
             locks.unlock_origin(target, name)
             if error.sqlstate != _IN_USE:  # A backend that is exiting gives up its locks before its origin.
+                if is_two_way and target.value(_HAS_OTHER_READERS):
+                    message = f"a built-in subscription might take pgsub's rows back to the source: {error.message}"
+                    raise Blocked(message, hint=f"Raise {target.value(f'SELECT {_MOST}')} on the target.") from None
                 level = logging.WARNING if is_two_way else logging.DEBUG
                 log.log(level, "a built-in subscriber cannot tell that pgsub's rows are replicated: %s", error.message)
                 break

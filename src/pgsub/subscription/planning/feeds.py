@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pgsub.core.codes import Code
-from pgsub.core.findings import Finding, blocker, some, warning
+from pgsub.core.findings import Finding, blocker, some
 from pgsub.model.objects import SourceTable
 from pgsub.pg.sessions import Session
 from pgsub.pg.versions import since
@@ -72,7 +72,8 @@ def _feeds(source: Session, besides: Subscription) -> Iterator[Feed]:
     for row in source.rows(_OF_PGSUB) if can_read else ():
         is_same_move = row.id in (besides.reverses, besides.passes_fence_of) or besides.id in (row.reverses, row.passes)
         if not is_same_move:
-            hint = f"Cut that subscription over first, or drop it: pgsub drop --name {row.name}, with its addresses."
+            ways = "Drop that subscription" if row.local_only else "Cut that subscription over first, or drop it"
+            hint = f"{ways}: pgsub drop --name {row.name}, with its addresses."
             yield Feed(
                 f"pgsub subscription {row.name}",
                 f"pgsub_{row.name}_{row.id}",
@@ -106,26 +107,19 @@ def _from_target(
 
 
 def circles(source: Session, target: Session, subscription: Subscription, rels: Collection[Rel]) -> Iterator[Finding]:
-    if subscription.definition.local_only:
-        return
-    for feed, tables in _from_target(source, target, subscription, rels):
-        yield blocker(
-            Code.CIRCLE,
-            f"the source's {feed.title} reads from the target, so changes would go round in a circle: {tables}",
-            "Are --source and --target swapped? Only cutover --reverse makes a subscription for the way back. "
-            "Two servers that both take writes need --origin none in each direction.",
-            source=feed.disabling,
-        )
-
-
-def echoes(source: Session, target: Session, subscription: Subscription, rels: Collection[Rel]) -> Iterator[Finding]:
     """With --origin none no change goes round. But the way back must also pass over what this subscription writes."""
-    if not subscription.definition.local_only:
-        return
     for feed, tables in _from_target(source, target, subscription, rels):
-        message = f"the source's {feed.title} would bring the source's own changes back to it: {tables}"
-        if feed.local_only is False:
+        echo = f"the source's {feed.title} would bring the source's own changes back to it: {tables}"
+        if not subscription.definition.local_only:
+            yield blocker(
+                Code.CIRCLE,
+                f"the source's {feed.title} reads from the target, so changes would go round in a circle: {tables}",
+                "Are --source and --target swapped? Only cutover --reverse makes a subscription for the way back. "
+                "Two servers that both take writes need --origin none in each direction.",
+                source=feed.disabling,
+            )
+        elif feed.local_only is False:
             hint = "It needs origin = none, from 16 on." if feed.disabling else "Create it anew with --origin none."
-            yield warning(Code.CIRCLE, message, hint)
+            yield blocker(Code.CIRCLE, echo, hint)
         elif feed.disabling and not origins.may_set(target):
-            yield warning(Code.CIRCLE, message, "pgsub's role cannot set an origin.", target=origins.grant(target))
+            yield blocker(Code.CIRCLE, echo, "pgsub's role cannot set an origin.", target=origins.grant(target))

@@ -130,7 +130,6 @@ def route(
     plan.findings += tenants.unmatched(subscription.tenant_options, selected.published_tables.values())
     plan.findings += checks.stale_rows(source, subscription, tables)
     plan.findings += feeds.circles(source, target, subscription, plan.rels)
-    plan.findings += feeds.echoes(source, target, subscription, plan.rels)
     plan.findings += checks.target_tables(source, target, subscription, [(r, found.get(r.target)) for r in plan.rels])
     return plan
 
