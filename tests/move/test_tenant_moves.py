@@ -3,6 +3,7 @@
 import psycopg
 import pytest
 from lab import Lab, kill_with_watchdog, until
+from schema.test_schema import as_plain_role
 
 SCHEMA = """CREATE TABLE plan (id int PRIMARY KEY, name text); INSERT INTO plan VALUES (1, 'free');
 CREATE TABLE project (id serial PRIMARY KEY, org int NOT NULL, plan int REFERENCES plan, n int);
@@ -260,9 +261,26 @@ def test_a_row_that_refers_to_another_tenants_stops_the_cutover_and_is_named_on_
     message = "rows of public.task break its foreign key task_project_fkey"
     lab.both(SCHEMA)
     lab.source.sql(ROWS, "INSERT INTO task VALUES (1, 100, 2)")
-    assert message in lab.cli("migrate", "--yes", "--reverse", *ONE, code=3).stderr
+    assert "refer to rows that stay" in lab.cli("migrate", "--yes", "--reverse", *ONE, code=3).stderr
     assert not refused(lab.source, "UPDATE project SET n = 1")
-    moved = lab.json("migrate", "--yes", "--reverse", "--accept", "crossing_key", *ONE)
-    assert any(message in each["message"] for each in moved["warnings"])
+    assert message in lab.cli("migrate", "--yes", "--reverse", "--accept", "crossing_key", *ONE).stderr
     lab.target.sql("INSERT INTO project VALUES (500, 3); UPDATE task SET project = 500 WHERE id = 100")
     assert message in lab.cli("rollback", "--yes").stderr
+
+
+@pytest.mark.long
+def test_a_reference_to_another_tenant_stops_a_move_whose_foreign_keys_are_held_back(lab):
+    as_plain_role(lab, role := "tenant_mover")
+    lab.source.sql(SCHEMA, ROWS, "INSERT INTO task VALUES (1, 100, 2)", user=role)
+    assert "refer to rows that stay" in lab.cli("migrate", "--yes", *ONE, code=3).stderr
+    lab.source.sql("DELETE FROM task WHERE id = 100")
+    lab.cli("migrate", "--yes", *ONE)
+
+
+@pytest.mark.long
+def test_a_way_back_that_could_orphan_another_tenants_row_is_refused_and_then_names_it(lab):
+    lab.source.sql(SCHEMA, ROWS, "INSERT INTO task VALUES (2, 100, 1)")
+    assert "others refer to the tenant's" in lab.cli("migrate", "--yes", "--reverse", *ONE, code=3).stderr
+    lab.cli("migrate", "--yes", "--reverse", "--accept", "crossing_key", *ONE)
+    lab.target.sql("DELETE FROM task; DELETE FROM project")
+    assert "break its foreign key task_project_fkey" in lab.cli("rollback", "--yes").stderr

@@ -171,7 +171,8 @@ class DatabaseCutover:
         findings += finisher.findings
         findings += carried_slots.obstacles(self.target, self.slots_to_carry)
         findings += self._readiness(comparison, on_source)
-        findings += self._broken_keys()
+        if not self.subscription.reverses:
+            findings += broken_keys.between_tenants(self.endpoints, rels, with_way_back=options.reverse)
         if options.reverse:
             findings += self.reverse.survey(comparison, finisher.moving, options.set_replica_identity)
         if self.subscription.reverses:
@@ -188,13 +189,6 @@ class DatabaseCutover:
             self._install_fences(on_source, on_target)
         self.warnings = findings + finisher.beforehand(options.rehearse)
         waiting.catch_up(self.endpoints)
-
-    def _broken_keys(self) -> list[Finding]:
-        """A first look may fall between the commits of several writers. The second holds the stream."""
-        if not broken_keys.before_the_fence(self.target, self.subscription):
-            return []
-        with apply_pauses.pausing(self.writer.state, 600):
-            return broken_keys.before_the_fence(self.target, self.subscription)
 
     def _arrivals(self, comparison: drift.Drift) -> list[tuple[SourceTable, TargetTable]]:
         """The tables that move, each with the target's table for it."""

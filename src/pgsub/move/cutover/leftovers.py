@@ -39,21 +39,11 @@ def deletions(source: Session, tables: Iterable[SourceTable], password: str) -> 
 
 def _guards(source: Session, tables: Mapping[int, SourceTable]) -> Iterator[str]:
     """Statements that fail if a key's ON DELETE action would reach a row that stays, such as another tenant's."""
-
-    def is_moved(relids: list[int]) -> str:
-        by_filter = defaultdict(list)
-        for relid in sorted(tables.keys() & relids):
-            by_filter[tables[relid].row_filter].append(str(relid))
-        cases = (f"tableoid IN ({', '.join(oids)}) AND ({row_filter})" for row_filter, oids in by_filter.items())
-        return " OR ".join(cases) or "false"
-
     for key in foreign_keys.read(source):
         if key.acts_on_delete and tables.keys() & key.to_relids:
-            staying = f"SELECT * FROM {key.rows} WHERE ({is_moved(key.from_relids)}) IS NOT TRUE"
-            moved = f"SELECT * FROM {key.parents} WHERE {is_moved(key.to_relids)}"
             message = sql.quote(f"the foreign key {key.name} would change rows of {key.label} that have not moved")
             body = (
-                f"BEGIN IF EXISTS (SELECT FROM ({staying}) c JOIN ({moved}) p ON {key.joins}) "
+                f"BEGIN IF EXISTS (SELECT {key.across(tables, outward=False)}) "
                 f"THEN RAISE foreign_key_violation USING MESSAGE = {message}; END IF; END"
             )
             tag = next(tag for n in count() if (tag := f"${'_' * n}$") not in body)
