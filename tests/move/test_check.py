@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from lab import Db
+from lab import Db, until
 from schema.test_schema import as_plain_role
 
 from pgsub.pg.sessions import Session
@@ -133,3 +133,18 @@ def test_a_role_that_becomes_another_cannot_use_slots(lab):
     lab.source.sql(found.sql)
     lab.start()
     lab.assert_equal()
+
+
+@pytest.mark.long
+def test_no_fix_turns_off_the_applications_foreign_keys(make_lab):
+    lab = make_lab(14, 18)
+    as_plain_role(lab, role := "shared_with_the_application")
+    lab.source.sql("CREATE TABLE t (id int PRIMARY KEY, up int REFERENCES t)", user=role)
+    (found,) = (each for each in lab.api.check().findings if "cannot silence" in each.message)
+    assert not found.sql
+    assert "a role that only pgsub uses" in found.hint
+    lab.source.sql(f"ALTER ROLE {role} IN DATABASE {lab.source.name} SET session_replication_role = replica")
+    words = "other programs than pgsub"
+    with lab.source.connect(role):
+        assert words in lab.cli("check", "--accept-differences").stdout
+    until(lambda: words not in lab.cli("check", "--accept-differences").stdout)

@@ -57,6 +57,7 @@ def of_database(
     yield from carried_slots.left_behind(source, besides=carried_slot_names)
     for what, fix in source.rows(_LACKING, closes):
         yield blocker(Code.PRIVILEGE, f"the role cannot {what}", source=fix)
+    yield from settings.silenced_clients(source, target)
     if subscription.reverses:
         return
     yield from checks.stale_rows(source, subscription, (rel.source for rel in rels))

@@ -31,6 +31,10 @@ _TUNED = """
     SELECT name, reset_val AS value, reset_val = boot_val AS is_built_in, concat(' ', unit) AS unit FROM pg_settings
     WHERE name = ANY ($1) OR category ~ '^Query Tuning' OR (strpos(name, '.') > 0 AND name !~* 'pass|key|secret|conn'
                                                            AND context = 'user')"""
+_SILENCED_ROLE = """SELECT session_user::text FROM pg_settings
+                    WHERE name = 'session_replication_role' AND reset_val = 'replica'"""
+_HAS_CLIENTS = """SELECT true FROM pg_stat_activity
+                  WHERE usename = $1 AND datname = current_database() AND application_name !~ '^pgsub '"""
 
 
 def locale(source: Session, target: Session) -> Iterator[Finding]:
@@ -92,6 +96,18 @@ def of_sessions(
             hint = "Its value is in the source's pg_db_role_setting." if step.secret else ""
             message = f"{setting.title} stays behind, since only a part of the database moves"
             yield level(Code.SETTING, message, hint, target=step.shown)
+
+
+def silenced_clients(source: Session, target: Session) -> Iterator[Finding]:
+    """Before version 15, pgsub's role gets replica mode by a setting. The application may log in as that role too."""
+    for side in (source, target):
+        if (role := side.value(_SILENCED_ROLE)) and source.value(_HAS_CLIENTS, role):
+            yield warning(
+                Code.SETTING,
+                f"other programs than pgsub connect as {role}, whose sessions on the {side.side} begin with "
+                "session_replication_role = replica, and so write without triggers and foreign keys",
+                "Keep that setting for a role that only pgsub uses.",
+            )
 
 
 def tuning(source: Session, target: Session) -> Iterator[Finding]:

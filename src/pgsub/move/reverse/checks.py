@@ -20,7 +20,7 @@ from pgsub.state.store import Rel
 from pgsub.subscription.planning.checks import state_published
 from pgsub.target.catalog import TableName, describe
 from pgsub.target.fit import check_columns
-from pgsub.write.writer import can_enter_replica_mode, unsilenced_finding
+from pgsub.write.writer import can_enter_replica_mode, way_to_replica_mode
 
 NO_REVERSE = "there can be no reverse subscription"
 _NO_REVERSE_LATER = f"{NO_REVERSE} (cutover --reverse)"  # `check` names the option that would fail
@@ -177,9 +177,8 @@ def _silencing(old: Session, rels: list[Rel]) -> Iterator[Finding]:
         tables = describe(old, map(_old_name, rels), replica=False)
         if table := next((table for table in tables.values() if table.unsilenced), None):
             message = f"the role cannot silence the source's triggers and foreign keys, as on {table.label}"
-            yield blocker(
-                Code.REVERSE, message, "That takes an administrator.", source=unsilenced_finding(old, table).sql
-            )
+            hint, fix = way_to_replica_mode(old)
+            yield blocker(Code.REVERSE, message, hint, source=fix)
 
 
 def _columns(old: Session, new: Session, rels: list[Rel]) -> Iterator[Finding]:
