@@ -513,7 +513,7 @@ class Subscriber:
         on_result: Callable[[Cutover], None] | None = None,
         **options: Unpack[Moving],
     ) -> Cutover:
-        """The whole move: check, run, verify, cutover. Called again, it goes on where it was.
+        """The whole move: check, run, verify, check-queries, cutover. Called again, it goes on where it was.
 
         `confirm` is asked before the fence, while the stream goes on.
         """

@@ -276,7 +276,7 @@ def migrate(
     as_json: o.Json = False,
     **options: Any,
 ) -> None:
-    """The whole move: check, run, verify, ask, cutover. Run it again to go on where it was."""
+    """The whole move: check, run, verify, check-queries, ask, cutover. Run it again to go on where it was."""
     output.start_logging(verbose, as_json=log_format is o.LogFormat.JSON)
     subscriber = o.subscriber(source, target, name, options)
     output.require_someone_to_ask(yes or rehearse)

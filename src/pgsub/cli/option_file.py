@@ -1,7 +1,7 @@
 """--config: a command's options from a TOML file, under the names of their flags. The command line wins over it.
 
 One file can serve every command of a move, so a key that only another command has is passed over. A table that is named
-after a command holds options for that command alone.
+after a command holds options for that command alone. Where a flag means something else, only that table can give it.
 """
 
 import tomllib
@@ -13,6 +13,7 @@ import typer
 from pgsub.core.errors import Usage
 
 _NOT_FROM_A_FILE = ("config", "help")
+_WITH_ANOTHER_MEANING = {"verify": "table", "refresh": "publication", "rollback": "reverse"}
 
 
 def load(context: typer.Context, path: str | None) -> None:
@@ -25,8 +26,10 @@ def load(context: typer.Context, path: str | None) -> None:
     _require_known(path, content, {key for each in options.values() for key in each})
     for name, section in sections.items():
         _require_known(f"{path}, in [{name}]", section, set(options[name]))
-    own = options[str(context.info_name)]
-    given = content | sections.get(str(context.info_name), {})
+    command = str(context.info_name)
+    own = options[command]
+    given = {key: value for key, value in content.items() if _flag(key) != _WITH_ANOTHER_MEANING.get(command)}
+    given |= sections.get(command, {})
     context.default_map = {
         own[flag].name: _checked(path, key, own[flag], value)
         for key, value in given.items()

@@ -4,6 +4,7 @@ Its slot is created after the forward stream has ended, and before the applicati
 carries every write of the application, and none of pgsub's. All else is made before the fence, to keep the pause short.
 """
 
+import os
 import shlex
 from collections import Counter
 from dataclasses import replace
@@ -55,7 +56,8 @@ class ReverseSubscription:
         source = without_secrets(self._endpoints.source_conninfo, "source")
         target = without_secrets(self._endpoints.target_conninfo, "target")
         named = replace(self._forward, name=self._endpoints.name)
-        return named.command(f"run --source {shlex.quote(source)} --target {shlex.quote(target)}")
+        no_file = " --config ''" if os.environ.get("PGSUB_CONFIG") else ""  # which has the options of the way there
+        return named.command(f"run --source {shlex.quote(source)} --target {shlex.quote(target)}{no_file}")
 
     def survey(self, comparison: drift.Drift, moving: set[Pair], set_identity: bool) -> list[Finding]:
         """Plan the reverse subscription, and return its findings. This changes nothing.
