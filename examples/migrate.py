@@ -1,6 +1,7 @@
 """Move a database: python migrate.py SOURCE TARGET"""
 
 import sys
+import threading
 
 import pgsub
 
@@ -15,9 +16,16 @@ if not check.ok:
 subscriber.run(endpos="now")  # copies, catches up, and returns
 print("copied", [table.name for table in subscriber.status().tables])
 
-cutover = subscriber.cutover(max_pause=10)
-print(f"{cutover.outcome}: writes paused for {cutover.pause_seconds} s")
+stop = threading.Event()
+runner = threading.Thread(target=subscriber.run, kwargs={"stop": stop})  # The next steps need the stream.
+runner.start()
+try:
+    if not subscriber.verify().equal:
+        sys.exit("the target differs")
+    cutover = subscriber.cutover(max_pause=10)
+finally:
+    stop.set()
+    runner.join()
 
-if not subscriber.verify().equal:
-    sys.exit("the target differs")
+print(f"{cutover.outcome}: writes paused for {cutover.pause_seconds} s")
 subscriber.drop()

@@ -72,3 +72,12 @@ def test_a_user_without_a_home_finds_the_programs_on_the_path(lab, tmp_path, mon
 os.setuid(54321); print(programs.find(["pg_dump"], [18]))"""
     found = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert found.stdout.strip() == str(lab.source.server.bin)
+
+
+@pytest.mark.long
+def test_the_example_moves_a_database(lab):
+    lab.source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
+    addresses = lab.source.conninfo, lab.target.conninfo
+    subprocess.run([sys.executable, ROOT / "examples" / "migrate.py", *addresses], check=True, timeout=120)
+    lab.target.sql("INSERT INTO t VALUES (2)")
+    assert lab.target.column("SELECT id FROM t ORDER BY 1") == [1, 2]
