@@ -142,6 +142,7 @@ def test_compiled_equals_python_on_blocks(block, since, limit, room):
 
     assert outcome(route, compiled) == outcome(route, rows)
     assert outcome(compiled.scan, block, 0) == outcome(rows.scan, block, 0)
+    assert outcome(compiled.skip, block, 0, b"BIU") == outcome(rows.skip, block, 0, b"BIU")
     assert outcome(compiled.unstream, block[25:], 0) == outcome(rows.unstream, block[25:], 0)
 
 

@@ -9,6 +9,7 @@ first record, and a TRUNCATE's first has none.
 The transaction's other messages stay. The source sends a Relation only once, and later transactions rely on it.
 """
 
+from pgsub.pg.protocol import loop
 from pgsub.pg.protocol.pgoutput import Kind, Message, StreamAbort, StreamCommit, StreamStart, decode
 from pgsub.pg.protocol.walsender import unframe
 
@@ -16,7 +17,8 @@ MARK = "pgsub.replicated"  # the prefix of that logical message
 OLDEST_SOURCE = 14  # Earlier versions cannot send logical messages.
 OLDEST_STREAMING = 16
 
-_CHANGES = frozenset(map(int, (Kind.INSERT, Kind.UPDATE, Kind.DELETE, Kind.TRUNCATE)))
+_CHANGES = bytes([Kind.INSERT, Kind.UPDATE, Kind.DELETE, Kind.TRUNCATE])
+_ORDINARY = _CHANGES + bytes([Kind.BEGIN, Kind.COMMIT])  # These say nothing new until a transaction is replicated.
 _XID_BYTES = 4
 
 
@@ -36,15 +38,19 @@ class LocalChanges:
     def of(self, block: bytes) -> bytes:
         """Return the block without replicated changes, and without any logical message."""
         kept = []
-        start = at = 0
+        at = 0
         while at < len(block):
-            message, end = unframe(block, at)
-            is_kept = not self._is_replicated if message[0] in _CHANGES else self._note(message)
-            if not is_kept:
+            if self._is_replicated:
+                at = loop.skip(block, at, _CHANGES)
+            else:
+                start, at = at, loop.skip(block, at, _ORDINARY)
                 kept.append(block[start:at])
-                start = end
-            at = end
-        return b"".join([*kept, block[start:]])
+            if at < len(block):
+                message, end = unframe(block, at)
+                if self._note(message):
+                    kept.append(block[at:end])
+                at = end
+        return b"".join(kept)
 
     def _note(self, data: bytes) -> bool:
         """Follow the stream through a message that is no change. Returns whether that message stays."""

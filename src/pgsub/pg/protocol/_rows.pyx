@@ -5,7 +5,7 @@ cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport free, qsort, realloc
-from libc.string cimport memcmp, memcpy, memset
+from libc.string cimport memchr, memcmp, memcpy, memset
 
 import ctypes
 import struct
@@ -152,6 +152,16 @@ def scan(bytes block not None, Py_ssize_t at):
         if kind == b"C":
             committed = at
     return at, committed
+
+
+def skip(bytes block not None, Py_ssize_t at, bytes kinds not None):
+    cdef Py_ssize_t length
+    while at < len(block):
+        length = frame_at(block, at)
+        if memchr(<Bytes>kinds, (<Bytes>block)[at + 4], len(kinds)) == NULL:
+            break
+        at += 4 + length
+    return at
 
 
 def unstream(bytes block not None, Py_ssize_t at):

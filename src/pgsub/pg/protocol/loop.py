@@ -15,6 +15,7 @@ if COMPILED and not TYPE_CHECKING:
 pull = rows.pull
 push = rows.push
 scan = rows.scan
+skip = rows.skip
 unstream = rows.unstream
 route = rows.route
 census = rows.census

@@ -73,6 +73,16 @@ def scan(block: bytes, at: int) -> tuple[int, int]:
     return at, committed
 
 
+def skip(block: bytes, at: int, kinds: bytes) -> int:
+    """Pass over the messages of these kinds. Returns where they end."""
+    while at < len(block):
+        message, end = unframe(block, at)
+        if message[0] not in kinds:
+            break
+        at = end
+    return at
+
+
 def unstream(block: bytes, at: int) -> tuple[bytes, int, int]:
     """Take the xid out of a run of streamed messages that share it. Returns the run, its xid, and where it ends."""
     parts: list[bytes] = []
