@@ -9,7 +9,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import dropwhile
 
 from psycopg.postgres import types as builtin
@@ -66,6 +66,7 @@ class Segment:
         backwards = dropwhile(lambda message: message[0] == Kind.BEGIN, reversed(self.log))
         return as_begin(next(message for message in backwards if message[0] == Kind.BEGIN))
 
+    @cached_property
     def xids(self) -> dict[int, list[int]]:
         """The transaction of each of the messages in `tables`."""
         found = defaultdict(list)
@@ -152,13 +153,16 @@ class SegmentWriter:
         if not (filtered := [relid for relid in segment.tables if self.rels[relid].is_filtered_here]):
             return segment
         self._pipeline.execute()
-        xids = segment.xids()
-        outcomes = {}
-        for relid in filtered:
-            transactions = [None if early else xid for xid in xids[relid]]
-            outcomes[relid] = self.tenant_rows.select(
-                self._binding(relid, segment), segment.tables[relid], transactions
-            )
+
+        def xid_of(relid: int, index: int) -> int:
+            if early:
+                raise TooEarly
+            return segment.xids[relid][index]
+
+        outcomes = {
+            relid: self.tenant_rows.select(self._binding(relid, segment), segment.tables[relid], partial(xid_of, relid))
+            for relid in filtered
+        }
         return segment.replaced(outcomes)
 
     def forget(self) -> None:

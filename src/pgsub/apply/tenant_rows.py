@@ -10,22 +10,24 @@ now. A later change of them is in the stream too. If the row is no longer the te
 left out: the change that did so finds no row, and so brings it in or drops it.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress, takewhile
+from operator import itemgetter
 
 from psycopg import pq, sql
 
+from pgsub.apply.arrays import places
 from pgsub.apply.binding import Binding, Field, same_row
 from pgsub.core.errors import Transient
 from pgsub.core.polling import poll
-from pgsub.pg.protocol.pgoutput import UNCHANGED, Kind, Row, RowChange, decode_change, encode_insert
-from pgsub.pg.protocol.rows import old_and_new
+from pgsub.pg.protocol import loop
+from pgsub.pg.protocol.pgoutput import UNCHANGED, Kind, Row, encode_insert
 from pgsub.pg.sessions import Reconnecting, Session, commas, identifiers
 from pgsub.source import server
-from pgsub.stream.sequencer import TooEarly
 from pgsub.target import reads
 from pgsub.write.writer import Writer, as_text, unnested
 
+_INSERT, _DELETE = int(Kind.INSERT), int(Kind.DELETE)  # which are quicker to look up, for every tenant's changes
 _VISIBLE_SECONDS = 10.0
 _FOUND = "pg_temp.pgsub_found"
 
@@ -45,54 +47,52 @@ class TenantRows:
     def close(self) -> None:
         self._source.close()
 
-    def select(self, binding: Binding, messages: list[bytes], xids: Sequence[int | None]) -> list[bytes | None]:
+    def select(self, binding: Binding, messages: list[bytes], xid_of: Callable[[int], int]) -> list[bytes | None]:
         """Returns what becomes of each message of one table. The target must have all earlier changes.
 
-        `xids` has each message's transaction, or None if the source has not sent its commit yet.
+        `xid_of` gives the transaction of the message with an index.
         """
-        changes = [decode_change(message, binding.width) for message in messages]
+        width = binding.width
+        rows = [row for _, _, row in loop.changes(messages, {binding.rel.relid: (width, ())})]  # old, and then new
         if binding.rel.merges:
-            return self._without_equal_inserts(binding, messages, changes)
-        columns = {
+            return self._without_equal_inserts(binding, messages, rows)
+        wanted = {
             field: {value.encode(self._writer.codec) for value in values}
             for field in binding.fields
             if (values := binding.rel.source.tenant.get(field.column.name))
         }
-        known = {field: values for field, values in columns.items() if binding.full or field in binding.key}
-
-        def key_of(row: Row) -> Row:
-            return tuple(row[field.place] for field in binding.key)
-
-        pairs = list(map(old_and_new, changes))
-        members: set[Row] = set()
-        if not binding.full:
-            olds = (old for each, (old, _) in zip(changes, pairs, strict=True) if each.kind is not Kind.INSERT)
-            members = self._found(binding, binding.key, {key_of(old) for old in olds if _matches(known, old)})
-        selected: list[bytes | None] = []
-        for message, xid, change, (old, new) in zip(messages, xids, changes, pairs, strict=True):
-            was_member = change.kind is not Kind.INSERT and (
-                _matches(columns, old) if binding.full else key_of(old) in members
-            )
-            is_member = change.kind is not Kind.DELETE and _matches(columns, new, if_unchanged=was_member)
-            outcome = message if was_member or is_member else None
-            if change.kind is Kind.UPDATE and was_member and not is_member:
+        in_old = [(field.place, values) for field, values in wanted.items() if binding.full or field in binding.key]
+        in_new = [(width + field.place, values) for field, values in wanted.items()]
+        key = places(binding.key)
+        old_keys = list(zip(*(map(itemgetter(place), rows) for place in key), strict=True)) or [()] * len(rows)
+        # Without FULL, only the target can tell which of these were the tenant's.
+        may_have_been = [each[0] != _INSERT and _matches(in_old, row) for each, row in zip(messages, rows, strict=True)]
+        members = set() if binding.full else self._found(binding, binding.key, set(compress(old_keys, may_have_been)))
+        selected: list[bytes | None] = [None] * len(messages)
+        for index, (message, row, old_key) in enumerate(zip(messages, rows, old_keys, strict=True)):
+            kind = message[0]
+            was_member = may_have_been[index] and (binding.full or old_key in members)
+            is_member = kind != _DELETE and _matches(in_new, row, was_member)
+            if not (was_member or is_member):
+                continue
+            old, new = row[:width], row[width:]
+            outcome: bytes | None = message
+            if kind == Kind.UPDATE and not is_member:
                 outcome = _delete(binding, old)
-            elif change.kind is Kind.UPDATE and is_member and not was_member:
-                whole = self._completed(binding, new, xid) if UNCHANGED in new else new
-                outcome = encode_insert(change.relid, whole) if whole else None
+            elif kind == Kind.UPDATE and not was_member:
+                whole = self._completed(binding, new, xid_of(index)) if UNCHANGED in new else new
+                outcome = encode_insert(binding.rel.relid, whole) if whole else None
             if was_member:
-                members.discard(key_of(old))
+                members.discard(old_key)
             if is_member and outcome:
-                members.add(key_of(new))
-            selected.append(outcome)
+                members.add(tuple(new[place] for place in key))
+            selected[index] = outcome
         return selected
 
-    def _without_equal_inserts(
-        self, binding: Binding, messages: list[bytes], changes: list[RowChange]
-    ) -> list[bytes | None]:
+    def _without_equal_inserts(self, binding: Binding, messages: list[bytes], sent: list[Row]) -> list[bytes | None]:
         """The target's other tenants may have been given a shared table's new row already."""
-        inserts = takewhile(lambda change: change.kind is Kind.INSERT, changes if binding.unique else ())
-        rows = [tuple(change.new[field.place] for field in binding.written) for change in inserts if change.new]
+        inserts = takewhile(lambda message: message[0] == _INSERT, messages if binding.unique else ())
+        rows = [tuple(row[field.place] for field in binding.written) for _, row in zip(inserts, sent, strict=False)]
         found = self._found(binding, binding.written, set(rows))
         return [
             *(None if row in found else each for row, each in zip(rows, messages, strict=False)),
@@ -125,9 +125,7 @@ class TenantRows:
             with writer.within(context):
                 return {rows[number - 1] for number in writer.column(query)}
 
-    def _completed(self, binding: Binding, row: Row, xid: int | None) -> Row | None:
-        if xid is None:
-            raise TooEarly
+    def _completed(self, binding: Binding, row: Row, xid: int) -> Row | None:
         source = self._source()
         if not poll(lambda: not server.is_in_progress(source, xid), _VISIBLE_SECONDS):
             raise Transient("a commit is not yet visible on the source, so a row that joins the tenant cannot be read")
@@ -138,9 +136,9 @@ class TenantRows:
         return None
 
 
-def _matches(columns: Mapping[Field, set[bytes]], row: Row, if_unchanged: bool = True) -> bool:
-    for field, values in columns.items():
-        value = row[field.place]
+def _matches(columns: Sequence[tuple[int, set[bytes]]], row: Row, if_unchanged: bool = True) -> bool:
+    for place, values in columns:
+        value = row[place]
         if not (if_unchanged if value is UNCHANGED else value in values):
             return False
     return True
@@ -148,8 +146,8 @@ def _matches(columns: Mapping[Field, set[bytes]], row: Row, if_unchanged: bool =
 
 def _delete(binding: Binding, old: Row) -> bytes:
     """A Delete is an Insert with two other letters. Of an update's new row it keeps only the key."""
-    places = {field.place for field in binding.key}
-    row = old if binding.full else tuple(value if place in places else None for place, value in enumerate(old))
+    key = places(binding.key)
+    row = old if binding.full else tuple(value if place in key else None for place, value in enumerate(old))
     insert = encode_insert(binding.rel.relid, row)
     return b"D" + insert[1:5] + (b"O" if binding.full else b"K") + insert[6:]
 

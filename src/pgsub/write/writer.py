@@ -215,8 +215,8 @@ def lock_tables(tables: Iterable[TargetTable]) -> sql.Composable:
 
 def unnested(values: Iterable[object]) -> sql.Composable:
     """SQL for a set of bytea. All but bytes is NULL. psycopg's own literal would double each apostrophe in them."""
-    in_hex = [rf"\x{value.hex()}" if isinstance(value, bytes) else None for value in values]
-    return sql.SQL("pg_catalog.unnest({}::pg_catalog.bytea[])").format(in_hex)
+    in_hex = ",".join([rf"\\x{value.hex()}" if isinstance(value, bytes) else "NULL" for value in values])
+    return sql.SQL("pg_catalog.unnest({}::pg_catalog.bytea[])").format(f"{{{in_hex}}}")
 
 
 def as_text(data: sql.Composable, encoding: str) -> sql.Composable:
