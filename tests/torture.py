@@ -66,7 +66,7 @@ class Torture:
     def keep(self, db, work):
         """Across the server's crashes."""
         while not self.over.is_set():
-            with suppress(psycopg.Error), db.connect() as conn:
+            with suppress(psycopg.Error, psycopg.Rollback), db.connect() as conn:
                 while not self.over.is_set():
                     work(conn)
             time.sleep(0.05)
