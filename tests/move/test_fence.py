@@ -75,7 +75,9 @@ def accepted(db, statements, user="postgres"):
 
 
 def takes_writes(db):
-    return bool(accepted(db, ["DELETE FROM item"]))
+    while True:
+        with suppress(psycopg.errors.AdminShutdown):  # A fence that is raised or lifted ends the open sessions.
+            return bool(accepted(db, ["DELETE FROM item"]))
 
 
 @contextmanager

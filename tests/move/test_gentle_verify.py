@@ -26,6 +26,13 @@ def remembered(lab):
     return lab.target.value("SELECT coalesce(sum(rows), 0) FROM pgsub.verified")
 
 
+def write_unnoticed(lab, statement):
+    """A runner that saw the write would have the table read again."""
+    lab.stop()
+    lab.target.sql(statement)
+    lab.start()
+
+
 def test_only_the_named_tables_are_compared(lab):
     lab.source.sql(SMALL)
     lab.start()
@@ -74,7 +81,7 @@ def test_an_interrupted_verify_goes_on_and_the_next_one_reads_everything(lab):
     until(lambda: remembered(lab))
     verify.send_signal(signal.SIGKILL)
     verify.wait()
-    lab.target.sql("UPDATE big SET n = 1 WHERE id = 1")  # which only a second reading can find
+    write_unnoticed(lab, "UPDATE big SET n = 1 WHERE id = 1")  # which only a second reading can find
     (table,) = lab.api.verify().tables
     assert table.equal and table.rows == 20000
     assert lab.api.verify().tables[0].different == [["1"]]
@@ -101,7 +108,7 @@ def test_what_a_repeated_migrate_trusts(lab, event):
         lab.target.sql("UPDATE pgsub.verified SET at = at - interval '25 h'")
         lab.cli("verify", "--table", "b")  # which renews no other table
     lab.wait()
-    lab.target.sql("UPDATE a SET n = 1 WHERE id = 1")
+    write_unnoticed(lab, "UPDATE a SET n = 1 WHERE id = 1")
     done = lab.cli("migrate", "--rehearse", "--accept-differences", code=0 if event == "nothing" else 3)
     assert ("not read again: 2 tables" if event == "nothing" else "rows differ") in done.stderr
 

@@ -112,8 +112,9 @@ def test_a_built_in_subscription_and_pgsub_pass_over_each_other(make_lab, own_se
         before = lab.source.value("SELECT clock_timestamp()")
         lab.source.sql("INSERT INTO visit VALUES ('here')")
         after = lab.source.value("SELECT clock_timestamp()")
-        lab.start()
+        lab.cli("run", "--endpos", lab.source.value("SELECT pg_current_wal_lsn()::text"))  # so no later commit joins it
         assert before <= lab.target.value("SELECT pg_xact_commit_timestamp(xmin) FROM visit") <= after
+        lab.start()
         lab.target.sql("INSERT INTO visit VALUES ('there')")
         until(lambda: "there" in pages(lab.source))
         lab.wait()
