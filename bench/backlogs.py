@@ -28,7 +28,7 @@ def run(arena: Arena, work: Backlog, rounds: int, quick: bool) -> dict[str, list
         if name in BUILTIN:
             arena.subscribe(database, "copy_data = false, enabled = false" + BUILTIN[name])
         else:
-            arena.pgsub(database, "run", "--no-copy-data", "--endpos", "now")
+            arena.pgsub(database, "run", "--no-copy-data", "--endpos", "now", *work.options)
     start = arena.sql(source, "work", "SELECT lsn FROM pg_create_logical_replication_slot('floor', 'pgoutput')")
     end = arena.sql(
         source,

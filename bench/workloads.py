@@ -18,6 +18,7 @@ class Backlog:
     peers: bool = True
     slow_disk: bool = False  # under the target, which then has 128 MB of shared buffers
     writers: tuple[int, ...] = (1,)  # pgsub competes once with each
+    options: tuple[str, ...] = ()  # of pgsub's subscription
 
 
 @dataclass(frozen=True)
@@ -253,6 +254,11 @@ CLIFFS: dict[str, Backlog | Copy] = {
         *(items(1_000_000), RANDOM_UPDATE, 100_000),
         round_trip=0.02,
         target_only=REPLICA_TRIGGER,
+    ),
+    "origin-none": Backlog(
+        "400,000 one-row updates, with --origin none",
+        *(items(1_000_000), RANDOM_UPDATE, 400_000),
+        options=("--origin", "none"),
     ),
     "keyless": Backlog(
         "2,000 one-row updates over 100,000 rows, FULL and no key",
