@@ -143,6 +143,8 @@ def test_no_fix_turns_off_the_applications_foreign_keys(make_lab):
     (found,) = (each for each in lab.api.check().findings if "cannot silence" in each.message)
     assert not found.sql
     assert "a role that only pgsub uses" in found.hint
+    lab.source.sql("CREATE TABLE child (id int PRIMARY KEY REFERENCES t)", user=role)
+    assert lab.cli("migrate", "--yes", "--reverse", code=3).stderr.count("a role that only pgsub uses") == 1
     lab.source.sql(f"ALTER ROLE {role} IN DATABASE {lab.source.name} SET session_replication_role = replica")
     words = "other programs than pgsub"
     with lab.source.connect(role):

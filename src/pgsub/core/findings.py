@@ -92,7 +92,9 @@ def how_to_accept(findings: Iterable[Finding]) -> str:
 def _one_for_each_fix(findings: Sequence[Finding]) -> Iterator[Finding]:
     groups: dict[object, list[Finding]] = {}
     for each in findings:
-        groups.setdefault((each.level, each.side, each.sql, each.database) if each.sql else each, []).append(each)
+        # Where no SQL is safe to run as it is, the hint has the way to a right.
+        fix = each.sql or (each.hint if each.code in (Code.PRIVILEGE, Code.REVERSE) else "")
+        groups.setdefault((each.level, each.side, fix, each.database) if fix else each, []).append(each)
     for first, *rest in groups.values():
         yield replace(first, message=first.message + f"\nThe same fix serves {len(rest):,} more." * bool(rest))
 
