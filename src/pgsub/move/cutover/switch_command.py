@@ -22,7 +22,7 @@ def require_runnable(command: str) -> None:
     first_word = re.match(r"\s*([\w./+-]+)(\s|$)", command)
     probe = 'sh -n -c "$1" && { test -z "$2" || command -v "$2" >/dev/null || { echo "$2: not found" >&2; false; }; }'
     done = subprocess.run(
-        ["sh", "-c", probe, "sh", command, first_word[1] if first_word else ""],
+        ["/bin/sh", "-c", probe, "sh", command, first_word[1] if first_word else ""],
         capture_output=True,
         text=True,
         check=False,
