@@ -68,3 +68,27 @@ def test_no_list_of_values_holds_a_subquery():
         found[0] for text in (*texts(), example) for found in re.finditer(rf"\bVALUES\s*{row}(\s*,\s*{row})+", text)
     ]
     assert [values for values in lists if "SELECT" in versions.filled(values, 10)] == [example]
+
+
+@pytest.mark.parametrize("sides", ["source", "target", "source target"])
+def test_a_minor_release_that_keeps_an_option_on_every_column(make_lab, translated_server, sides):
+    """Debian's build is of such a release. Fetched programs may be of an earlier one."""
+    lab = make_lab(*(translated_server("en_US") if side in sides else 16 for side in ("source", "target")))
+    lab.source.sql(
+        """CREATE EXTENSION file_fdw; CREATE SERVER files FOREIGN DATA WRAPPER file_fdw; CREATE TYPE pair AS (a int, b int);
+           CREATE FOREIGN TABLE file (line text) SERVER files OPTIONS (filename 'none');
+           CREATE TABLE t (id int PRIMARY KEY, "odd "" SET (x=1);\n" int, n int, p pair); INSERT INTO t VALUES (1);
+           ALTER TABLE t ALTER n SET (n_distinct = 5), ALTER id SET STATISTICS 7;
+           CREATE TABLE root (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE leaf PARTITION OF root DEFAULT;
+           CREATE VIEW v AS SELECT id FROM t; CREATE MATERIALIZED VIEW m AS SELECT id FROM t"""
+    )
+    lab.start("--follow-ddl")
+    lab.source.sql("ALTER TABLE t ADD later int, ALTER n TYPE int8, ALTER n SET (n_distinct_inherited = 2)")
+    lab.source.sql("ALTER TABLE t ALTER n RESET (n_distinct)", "ALTER TYPE pair ADD ATTRIBUTE c int")
+    lab.assert_equal()
+    lab.cli("verify")
+    lab.cli("cutover", "--yes")
+    options = (
+        """SELECT attname, o FROM pg_attribute, unnest(attoptions) o WHERE attrelid = 't'::regclass AND o !~ '^pg_'"""
+    )
+    assert lab.target.rows(options) == [("n", "n_distinct_inherited=2")]

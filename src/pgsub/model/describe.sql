@@ -149,7 +149,9 @@ SELECT description::text FROM (
                         'compression', 'SET COMPRESSION ' || CASE {compression}
                             WHEN 'p' THEN 'pglz' WHEN 'l' THEN 'lz4' ELSE 'DEFAULT' END,
                         'statistics target', 'SET STATISTICS ' || coalesce(attstattarget, -1)),
-                    'options', (SELECT json_object_agg(option_name, option_value) FROM pg_options_to_table(attoptions)),
+                    -- loading.py explains the option that is left out.
+                    'options', (SELECT json_object_agg(option_name, option_value) FROM pg_options_to_table(attoptions)
+                                WHERE option_name <> 'pg_attver'),
                     'fixed', json_build_object(
                         'origin', (attislocal OR relispartition)::text, 'foreign options', concat(attfdwoptions)))
                 --]

@@ -1,5 +1,6 @@
 """Reads the table of contents from a file of pg_dump's custom format, as pg_backup_archiver.c writes it."""
 
+import re
 import sys
 from pathlib import Path
 from typing import BinaryIO
@@ -9,6 +10,9 @@ from pgsub.schema.archive.toc import ANNOTATIONS, NO_ADDRESS, TocEntry, address
 
 _VERSIONS = range(14, 17)  # of the format, after "1.". pg_dump 13 writes the first, and 17 to 19 the last.
 _NO_OBJECTS = ("ENCODING", "STDSTRINGS", "SEARCHPATH", "DATABASE", "DATABASE PROPERTIES")
+_NAME = '"(?:[^"]|"")*"'
+_COLUMN_OPTIONS = re.compile(rf"(\nALTER (?:FOREIGN )?TABLE ONLY {_NAME}\.{_NAME} ALTER COLUMN {_NAME} SET )\((.*)\);")
+_OWN_OPTION = "pg_attver="
 
 
 def load(path: Path) -> list[TocEntry]:
@@ -21,6 +25,19 @@ def load(path: Path) -> list[TocEntry]:
 def _is_about_the_database(entry: TocEntry) -> bool:
     """Whether this is the database's own comment or label. Its SQL has the source's name for the database."""
     return entry.kind in ("COMMENT", "SECURITY LABEL") and entry.name.startswith("DATABASE ")
+
+
+def _without_servers_option(create: str) -> str:
+    """Minor releases such as 15.20 keep an option of their own on every column, with another value on each server.
+
+    Their pg_dump hides it. An earlier one prints it, and an earlier server refuses it.
+    """
+
+    def others(statement: re.Match[str]) -> str:
+        options = [each for each in statement[2].split(", ") if not each.startswith(_OWN_OPTION)]
+        return f"{statement[1]}({', '.join(options)});" if options else ""
+
+    return sys.intern(_COLUMN_OPTIONS.sub(others, create).strip()) if _OWN_OPTION in create else create
 
 
 class _Reader:
@@ -71,7 +88,7 @@ class _Reader:
             kind,
             schema,
             name,
-            create,
+            _without_servers_option(create),
             drop,
             owner,
             needs,
