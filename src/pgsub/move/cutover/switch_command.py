@@ -20,9 +20,9 @@ SECONDS = 60.0  # Outside the pause, the command may take this long.
 def require_runnable(command: str) -> None:
     """Find the mistakes that show without running the command: its syntax, and a first program that is not there."""
     first_word = re.match(r"\s*([\w./+-]+)(\s|$)", command)
-    probe = 'sh -n -c "$1" && { test -z "$2" || command -v "$2" >/dev/null || { echo "$2: not found" >&2; false; }; }'
+    probe = '"$0" -n -c "$1" && { test -z "$2" || command -v "$2" >/dev/null || { echo "$2: not found" >&2; false; }; }'
     done = subprocess.run(
-        ["/bin/sh", "-c", probe, "sh", command, first_word[1] if first_word else ""],
+        ["/bin/sh", "-c", probe, "/bin/sh", command, first_word[1] if first_word else ""],
         capture_output=True,
         text=True,
         check=False,
