@@ -47,14 +47,11 @@ class ForeignKey:
             for relid in sorted(filtered.keys() & relids):
                 by_filter[filtered[relid].row_filter].append(str(relid))
             cases = (f"tableoid IN ({', '.join(oids)}) AND ({condition})" for condition, oids in by_filter.items())
-            return (
-                f"SELECT * FROM {table} WHERE ({' OR '.join(cases) or 'false'}){'' if are_selected else ' IS NOT TRUE'}"
-            )
+            selection = f"SELECT * FROM {table} WHERE ({' OR '.join(cases) or 'false'})"
+            return selection if are_selected else f"{selection} IS NOT TRUE"
 
-        referring, referred = (
-            rows(self.rows, self.from_relids, outward),
-            rows(self.parents, self.to_relids, not outward),
-        )
+        referring = rows(self.rows, self.from_relids, outward)
+        referred = rows(self.parents, self.to_relids, not outward)
         return f"FROM ({referring}) c JOIN ({referred}) p ON {self.joins}"
 
 

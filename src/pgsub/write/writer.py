@@ -45,25 +45,25 @@ def can_enter_replica_mode(target: Session) -> bool:
         return enter_replica_mode(target)
 
 
-def way_to_replica_mode(session: Session) -> tuple[str, str]:
-    """A hint, and the SQL if any is safe to run as it is."""
+def way_to_replica_mode(session: Session) -> tuple[str, str, str]:
+    """The session's role, a hint, and the SQL if any is safe to run as it is."""
     role, database = session.rows("SELECT quote_ident(session_user) AS r, quote_ident(current_database()) AS d")[0]
     if session.major >= 15:
-        return "That takes an administrator.", f"GRANT SET ON PARAMETER session_replication_role TO {role};"
+        return role, "That takes an administrator.", f"GRANT SET ON PARAMETER session_replication_role TO {role};"
     hint = (
         f"Before version 15 that takes a role that only pgsub uses, such as a new member of {role}, since all its "
         f"sessions then write without triggers and foreign keys. An administrator gives it that on the {session.side} "
         f"by ALTER ROLE ... IN DATABASE {database} SET session_replication_role = replica."
     )
-    return hint, ""
+    return role, hint, ""
 
 
 def unsilenced_finding(target: Session, table: TargetTable) -> Finding:
-    hint, fix = way_to_replica_mode(target)
+    role, hint, fix = way_to_replica_mode(target)
     return blocker(
         Code.PRIVILEGE,
-        f"{table.label} on the target has triggers or foreign keys that {target.value('SELECT quote_ident(user)')} "
-        f"cannot silence, and they would act a second time on replicated changes: {some(table.unsilenced)}",
+        f"{table.label} on the target has triggers or foreign keys that {role} cannot silence, and they would act a "
+        f"second time on replicated changes: {some(table.unsilenced)}",
         f"{hint} Or drop them until cutover.",
         target=fix,
     )

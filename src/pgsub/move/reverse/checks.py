@@ -177,7 +177,7 @@ def _silencing(old: Session, rels: list[Rel]) -> Iterator[Finding]:
         tables = describe(old, map(_old_name, rels), replica=False)
         if table := next((table for table in tables.values() if table.unsilenced), None):
             message = f"the role cannot silence the source's triggers and foreign keys, as on {table.label}"
-            hint, fix = way_to_replica_mode(old)
+            _, hint, fix = way_to_replica_mode(old)
             yield blocker(Code.REVERSE, message, hint, source=fix)
 
 
