@@ -23,7 +23,8 @@ _IN_NEED = f"""
             SELECT oid AS owner, relnamespace, relname FROM pg_class WHERE relkind IN ('r', 'm')
             UNION ALL SELECT indrelid, relnamespace, relname FROM pg_index JOIN pg_class c ON c.oid = indexrelid
             WHERE indexprs IS NOT NULL) analyzed JOIN pg_namespace n ON n.oid = relnamespace
-        WHERE NOT EXISTS (SELECT FROM pg_stats WHERE (schemaname, tablename) = (nspname, relname) AND NOT inherited))"""
+        WHERE NOT EXISTS (  -- As a join, this would go through all of pg_stats for each table.
+            SELECT FROM pg_stats WHERE (schemaname, tablename) = (nspname, relname) AND NOT inherited OFFSET 0))"""
 _LACKS_EXTENDED = """
     OR oid IN (SELECT stxrelid FROM pg_statistic_ext JOIN pg_namespace n ON n.oid = stxnamespace WHERE NOT EXISTS (
         SELECT FROM pg_stats_ext WHERE (statistics_schemaname, statistics_name) = (nspname, stxname)))"""

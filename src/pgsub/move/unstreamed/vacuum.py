@@ -13,9 +13,14 @@ _IN_NEED = f"""
     SELECT label FROM ({upkeep.TABLES}) t
     WHERE relallvisible < 0.9 * greatest(pages - 64, pages / 2.0)
        OR pg_stat_get_dead_tuples(oid) > 50 + 0.1 * reltuples ORDER BY 1"""
+# Each with the first version that has it.
+_OPTIONS = {
+    "TRUNCATE false": 12,  # To give empty pages back takes a lock that would stop the stream.
+    "SKIP_DATABASE_STATS": 16,  # or each VACUUM would read all of pg_class
+}
 
 
 def where_needed(target: Session) -> list[Finding]:
-    # To give empty pages back takes a lock that would stop the stream.
-    command = "VACUUM (TRUNCATE false)" if target.major >= 12 else "VACUUM"
+    options = [option for option, since in _OPTIONS.items() if target.major >= since]
+    command = f"VACUUM ({', '.join(options)})" if options else "VACUUM"
     return upkeep.run(target, command, upkeep.select(target, _IN_NEED), "index-only scans will be slow on")
