@@ -12,6 +12,7 @@ from bench import (
     operations,
     servers,
     snapshots,
+    start,
     statements,
     tenants,
 )
@@ -29,6 +30,7 @@ APART = {
     "following": following.run,
     "ceiling": ceiling.run,
     "snapshots": snapshots.run,
+    "start": start.run,
     "tenants": tenants.run,
     "first_reads": first_reads.run,
 }

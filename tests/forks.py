@@ -74,7 +74,7 @@ class ForkServer:
 
 
 def serve():
-    for module in ("cli.commands", "api", "runner.launcher"):
+    for module in ("cli.app", "cli.commands", "cli.migration", "cli.queries", "cli.running", "runner.launcher"):
         import_module(f"pgsub.{module}")
     import_module("setproctitle").getproctitle()  # it finds the room for titles through the variables as they are now
     gc.freeze()

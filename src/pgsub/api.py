@@ -1,6 +1,5 @@
 """The library: what each command does, as typed calls."""
 
-import copy
 import inspect
 import os
 import threading
@@ -10,31 +9,28 @@ from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack, cast, get_args
 
-from pgsub.apply.policy import OnConflict, OnMissing, Policy
-from pgsub.apply.read_ahead import DEFAULT_READERS
-from pgsub.copy.throttle import Throttle
+from pgsub.apply.policy import OnConflict, OnMissing
 from pgsub.core import codes, units
 from pgsub.core.codes import Code
 from pgsub.core.errors import Blocked, Error, Refused, Transient, Usage
 from pgsub.core.findings import Finding
 from pgsub.core.lsn import Lsn
-from pgsub.move import verify, whole_move
+from pgsub.move import running, verify, whole_move
 from pgsub.move.check import Check, CheckRequest, with_forecast_findings
 from pgsub.move.cutover import commands
 from pgsub.move.cutover import options as cutover_options
 from pgsub.move.cutover.options import Cutover, Database, Verified
-from pgsub.move.databases import AllDatabases, Databases
+from pgsub.move.databases import Databases, databases_of
 from pgsub.move.forecast import Forecast, Limits, LongSnapshot
 from pgsub.move.pacing import Pacer
 from pgsub.move.queries.options import DEFAULT_BUDGET, DEFAULT_TIMEOUT, QueryOptions
 from pgsub.move.queries.verdicts import QueryCheck, StatementProblem, StatementVerdict
-from pgsub.move.servers.members import Server
 from pgsub.move.unstreamed import refreshing
 from pgsub.move.verify import TableVerdict, Verification, VerifyOptions
 from pgsub.pg.narration import narrating
 from pgsub.pg.sessions import Endpoints, Session
 from pgsub.runner import process
-from pgsub.runner.options import DEFAULT_JOBS, DEFAULT_SNAPSHOT_AGE, MIGRATE_WRITERS, RunOptions
+from pgsub.runner.options import DEFAULT_JOBS, DEFAULT_SNAPSHOT_AGE, MIGRATE_WRITERS, check_age, check_count
 from pgsub.source.selection import Definition
 from pgsub.state import store, subscriptions
 from pgsub.state.problems import Resolution
@@ -78,18 +74,6 @@ __all__ = [
     "Verified",
 ]
 
-MOST_JOBS = 64
-_RUNNING_DEFAULTS = {
-    "on_conflict": "stop",
-    "on_missing": "stop",
-    "failover": False,
-    "metrics": None,
-    "read_ahead": DEFAULT_READERS,
-    "writers": MIGRATE_WRITERS,
-    "max_rate": None,
-    "max_snapshot_age": DEFAULT_SNAPSHOT_AGE,
-}
-_NOT_PASSED_ON = ("self", "stop", "on_ready", "on_status", "choice")
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -124,7 +108,6 @@ class Running(Choice, total=False):
     failover: bool
     metrics: str | None
     read_ahead: int
-    writers: int
     max_rate: str | float | None
     max_snapshot_age: float
 
@@ -148,24 +131,9 @@ class Moving(Running, Switching, total=False):
     carry_slots: Sequence[str]
 
 
-def _check_jobs(jobs: int) -> None:
-    if not 1 <= jobs <= MOST_JOBS:
-        raise Usage(f"--jobs must be from 1 to {MOST_JOBS}")
-
-
-def _check_writers(writers: int) -> None:
-    if not 1 <= writers <= MOST_JOBS:
-        raise Usage(f"--writers must be from 1 to {MOST_JOBS}")
-
-
-def _check_age(seconds: float) -> None:
-    if not 1 <= seconds <= 1e8:
-        raise Usage("--max-snapshot-age must be from 1 to 100,000,000 seconds")
-
-
 def _limits(jobs: int, max_rate: str | float | None, max_snapshot_age: float) -> Limits:
-    _check_jobs(jobs)
-    _check_age(max_snapshot_age)
+    check_count("--jobs", jobs)
+    check_age(max_snapshot_age)
     return Limits(None if max_rate is None else units.parse_rate(max_rate), max_snapshot_age, jobs)
 
 
@@ -173,7 +141,7 @@ def _listing_keywords(method: Callable[_P, _R]) -> Callable[_P, _R]:
     """Give a method that ends in `**options: Unpack[...]` a signature with each keyword, for help() and for errors."""
     signature = inspect.signature(method)
     *named, rest = signature.parameters.values()
-    defaults = vars(Definition()) | vars(cutover_options.CutoverOptions()) | _RUNNING_DEFAULTS
+    defaults = vars(Definition()) | vars(cutover_options.CutoverOptions()) | (running.run.__kwdefaults__ or {})
     (keywords,) = get_args(rest.annotation)
     more = (
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=defaults[name], annotation=annotation)
@@ -192,12 +160,6 @@ def _listing_keywords(method: Callable[_P, _R]) -> Callable[_P, _R]:
 
 def _among(options: Mapping[str, object], keywords: Iterable[str]) -> dict[str, Any]:
     return {keyword: options[keyword] for keyword in keywords if keyword in options}
-
-
-def _parse_endpos(endpos: str | None) -> Lsn | Literal["now"] | None:
-    if endpos is None:
-        return None
-    return "now" if endpos.lower() == "now" else Lsn.parse(endpos)
 
 
 class Subscriber:
@@ -220,18 +182,15 @@ class Subscriber:
     ) -> None:
         self._endpoints = Endpoints(source, target or "", name, tenants=tuple(tenants))
         self._has_target = target is not None
-        self._may_fork = False
-        if exclude_databases and not all_databases:
-            raise Usage("--exclude-database needs --all-databases")
-        self._scope = Definition(all_databases=all_databases, exclude_databases=exclude_databases, tenants=tenants)
+        self._scope = Definition(
+            all_databases=all_databases, exclude_databases=exclude_databases, tenants=tenants
+        ).checked()
 
     def _databases(self, *, needs_target: bool = True, only_reads: bool = False) -> Databases:
         if needs_target and not self._has_target:
             raise Usage("Missing option '--target'.", hint="Only a reservation needs none.")
         endpoints = replace(self._endpoints, only_reads=only_reads)
-        if self._scope.all_databases:
-            return AllDatabases(Server(endpoints, self._scope.exclude_databases))
-        databases = Databases(endpoints)
+        databases = databases_of(endpoints, self._scope)
         if self._scope.tenants and self._has_target:
             with suppress(Transient):  # The call itself may do without the target.
                 for subscription in databases.subscriptions().values():
@@ -278,69 +237,33 @@ class Subscriber:
         *,
         jobs: int = DEFAULT_JOBS,
         loop: bool = True,
-        on_conflict: Literal["stop", "source", "target"] | OnConflict = "stop",
-        on_missing: Literal["stop", "skip", "insert"] | OnMissing = "stop",
         set_replica_identity: bool = False,
         endpos: str | None = None,
-        failover: bool = False,
-        metrics: str | None = None,
-        read_ahead: int = DEFAULT_READERS,
         writers: int = 1,
-        max_rate: str | float | None = None,
-        max_snapshot_age: float = DEFAULT_SNAPSHOT_AGE,
         stop: threading.Event | None = None,
         on_ready: Callable[[], None] | None = None,
         on_status: Callable[[Status], None] | None = None,
-        **choice: Unpack[Choice],
+        **options: Unpack[Running],
     ) -> None:
         """Create the subscription or resume it, and stream until `stop` is set or `endpos` is reached.
 
         The work is done by new processes, which end with this one. `on_ready` is called once the subscription exists,
         and `on_status` a few times a second.
         """
-        if not self._may_fork:
-            given = {name: value for name, value in locals().items() if name not in _NOT_PASSED_ON}
-            self._definition(choice)
-            call = partial(self._in_this_process().run, **given, **choice)
-            return process.run_until(stop or threading.Event(), self._endpoints.name, call, on_ready, on_status)
-        _check_jobs(jobs)
-        _check_writers(writers)
-        if not 0 <= read_ahead <= MOST_JOBS:
-            raise Usage(f"--read-ahead must be from 0 to {MOST_JOBS}")
-        try:
-            policy = Policy(OnConflict(on_conflict), OnMissing(on_missing))
-        except ValueError as error:
-            raise Usage(str(error)) from None
-        _check_age(max_snapshot_age)
-        rate = None if max_rate is None else units.parse_rate(max_rate)
-        options = RunOptions(
-            self._definition(choice),
-            policy,
-            jobs,
-            loop,
-            set_replica_identity,
-            _parse_endpos(endpos),
-            failover,
-            metrics,
-            read_ahead,
-            max_snapshot_age,
-            rate,
-            Throttle() if rate is None else Throttle(rate),
-            writers,
+        call = self._to_run(
+            options,
+            jobs=jobs,
+            loop=loop,
+            set_replica_identity=set_replica_identity,
+            endpos=endpos,
+            writers=writers,
         )
-        from pgsub.runner.launcher import Launcher  # the other commands start sooner without the workers
+        process.run_until(stop or threading.Event(), self._endpoints.name, call, on_ready, on_status)
 
-        databases = self._databases()
-        databases.activate_next_attempt()
-        first, options, whole_server = databases.provide(options)
-        launcher = Launcher(first, options, on_status, on_ready or (lambda: None), databases.recover, whole_server)
-        return launcher.run(stop or threading.Event())
-
-    def _in_this_process(self) -> "Subscriber":
-        """A twin whose `run` forks the workers itself. That is only for a process of pgsub's own, with no threads."""
-        twin = copy.copy(self)
-        twin._may_fork = True
-        return twin
+    def _to_run(self, options: Mapping[str, object], **more: Any) -> process.Run:
+        definition = self._definition(cast(Choice, _among(options, Choice.__optional_keys__)))
+        limits = _among(options, Running.__optional_keys__ - Choice.__optional_keys__)
+        return partial(running.run, self._databases().endpoints, definition, **limits, **more)
 
     def wait(self, timeout: float | None = None) -> str:
         """Wait until every table is ready and the target shows all that is committed now. Returns that position."""
@@ -442,8 +365,8 @@ class Subscriber:
 
         `repair` also replaces a slot that is lost. `on_progress` is told the share that is done, from several threads.
         """
-        _check_jobs(jobs)
-        _check_age(max_snapshot_age)
+        check_count("--jobs", jobs)
+        check_age(max_snapshot_age)
         if isinstance(tables, str):
             raise Usage("tables takes a list of patterns")
         if tables and self._scope.all_databases:
@@ -510,6 +433,7 @@ class Subscriber:
         *,
         confirm: Callable[[], bool] = lambda: True,
         jobs: int = DEFAULT_JOBS,
+        writers: int = MIGRATE_WRITERS,
         on_result: Callable[[Cutover], None] | None = None,
         **options: Unpack[Moving],
     ) -> Cutover:
@@ -517,10 +441,8 @@ class Subscriber:
 
         `confirm` is asked before the fence, while the stream goes on.
         """
-        _check_jobs(jobs)
-        _check_writers(options.setdefault("writers", MIGRATE_WRITERS))
+        check_count("--writers", writers)
         moving = _among(options, Moving.__optional_keys__ - Running.__optional_keys__)
-        running = _among(options, [*Running.__optional_keys__, "set_replica_identity"])
         choice = cast(Choice, _among(options, Choice.__optional_keys__))
         settings = cutover_options.CutoverOptions(**moving)
         max_age = options.get("max_snapshot_age", DEFAULT_SNAPSHOT_AGE)
@@ -539,7 +461,7 @@ class Subscriber:
         steps = whole_move.Steps(
             check=lambda: self._check(databases, choice, request, jobs),
             name=self._endpoints.name,
-            run=partial(self._in_this_process().run, jobs=jobs, **running),
+            run=self._to_run(options, jobs=jobs, writers=writers, set_replica_identity=settings.set_replica_identity),
             databases=databases.once_subscribed,
             verify=partial(self._verify, VerifyOptions(jobs, trusts_finished=True, pacer=Pacer(max_age=max_age))),
             check_queries=self.check_queries,
@@ -570,13 +492,7 @@ class Subscriber:
         return dropped
 
     def _definition(self, choice: Choice) -> Definition:
-        definition = replace(self._scope, **cast(Any, choice))
-        if definition.all_databases and definition.narrowed:
-            raise Usage(
-                "--all-databases takes whole databases, and no --table, --schema, --publication or mapping",
-                hint="Leave things out with --exclude-database, --exclude-table or --skip-object.",
-            )
-        return definition
+        return replace(self._scope, **cast(Any, choice)).checked()
 
     def _narrating(self, doing: str) -> AbstractContextManager[None]:
         return narrating(self._databases().endpoints, doing)

@@ -81,3 +81,11 @@ def test_the_example_moves_a_database(lab):
     subprocess.run([sys.executable, ROOT / "examples" / "migrate.py", *addresses], check=True, timeout=120)
     lab.target.sql("INSERT INTO t VALUES (2)")
     assert lab.target.column("SELECT id FROM t ORDER BY 1") == [1, 2]
+
+
+def test_run_does_not_load_the_other_commands(lab):
+    lab.source.sql("CREATE TABLE item (id int PRIMARY KEY)")
+    lab.env["PYTHONPROFILEIMPORTTIME"] = "1"
+    loaded = {line.split()[-1] for line in lab.cli("run", "--endpos", "now").stderr.splitlines()}
+    assert "pgsub.runner.launcher" in loaded
+    assert loaded.isdisjoint({"pgsub.api", "pgsub.move.verify", "pgsub.move.check"})

@@ -16,6 +16,7 @@ import psycopg
 import pytest
 from lab import SETTINGS, need, until
 
+from pgsub import Subscriber, Usage
 from pgsub.sandbox import processes
 from pgsub.sandbox.server import Server, free_port
 
@@ -351,3 +352,9 @@ def test_the_library_never_forks_its_caller(lab):
         print(subscriber.migrate().outcome)"""
     done = subprocess.run([sys.executable, "-c", program], env=lab.environment(), capture_output=True, timeout=90)
     assert done.stdout == b"ready\ndone\n" and b"created subscription" in done.stderr
+
+
+@pytest.mark.parametrize("call", ["run", "migrate", "check", "verify"])
+def test_the_library_without_a_target_does_not_take_the_default_database(lab, call):
+    with pytest.raises(Usage, match="--target"):
+        getattr(Subscriber(lab.source.conninfo), call)()

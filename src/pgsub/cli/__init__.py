@@ -19,7 +19,7 @@ def main() -> None:
         os.environ.pop(variable, None)
     # Collecting garbage among the modules, and taking them apart at exit, would add half again to a short command.
     gc.set_threshold(200_000)
-    from pgsub.cli.commands import execute
+    from pgsub.cli.app import execute
 
     code = execute()
     for stream in (sys.stdout, sys.stderr):

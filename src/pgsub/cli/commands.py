@@ -1,55 +1,39 @@
-"""The commands. Each calls the library and prints what it returns."""
+"""The commands that look after a subscription. Each calls the library and prints what it returns."""
 
 import math
-import signal
 import sys
-import threading
 import time
-from contextlib import ExitStack
 from enum import StrEnum, auto
 from functools import partial
 from typing import Annotated, Any
 
 import typer
-from setproctitle import setproctitle
 from typer import Argument, Option
 
 from pgsub.api import Subscriber
-from pgsub.cli import migration, output, queries, report
+from pgsub.cli import output, report
 from pgsub.cli.options import (
-    RUNNING,
-    SELECTION,
     SERVER,
     TENANT,
-    Jobs,
     Json,
-    LogAs,
-    LogFormat,
     Name,
     OptionalTarget,
     Patterns,
     SetIdentity,
     Source,
     Target,
-    Verbose,
-    Writers,
     Yes,
     taking,
-    with_common_options,
 )
 from pgsub.cli.options import subscriber as subscriber_for
 from pgsub.core import units
-from pgsub.core.errors import Blocked, Transient, Usage, explain, one_line
+from pgsub.core.errors import Blocked, Transient
 from pgsub.core.findings import some
 from pgsub.pg import conninfos
-from pgsub.pg.protocol import loop
-from pgsub.runner.options import DEFAULT_JOBS
 from pgsub.source.tenants import as_options
 from pgsub.subscription.resolving import Decision
 from pgsub.subscription.status import Status
 from pgsub.subscription.tables import TableChanges
-
-app = typer.Typer(rich_markup_mode=None, pretty_exceptions_enable=False, context_settings={"max_content_width": 110})
 
 
 class Side(StrEnum):
@@ -57,29 +41,6 @@ class Side(StrEnum):
     TARGET = auto()
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"pgsub {version('pgsub')} (row loop: {'compiled' if loop.COMPILED else 'Python'})")
-        raise typer.Exit
-
-
-@app.callback()
-def _start(
-    _: Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")] = False,
-) -> None:
-    """A PostgreSQL logical-replication subscriber that runs outside the server.
-
-    Exit codes: 0 done, 1 a retry may help, 2 wrong usage, 3 a person is needed.
-    """
-    output.start_logging()
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)  # so that a cutover lifts its fence
-
-
-@app.command()
 def demo() -> None:
     """Replicate a busy shop between two throwaway servers, kill a worker on the way, and compare both sides."""
     from pgsub.sandbox.demo import run_demo
@@ -87,53 +48,6 @@ def demo() -> None:
     run_demo(partial(print, flush=True))
 
 
-app.command()(migration.migrate)
-app.command()(migration.check)
-app.command()(migration.reserve)
-
-
-@app.command()
-@taking(SERVER, SELECTION, RUNNING)
-def run(
-    source: Source,
-    target: Target,
-    name: Name = "default",
-    jobs: Jobs = DEFAULT_JOBS,
-    writers: Writers = 1,
-    no_loop: Annotated[bool, Option("--no-loop", help="Exit on the first error.")] = False,
-    set_replica_identity: SetIdentity = False,
-    endpos: Annotated[str | None, Option(metavar="LSN|now", help="Exit once all up to here is applied.")] = None,
-    log_format: LogAs = LogFormat.TEXT,
-    verbose: Verbose = False,
-    **options: Any,
-) -> None:
-    """Create the subscription if it is new, copy the tables, and stream until stopped."""
-    output.start_logging(verbose, as_json=log_format is LogFormat.JSON)
-    subscriber = subscriber_for(source, target, name, options)
-    stop = threading.Event()
-    setproctitle(f"pgsub run {name}")
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
-    with ExitStack() as stack:
-        show = None
-        if sys.stderr.isatty() and log_format is LogFormat.TEXT:
-            from pgsub.cli.display import progress
-
-            show = stack.enter_context(progress())
-        subscriber._in_this_process().run(
-            jobs=jobs,
-            writers=writers,
-            loop=not no_loop,
-            set_replica_identity=set_replica_identity,
-            endpos=endpos,
-            stop=stop,
-            on_ready=output.tell_systemd_ready,
-            on_status=show,
-            **options,
-        )
-
-
-@app.command()
 @taking(SERVER, TENANT)
 def status(
     source: Source,
@@ -159,7 +73,6 @@ def status(
         return
 
 
-@app.command()
 @taking(SERVER, TENANT)
 def throttle(
     source: Source,
@@ -184,7 +97,6 @@ def _next_status(subscriber: Subscriber) -> Status:
             output.fail(error)
 
 
-@app.command()
 @taking(SERVER, TENANT)
 def wait(
     source: Source,
@@ -225,7 +137,6 @@ def _changed(changes: TableChanges, as_json: bool) -> None:
         output.result(changes, text, as_json)
 
 
-@app.command()
 def add(
     patterns: Patterns,
     source: Source,
@@ -238,13 +149,11 @@ def add(
     _changed(Subscriber(source, target, name).add(*patterns, set_replica_identity=set_replica_identity), as_json)
 
 
-@app.command()
 def remove(patterns: Patterns, source: Source, target: Target, name: Name = "default", as_json: Json = False) -> None:
     """Stop replicating tables. The target keeps them and their rows."""
     _changed(Subscriber(source, target, name).remove(*patterns), as_json)
 
 
-@app.command()
 def resync(
     patterns: Patterns, source: Source, target: Target, name: Name = "default", yes: Yes = False, as_json: Json = False
 ) -> None:
@@ -254,7 +163,6 @@ def resync(
     _changed(subscriber.resync(*patterns), as_json)
 
 
-@app.command()
 def refresh(
     source: Source,
     target: Target,
@@ -279,7 +187,6 @@ def refresh(
     _changed(changes, as_json)
 
 
-@app.command()
 def resolve(
     use: Annotated[Side, Option(help="Whose rows stay.")],
     source: Source,
@@ -292,7 +199,6 @@ def resolve(
     _requested(decision, f"the {use}'s rows stay in the conflict on {decision.table} at {decision.lsn}", as_json)
 
 
-@app.command()
 def skip(
     lsn: Annotated[str, Argument(help="The position that the conflict's message gives.")],
     source: Source,
@@ -308,11 +214,6 @@ def skip(
     _requested(decision, f"skipping the transaction at {decision.lsn}; pgsub.skipped keeps its changes", as_json)
 
 
-for _command in (migration.verify, queries.check_queries, migration.cutover, migration.rollback):
-    app.command()(_command)
-
-
-@app.command()
 @taking(SERVER, TENANT)
 def drop(
     source: Source,
@@ -346,22 +247,3 @@ def drop(
             f"the {dropped.fenced_side} ({where}) stays fenced, {why}. "
             f"To lift that: pgsub drop --lift-fence --name {name}{whole}{as_options(dropped.tenants)}"
         )
-
-
-# Click would cut a long first sentence short in the list of commands. One that it is given, it wraps.
-for _registered in app.registered_commands:
-    assert _registered.callback
-    _registered.callback = with_common_options(_registered.callback)
-    _registered.short_help = str(_registered.callback.__doc__).split(". ")[0].split(".\n")[0].rstrip(".") + "."
-
-
-def execute() -> int:
-    """Run the command in `sys.argv`. Returns the exit code."""
-    try:
-        return int(app(prog_name="pgsub", standalone_mode=False) or 0)
-    except (KeyboardInterrupt, typer.Abort, BrokenPipeError):
-        return 1
-    except Exception as error:
-        if hasattr(error, "format_message"):  # an error of the argument parser
-            error = Usage(one_line(error.format_message()), hint="See: pgsub --help")
-        return output.fail(explain(error))

@@ -4,17 +4,19 @@ from collections.abc import Callable
 from enum import StrEnum, auto
 from functools import wraps
 from inspect import Parameter, Signature, signature
-from typing import Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 from typer.models import OptionInfo
 
-from pgsub.api import Subscriber
 from pgsub.apply.policy import OnConflict, OnMissing
 from pgsub.apply.read_ahead import DEFAULT_READERS
 from pgsub.cli import option_file, output
 from pgsub.move.cutover.options import DEFAULT_MAX_PAUSE
 from pgsub.runner.options import DEFAULT_SNAPSHOT_AGE
+
+if TYPE_CHECKING:
+    from pgsub.api import Subscriber
 
 
 class LogFormat(StrEnum):
@@ -197,8 +199,10 @@ def _parameters(flags: Group) -> list[Parameter]:
     ]
 
 
-def subscriber(source: str, target: str | None, name: str, options: dict[str, Any]) -> Subscriber:
+def subscriber(source: str, target: str | None, name: str, options: dict[str, Any]) -> "Subscriber":
     """This takes the options of SERVER and TENANT out of `options`."""
+    from pgsub.api import Subscriber  # which `run` does without
+
     return Subscriber(
         source, target, name, **{keyword: options.pop(keyword) for keyword in (*SERVER, *TENANT) if keyword in options}
     )

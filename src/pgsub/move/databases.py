@@ -7,13 +7,11 @@ server adds to a report.
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 from pgsub.core.errors import Error, Transient, Usage
-from pgsub.core.findings import raise_blockers
 from pgsub.core.lsn import Lsn
-from pgsub.core.phases import PAUSED, Phase
+from pgsub.core.phases import PAUSED
 from pgsub.move import check, dropping
 from pgsub.move.check import Check, CheckRequest
 from pgsub.move.cutover import recovery
@@ -25,7 +23,6 @@ from pgsub.move.side_by_side import side_by_side
 from pgsub.move.verify import Verification
 from pgsub.pg.narration import narrating
 from pgsub.pg.sessions import Endpoints
-from pgsub.runner.options import RunOptions, WholeServer
 from pgsub.source.selection import Definition
 from pgsub.state import store
 from pgsub.state.store import Subscription
@@ -82,10 +79,6 @@ class Databases:
 
     def activate_next_attempt(self) -> None:
         next_attempt.activate_all([self.endpoints])
-
-    def provide(self, options: RunOptions) -> tuple[list[Endpoints], RunOptions, WholeServer | None]:
-        """Prepare for a runner, and return what it needs."""
-        return [self.endpoints], options, None
 
     def recover(self) -> None:
         recovery.take_over(self.subscribed())
@@ -160,23 +153,6 @@ class AllDatabases(Databases):
     def activate_next_attempt(self) -> None:
         next_attempt.activate_all(self._server.of(list(self.subscriptions())))
 
-    def provide(self, options: RunOptions) -> tuple[list[Endpoints], RunOptions, WholeServer | None]:
-        """Make the target's roles and databases. The first time, nothing is made before all databases have passed."""
-        server = self._server
-        members = server.members()
-        definition = server.definition(options.definition, members)
-        server.store_exclusions(members)
-        with narrating(self.endpoints, "preparing the target's server"):
-            if not members:
-                request = CheckRequest(options.set_identity, options.failover, only_for_run=True)
-                raise_blockers(self.check(definition, request, options.jobs).findings)
-            has_scout = bool(members) and not options.endpos  # which adds further databases without failing the run
-            new = [] if has_scout else server.unsubscribed(members, definition)
-            server.provide(new, with_roles=not (members or definition.from_clone))
-        unfinished = [name for name, member in members.items() if member.cutover is not Phase.DONE]
-        whole = WholeServer(self.endpoints, partial(server.scout, definition))
-        return server.of([*(unfinished or members), *new]), replace(options, definition=definition), whole
-
     def wait(self, timeout: float | None) -> Lsn:
         began = time.monotonic()
         with narrating(self.endpoints, "waiting for the databases' subscriptions"):
@@ -195,3 +171,9 @@ class AllDatabases(Databases):
 
     def _drop(self, target_only: bool, lift_fence: bool) -> Dropped | None:
         return reports.drop_all(self._server, target_only, lift_fence)
+
+
+def databases_of(endpoints: Endpoints, definition: Definition) -> Databases:
+    if definition.all_databases:
+        return AllDatabases(Server(endpoints, definition.exclude_databases))
+    return Databases(endpoints)

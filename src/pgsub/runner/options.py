@@ -7,6 +7,7 @@ from typing import Literal
 from pgsub.apply.policy import Policy
 from pgsub.apply.read_ahead import DEFAULT_READERS
 from pgsub.copy.throttle import Throttle
+from pgsub.core.errors import Usage
 from pgsub.core.lsn import Lsn
 from pgsub.pg.sessions import Endpoints
 from pgsub.source.selection import Definition
@@ -14,6 +15,17 @@ from pgsub.source.selection import Definition
 DEFAULT_JOBS = 4
 MIGRATE_WRITERS = 4  # `run` has one unless it is asked for more, since its target may have readers.
 DEFAULT_SNAPSHOT_AGE = 900.0
+_MOST_CONNECTIONS = 64
+
+
+def check_count(flag: str, count: int, least: int = 1) -> None:
+    if not least <= count <= _MOST_CONNECTIONS:
+        raise Usage(f"{flag} must be from {least} to {_MOST_CONNECTIONS}")
+
+
+def check_age(seconds: float) -> None:
+    if not 1 <= seconds <= 1e8:
+        raise Usage("--max-snapshot-age must be from 1 to 100,000,000 seconds")
 
 
 @dataclass(frozen=True)

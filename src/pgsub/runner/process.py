@@ -25,7 +25,7 @@ _READY = "ready"
 _OVER = "over"
 
 
-class ChildStop(threading.Event):
+class _ChildStop(threading.Event):
     """An event that also counts as set once the parent process is gone.
 
     A thread could watch for that instead, but the runner forks, and so must have no threads.
@@ -136,7 +136,7 @@ class _ToStarter(logging.Handler):
 
 
 def _serve(parent: int, name: str) -> None:
-    stop = ChildStop(parent)
+    stop = _ChildStop(parent)
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The starter may have a fence to lift first.
     setproctitle(f"pgsub run {name}")  # On macOS, the first call must not come after a fork.

@@ -83,6 +83,17 @@ class Definition:
         for pattern in self.skip_objects:
             parse_pattern(pattern, 3)
 
+    def checked(self) -> "Definition":
+        """For what a user gives. A stored one may be narrow all the same, as when it is adopted or reversed."""
+        if self.exclude_databases and not self.all_databases:
+            raise Usage("--exclude-database needs --all-databases")
+        if self.all_databases and self.narrowed:
+            raise Usage(
+                "--all-databases takes whole databases, and no --table, --schema, --publication or mapping",
+                hint="Leave things out with --exclude-database, --exclude-table or --skip-object.",
+            )
+        return self
+
     @property
     def mapping(self) -> Mapping:
         return parse(tuple(self.map_schemas), tuple(self.map_tables))

@@ -524,6 +524,7 @@ class Coordinator:
 
     def _tidy_up(self) -> None:
         Failpoint.CUTOVER_DONE.reach()
+        self._step_under_way = "tidying up after the cutover"
         self._group.end_stragglers()
         self._disconnect()
         if self._switch.state.has_succeeded:

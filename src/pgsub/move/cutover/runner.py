@@ -1,14 +1,15 @@
 """A cutover needs a runner to drain the stream, and starts one if none is alive."""
 
 import logging
-import os
-import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from pgsub.core.polling import poll
-from pgsub.pg import programs
+from pgsub.move import running
 from pgsub.pg.sessions import Endpoints, Session
+from pgsub.runner import process
+from pgsub.source.selection import Definition
 from pgsub.state import locks
 
 log = logging.getLogger(__name__)
@@ -26,12 +27,8 @@ def ensured(databases: Sequence[tuple[Endpoints, Session]]) -> Iterator[None]:
         return
     log.info("no runner is alive, so one is started for the time being")
     first = databases[0][0]
-    addresses = {"PGSUB_SOURCE": first.source_conninfo, "PGSUB_TARGET": first.target_conninfo}
-    command = programs.python("-m", "pgsub.cli.child_runner", str(os.getpid()), first.name, first.database)
-    nowhere = subprocess.DEVNULL
-    with subprocess.Popen(command, env=os.environ | addresses, stdin=nowhere, stdout=nowhere, stderr=nowhere) as runner:
-        try:
-            poll(lambda: runner.poll() is not None or all_alive())  # Its start may take long on a busy machine.
-            yield
-        finally:
-            runner.terminate()
+    servers = Endpoints(first.source_conninfo, first.target_conninfo, first.name)
+    run = partial(running.run, servers, Definition(all_databases=bool(first.database)))
+    with process.running(first.name, run, ()) as runner:
+        poll(lambda: runner.is_over or all_alive())  # Its start may take long on a busy machine.
+        yield
