@@ -75,9 +75,11 @@ def accepted(db, statements, user="postgres"):
 
 
 def takes_writes(db):
-    while True:
-        with suppress(psycopg.errors.AdminShutdown):  # A fence that is raised or lifted ends the open sessions.
+    """A fence that is raised or lifted ends the open sessions, which do not always get to read why."""
+    for _ in range(3):
+        with suppress(psycopg.OperationalError):
             return bool(accepted(db, ["DELETE FROM item"]))
+    return bool(accepted(db, ["DELETE FROM item"]))
 
 
 @contextmanager
