@@ -251,6 +251,7 @@ class Subscriber:
         and `on_status` a few times a second.
         """
         call = self._to_run(
+            self._databases(),
             options,
             jobs=jobs,
             loop=loop,
@@ -260,10 +261,10 @@ class Subscriber:
         )
         process.run_until(stop or threading.Event(), self._endpoints.name, call, on_ready, on_status)
 
-    def _to_run(self, options: Mapping[str, object], **more: Any) -> process.Run:
+    def _to_run(self, databases: Databases, options: Mapping[str, object], **more: Any) -> process.Run:
         definition = self._definition(cast(Choice, _among(options, Choice.__optional_keys__)))
         limits = _among(options, Running.__optional_keys__ - Choice.__optional_keys__)
-        return partial(running.run, self._databases().endpoints, definition, **limits, **more)
+        return partial(running.run, databases.endpoints, definition, **limits, **more)
 
     def wait(self, timeout: float | None = None) -> str:
         """Wait until every table is ready and the target shows all that is committed now. Returns that position."""
@@ -461,7 +462,9 @@ class Subscriber:
         steps = whole_move.Steps(
             check=lambda: self._check(databases, choice, request, jobs),
             name=self._endpoints.name,
-            run=self._to_run(options, jobs=jobs, writers=writers, set_replica_identity=settings.set_replica_identity),
+            run=self._to_run(
+                databases, options, jobs=jobs, writers=writers, set_replica_identity=settings.set_replica_identity
+            ),
             databases=databases.once_subscribed,
             verify=partial(self._verify, VerifyOptions(jobs, trusts_finished=True, pacer=Pacer(max_age=max_age))),
             check_queries=self.check_queries,

@@ -6,7 +6,7 @@ from functools import partial
 from pgsub.core.findings import raise_blockers
 from pgsub.core.phases import Phase
 from pgsub.move.check import CheckRequest
-from pgsub.move.reverse import next_attempt
+from pgsub.move.databases import AllDatabases
 from pgsub.move.servers.checks import check_all
 from pgsub.move.servers.members import Server
 from pgsub.pg.narration import narrating
@@ -20,7 +20,7 @@ def provide(endpoints: Endpoints, options: RunOptions) -> tuple[list[Endpoints],
     The first time, nothing is made before all databases have passed their checks.
     """
     server = Server(endpoints, options.definition.exclude_databases)
-    next_attempt.activate_all(server.of(list(server.members())))
+    AllDatabases(server).activate_next_attempt()
     members = server.members()
     definition = server.definition(options.definition, members)
     server.store_exclusions(members)
