@@ -344,7 +344,8 @@ def test_a_stop_that_reaches_the_worker_first_is_no_error(lab):
 def test_the_library_never_forks_its_caller(lab):
     lab.source.sql(TABLE)
     program = """if True:
-        import logging, os, pgsub
+        import logging, os, pathlib, sys, pgsub
+        sys.path.append(pathlib.Path("elsewhere"))
         os.register_at_fork(before=lambda: print("forked"))
         logging.basicConfig(level="INFO")
         subscriber = pgsub.Subscriber(os.environ["PGSUB_SOURCE"], os.environ["PGSUB_TARGET"])
@@ -352,6 +353,20 @@ def test_the_library_never_forks_its_caller(lab):
         print(subscriber.migrate().outcome)"""
     done = subprocess.run([sys.executable, "-c", program], env=lab.environment(), capture_output=True, timeout=90)
     assert done.stdout == b"ready\ndone\n" and b"created subscription" in done.stderr
+
+
+def test_ctrl_c_does_not_reach_a_runner_that_is_still_loading(lab):
+    lab.source.sql(TABLE)
+    lab.cli("run", "--endpos", "now")
+    (lab.folder / "sitecustomize.py").write_text(
+        """if True:
+        import signal, sys
+        if "pgsub.runner.process" in sys.orig_argv:
+            print("interrupted", file=sys.stderr)
+            signal.raise_signal(signal.SIGINT)"""
+    )
+    lab.env["PYTHONPATH"] = str(lab.folder)
+    assert "interrupted" in lab.cli("cutover", "--yes").stderr
 
 
 @pytest.mark.parametrize("call", ["run", "migrate", "check", "verify"])

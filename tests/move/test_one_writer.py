@@ -49,6 +49,15 @@ def test_the_target_is_fenced_during_the_pause_and_open_again_after_giving_up(la
     assert lab.target.rows("SELECT FROM pg_namespace WHERE nspname ~ '^pgsub'") == []
 
 
+def test_an_interrupted_cutover_says_that_it_is_undone_and_warns_of_no_slot(lab):
+    shop(lab)
+    with held_at(lab, "drained", "--reverse") as (cutover, _):
+        cutover.send_signal(signal.SIGINT)
+        said = cutover.communicate(timeout=60)[0]
+    assert cutover.returncode == 130 and "is undone" in said and "keeps WAL wherever" not in said
+    assert takes_writes(lab.source)
+
+
 def test_the_database_that_is_left_is_read_only_and_says_where_to_go(lab):
     lab.source.sql(f"ALTER DATABASE {lab.source.name} SET default_transaction_read_only = off")
     shop(lab)

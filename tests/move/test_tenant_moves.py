@@ -94,6 +94,7 @@ def test_tenants_leave_under_one_name_and_each_comes_back_by_itself(make_lab):
     second.target.sql(SCHEMA, "INSERT INTO project VALUES (500, 3); SELECT setval('project_id_seq', 500)")
     first.cli("migrate", "--yes", "--reverse", *ONE)
     triggers = source.value("SELECT count(*) FROM pg_trigger")
+    assert "contradicts" in first.cli("run", *TWO, code=3).stderr
     assert "earlier move" in second.cli("migrate", "--yes", *ONE, code=3).stderr
     command = second.json("migrate", "--yes", "--reverse", *TWO)["reverse_command"]
     assert source.value("SELECT count(*) FROM pg_trigger") == triggers

@@ -1,4 +1,4 @@
-"""The list of commands, and how one is run. Only the module of the command that is asked for gets loaded."""
+"""The list of commands, and how one is run. A command's module is loaded only when the command is looked up."""
 
 import signal
 from collections.abc import Iterator, Mapping
@@ -60,7 +60,7 @@ def _start(
 ) -> None:
     """A PostgreSQL logical-replication subscriber that runs outside the server.
 
-    Exit codes: 0 done, 1 a retry may help, 2 wrong usage, 3 a person is needed.
+    Exit codes: 0 done, 1 a retry may help, 2 wrong usage, 3 a person is needed, 130 interrupted.
     """
     output.start_logging()
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -74,7 +74,9 @@ def execute() -> int:
     group.commands = _Commands()
     try:
         return int(group(prog_name="pgsub", standalone_mode=False) or 0)
-    except (KeyboardInterrupt, typer.Abort, BrokenPipeError):
+    except KeyboardInterrupt:
+        return 130  # as typer does for one that comes while the command runs
+    except (typer.Abort, BrokenPipeError):
         return 1
     except Exception as error:
         if hasattr(error, "format_message"):  # an error of the argument parser

@@ -193,8 +193,7 @@ def _ending(result: Cutover, destination: str) -> list[str]:
         {
             "done": f"done{paused}: move the application to the {destination}",
             "rehearsed": f"rehearsed: writes would pause for about {result.pause_seconds} s. Nothing was fenced.",
-            "undone": "the cutover is undone: the source takes writes again"
-            + ("" if result.warnings else ", and the stream goes on"),
+            "undone": "the cutover is undone: the source takes writes again",
         }[result.outcome]
     ]
     lines += [f"accepted: {', '.join(result.accepted)}"] if result.accepted else []

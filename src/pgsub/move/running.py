@@ -44,6 +44,7 @@ def run(
     on_ready: Callable[[], None],
     on_status: Callable[[Status], None] | None,
 ) -> None:
+    """The library shows these defaults as its own."""
     from pgsub.runner.launcher import Launcher
 
     check_count("--jobs", jobs)

@@ -103,7 +103,7 @@ def _require_working_statements(steps: Steps, options: CutoverOptions) -> list[F
 
 @contextmanager
 def _streaming(steps: Steps, told: Collection[str]) -> Iterator[None]:
-    with process.running(steps.name, steps.run, told) as runner:
+    with process.in_background(steps.name, steps.run, told) as runner:
         try:
             yield
         except Error:

@@ -39,6 +39,16 @@ class _ChildStop(threading.Event):
         return super().is_set() or os.getppid() != self._parent
 
 
+@contextmanager
+def _interrupt_blocked() -> Iterator[None]:
+    """A process inherits the mask, so Ctrl-C does not reach it while it loads its modules."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 class Runner:
     """The starter's end of the pipe."""
 
@@ -50,9 +60,9 @@ class Runner:
         self.is_over = False
         self.failure: Error | None = None
         self._pipe, theirs = Pipe()
-        with theirs:
+        with theirs, _interrupt_blocked():
             # It must find the very pgsub that the caller has, however that has come to be on its path.
-            path = os.pathsep.join(each for each in sys.path if each)
+            path = os.pathsep.join(each for each in sys.path if each and isinstance(each, str))
             command = programs.python("-m", __name__, str(os.getpid()), name)
             self._process = subprocess.Popen(command, stdin=theirs.fileno(), env=os.environ | {"PYTHONPATH": path})
         self._pipe.send((run, logging.getLogger("pgsub").getEffectiveLevel(), bool(on_status)))
@@ -108,7 +118,7 @@ def run_until(
 
 
 @contextmanager
-def running(name: str, run: Run, told: Collection[str]) -> Iterator[Runner]:
+def in_background(name: str, run: Run, told: Collection[str]) -> Iterator[Runner]:
     """Enter the block once the subscription exists. If another runner is alive, the new one stands by."""
     runner = Runner(name, run, None, told)
     listener = threading.Thread(target=runner.listen_to_the_end, name="runner", daemon=True)
@@ -142,7 +152,10 @@ def _serve(parent: int, name: str) -> None:
     setproctitle(f"pgsub run {name}")  # On macOS, the first call must not come after a fork.
     pipe = Connection(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    run, level, reports = pipe.recv()
+    try:
+        run, level, reports = pipe.recv()
+    except EOFError:  # The starter has been interrupted before it could send the call.
+        return
     sending = threading.Lock()
 
     def send(message: object) -> None:

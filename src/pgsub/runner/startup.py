@@ -51,8 +51,8 @@ def start(
             options = replace(options, endpos=server.now(source()))
         endpos = options.endpos if isinstance(options.endpos, Lsn) else None
         if not known and (known := store.find(target.state)):
-            _require_runnable(known)
             agreement.require_same(known, options.definition)
+            _require_runnable(known)
             server.require_identity(source(), known.source)
         if known:  # `refresh` may change them, while this run waits as a standby or before its next worker starts.
             options = replace(options, definition=replace(options.definition, publications=()))

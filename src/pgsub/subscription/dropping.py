@@ -66,7 +66,9 @@ def drop(
                 reverse = Subscription(its_name, subscription.reverse_id, definition, server.identity(target))
                 _clear_source(target, reverse, lift_fence)
     else:
-        if not (subscription.cutover or subscription.dropping) and (away := slots.elsewhere(source, subscription.slot)):
+        # A reverse subscription gets its slot only in the pause, and never on a standby.
+        may_lack_slot = subscription.cutover or subscription.dropping or subscription.reverses
+        if not may_lack_slot and (away := slots.elsewhere(source, subscription.slot)):
             log.warning("%s", away)
         _clear_source(source, subscription, lift_fence)
     if not subscription.inherits_fence:

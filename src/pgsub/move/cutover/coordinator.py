@@ -478,6 +478,8 @@ class Coordinator:
         self._watchdog.dismiss()
         if self._switch_problems:
             raise Refused(f"the cutover is not done: {why}", "\n".join(map(str, self._switch_problems))) from None
+        if not isinstance(failure, Exception):
+            log.warning("the cutover has been interrupted, and is undone: the application stays where it was")
         raise failure from None
 
     def _insist(self, settle: Callable[[], recovery.Settled], why: str) -> recovery.Settled:
@@ -509,7 +511,7 @@ class Coordinator:
     def _gave_up(self) -> Transient:
         return Transient(
             f"gave up after a pause of {self._pause.limit:g} s, while {self._waiting_for}",
-            "The fence has been lifted, and the stream goes on.",
+            "The fence has been lifted, and the subscription is as it was.",
             f"Try again, or allow more with {self._limited_by}.",
         )
 

@@ -25,10 +25,11 @@ def ensured(databases: Sequence[tuple[Endpoints, Session]]) -> Iterator[None]:
     if all_alive():
         yield
         return
-    log.info("no runner is alive, so one is started for the time being")
+    log.info("no runner is alive, so one is started, which ends with this command")
+    # The runner finds the definition in the subscription, and needs to know only whether it is a whole server's.
     first = databases[0][0]
     servers = Endpoints(first.source_conninfo, first.target_conninfo, first.name)
     run = partial(running.run, servers, Definition(all_databases=bool(first.database)))
-    with process.running(first.name, run, ()) as runner:
+    with process.in_background(first.name, run, ()) as runner:
         poll(lambda: runner.is_over or all_alive())  # Its start may take long on a busy machine.
         yield
