@@ -183,7 +183,11 @@ class Round:
         return [*words, "--yes", "--max-pause", str(limit), *self.addresses, *self.switching]
 
     def phases(self):
-        return {db.on(self.new).value("SELECT cutover FROM pgsub.subscription") for db in self.sources}
+        def look():
+            with suppress(psycopg.OperationalError):  # A database that opens again ends its sessions.
+                return {db.on(self.new).value("SELECT cutover FROM pgsub.subscription") for db in self.sources}
+
+        return until(look, "the phases", SLACK)
 
     def switch(self, *words):
         """Afterwards `old` is where the application is."""

@@ -108,6 +108,16 @@ def test_a_sequence_goes_back_only_from_a_value_that_the_source_has_had(lab):
     assert lab.target.rows("SELECT nextval('ticket'), nextval('drawn'), nextval('restarted')") == [(6, 71, 900)]
 
 
+@pytest.mark.parametrize("point", ["finishing", "decided"])
+def test_a_sequence_that_an_early_client_has_drawn_from_is_not_set_back(lab, point):
+    shop(lab)
+    with lab.source.connect() as late, held_at(lab, point) as (_, go_on):
+        lab.target.sql("SELECT nextval('ticket') FROM generate_series(1, 3)")
+        late.execute("SELECT nextval('ticket')")
+        assert go_on()[0] == 0
+    assert lab.target.value("SELECT nextval('ticket')") == 4
+
+
 @pytest.mark.parametrize("survivor", ["runner", "watchdog", "next command"])
 def test_any_survivor_finishes_a_decided_cutover(lab, survivor):
     held_back = """CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';

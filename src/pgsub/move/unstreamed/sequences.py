@@ -76,6 +76,7 @@ class Sequences:
         self._counterparts: dict[int, list[Any]] = {}
         self._fed_by: defaultdict[int, list[tuple[int, Any]]] = defaultdict(list)
         self._outdated: set[int] = set()
+        self._drawn_early: set[int] = set()  # on the target, in the pause
         self._given = sequences.given(target.state)
         self._first: dict[int, SequenceState] = {}
         self._first_at = 0.0
@@ -164,6 +165,10 @@ class Sequences:
         """
         self._outdated.update(self._on_target.look(thoroughly=False))
 
+    def look_for_early_draws(self) -> None:
+        """A client that has reached the target in the pause may have drawn from a sequence that is about to be set."""
+        self._drawn_early.update(self._on_target.look_at(self._outdated))
+
     def _with_gap(self, oid: int, counterpart: Any) -> SequenceState:
         """The value to set, with a gap if the sequence keeps moving.
 
@@ -211,6 +216,8 @@ class Sequences:
     def _own_state(self, counterpart: Any) -> SequenceState | None:
         """The state of a sequence of the target, if someone has drawn from it or has set it there."""
         state = self._on_target.states.get(counterpart.oid)
+        if counterpart.oid in self._drawn_early:
+            return state
         given = None if self._only_forward else self._given.get(counterpart.oid)
         is_untouched = state in (SequenceState(counterpart.start, False), given)
         return None if self._mirrors or is_untouched else state
