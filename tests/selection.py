@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-TURNS = 4
+TURNS = 8
 
 
 def cited():

@@ -70,6 +70,7 @@ def test_an_upgrade_is_judged_by_the_recorded_statements(upgrade):
     assert upgrade.api.check_queries(accept=["statement"]).ok
 
 
+@pytest.mark.long
 def test_migrate_stops_before_the_fence_for_a_refused_statement(upgrade):
     upgrade.source.sql("SELECT buyer ! FROM purchase WHERE id = 3")
     assert [each["code"] for each in upgrade.json("migrate", "--yes", code=3)["findings"]] == ["statement"]
@@ -79,6 +80,7 @@ def test_migrate_stops_before_the_fence_for_a_refused_statement(upgrade):
     ]
 
 
+@pytest.mark.long
 def test_migrate_brings_a_new_function_before_it_judges_a_call(upgrade):
     streaming(upgrade)
     upgrade.source.sql(

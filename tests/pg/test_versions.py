@@ -71,6 +71,7 @@ def test_no_list_of_values_holds_a_subquery():
 
 
 @pytest.mark.parametrize("sides", ["source", "target", "source target"])
+@pytest.mark.long
 def test_a_minor_release_that_keeps_an_option_on_every_column(make_lab, translated_server, sides):
     """Debian's build is of such a release. Fetched programs may be of an earlier one."""
     lab = make_lab(*(translated_server("en_US") if side in sides else 16 for side in ("source", "target")))

@@ -3,6 +3,8 @@
 import pytest
 from lab import until
 
+pytestmark = pytest.mark.long
+
 T = "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 5);"
 PARTS = """CREATE TABLE t (id int PRIMARY KEY, n int) PARTITION BY LIST (id);
            CREATE TABLE one PARTITION OF t FOR VALUES IN (1, 3); CREATE TABLE two PARTITION OF t FOR VALUES IN (2);
