@@ -24,7 +24,8 @@ def quick(items, turn):
     rotating = [
         item
         for item in items
-        if item.get_closest_marker("long") and always.isdisjoint({item.originalname, item.path.name})
+        if item.get_closest_marker("again")
+        or (item.get_closest_marker("long") and always.isdisjoint({item.originalname, item.path.name}))
     ]
     left_out = set(rotating) - set(rotating[turn::TURNS])
     return [item for item in items if item not in left_out]

@@ -23,7 +23,8 @@ END $$"""
 
 def pytest_generate_tests(metafunc):
     if "pair" in metafunc.fixturenames:
-        metafunc.parametrize("pair", metafunc.config.getoption("pairs").split(","))
+        first, *others = metafunc.config.getoption("pairs").split(",")
+        metafunc.parametrize("pair", [first, *(pytest.param(each, marks=pytest.mark.again) for each in others)])
 
 
 def play(make_lab, case, pair="18:18", *, before_start="", empty_target=False, env=None):
