@@ -479,7 +479,7 @@ class Coordinator:
         if self._switch_problems:
             raise Refused(f"the cutover is not done: {why}", "\n".join(map(str, self._switch_problems))) from None
         if not isinstance(failure, Exception):
-            log.warning("the cutover has been interrupted, and is undone: the application stays where it was")
+            log.warning(recovery.UNDONE_AFTER_INTERRUPT)
         raise failure from None
 
     def _insist(self, settle: Callable[[], recovery.Settled], why: str) -> recovery.Settled:

@@ -169,8 +169,7 @@ class Finisher:
         self._extensions.write()  # the role may have been unable to fence their tables
         for _ in range(_MOST_ROUNDS):
             self._sequences.look()
-            self._sequences.look_for_early_draws()
-            self._sequences.write()
+            self._sequences.write(late=True)
             states = self._objects.read()
             changed = _changed(self._seen_objects, states)
             if changed:

@@ -26,6 +26,7 @@ from pgsub.state.pauses import SwitchedBy
 
 log = logging.getLogger(__name__)
 
+UNDONE_AFTER_INTERRUPT = "the cutover has been interrupted, and is undone: the application stays where it was"
 _LEAST_SECONDS = 20.0  # An attempt may take as long as --max-pause, and at least this.
 
 

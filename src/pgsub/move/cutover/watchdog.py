@@ -168,7 +168,7 @@ def _recover(orders: _Orders, switch: Switch) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # or its reader would wait for this process
         time.sleep(min(1.0, backoff(failures)))
     if not settled.is_done:
-        log.warning("the cutover has been interrupted, and is undone: the application stays where it was")
+        log.warning(recovery.UNDONE_AFTER_INTERRUPT)
         return
     problems = []
     if not switch.state.has_finished:

@@ -165,10 +165,6 @@ class Sequences:
         """
         self._outdated.update(self._on_target.look(thoroughly=False))
 
-    def look_for_early_draws(self) -> None:
-        """A client that has reached the target in the pause may have drawn from a sequence that is about to be set."""
-        self._drawn_early.update(self._on_target.look_at(self._outdated))
-
     def _with_gap(self, oid: int, counterpart: Any) -> SequenceState:
         """The value to set, with a gap if the sequence keeps moving.
 
@@ -185,10 +181,15 @@ class Sequences:
         gap = min(int(drawn * _GAP_SECONDS / (time.monotonic() - self._first_at)), max(0, left) // _GAP_SHARE)
         return SequenceState(state.last_value + sign * (gap - gap % abs(counterpart.increment)), True)
 
-    def write(self) -> None:
-        """Set the outdated sequences to the values that were last read, unless they are further on the target."""
+    def write(self, *, late: bool = False) -> None:
+        """Set the outdated sequences to the values that were last read, unless they are further on the target.
+
+        `late` is for the end of the pause, when a client may have reached the target and drawn from one.
+        """
         wanted: dict[int, SequenceState] = {}
-        if self._may_be_in_use:  # another application may have drawn from one just now
+        if late:
+            self._drawn_early.update(self._on_target.look_at(self._outdated))
+        elif self._may_be_in_use:  # another application may have drawn from one just now
             self._on_target.look_at(self._outdated)
         for copy in self._outdated:
             for oid, counterpart in self._fed_by[copy]:
